@@ -1,0 +1,1 @@
+//! Lowers Sinter's kernels to machine code.

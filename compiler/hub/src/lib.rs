@@ -1,0 +1,1 @@
+//! Turns a Hugging Face model name into a local GGUF file.

@@ -1,0 +1,1 @@
+//! Compiles GGUF language models to Sinter plans.

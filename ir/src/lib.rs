@@ -1,0 +1,13 @@
+//! The whole-model graph of Sinter.
+//!
+//! A [`Graph`] describes one step of a model. Its nodes hold [`Operation`]s: one each as imported,
+//! several once fused, and each node becomes one kernel launch. Its edges are the values that pass
+//! between nodes.
+
+mod graph;
+mod op;
+mod value;
+
+pub use graph::{Graph, Node, NodeId, Operation};
+pub use op::*;
+pub use value::*;

@@ -1,0 +1,141 @@
+//! The operations. Each has one result.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CacheFormat, Encoding};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    /// `(table)`: for each token, one row of a matrix.
+    Embed(EmbedIndex),
+    /// `(x)`
+    Unary(Unary),
+    /// `(x, y)`: `y` is an activation of the same shape, or a vector repeated along the row.
+    Binary(Binary),
+    /// `(x)`: scales every `group` columns to a mean square of one, after subtracting their mean
+    /// if `centered`.
+    Norm { group: u32, epsilon: f32, centered: bool },
+    /// `()` or `(divisors)`: for each token, the cosine and sine of each pair's angle,
+    /// interleaved. A vector of divisors divides the frequencies.
+    Angles(Angles),
+    /// `(x, angles)`: turns adjacent pairs at the start of each head, as many as there are angles.
+    Rope { head_size: u32 },
+    /// `(x)`: the rows of the tokens whose logits are wanted.
+    SelectOutputs,
+    /// `(x)`: the same numbers, rounded to what a product reads.
+    Encode(Encoding),
+    /// `(weight, x)` or `(weight, x, routing or expert tiles)`.
+    ///
+    /// Without a routing, matrix `i` multiplies the `i`th slice of the row. With one, the matrix of
+    /// the `i`th chosen expert multiplies the whole row if that is one slice wide, and its `i`th
+    /// slice otherwise. The results lie side by side.
+    Product,
+    /// `(logits)` or `(logits, bias)`: chooses experts. The bias counts only in the choice.
+    Route(Route),
+    /// `(routing)`
+    TileByExpert { tile: u32 },
+    /// `(x, routing)`: the sum of the row's slices, each times its expert's factor.
+    Combine,
+    /// `(x)`: stores each token's row at its position. The result is the cache.
+    CacheWrite { heads: u32, format: CacheFormat },
+    /// `(queries, keys, ...)`: `scale` times the sum, over the pairs of operands, of each query
+    /// head's products with its key head at the token's own position and all before it.
+    /// Consecutive query heads share a key head.
+    Scores { scale: f32 },
+    /// `(scores)`
+    Softmax,
+    /// `(scores, values)`: for each head, the sum of its value rows times their scores.
+    Mix,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EmbedIndex {
+    Token,
+    Position,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unary {
+    Silu,
+    /// The tanh approximation.
+    Gelu,
+    Sigmoid,
+    Tanh,
+    Scale(f32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Binary {
+    Add,
+    Mul,
+}
+
+/// Pair `i` turns by `position * frequency(i)`. Cosines and sines are multiplied by `magnitude`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Angles {
+    pub pairs: u32,
+    pub base: f32,
+    /// Multiplies every frequency, or with a ramp only the low ones.
+    pub scale: f32,
+    /// YaRN: the pairs between which the frequency blends from unscaled to scaled.
+    pub ramp: Option<(f32, f32)>,
+    pub magnitude: f32,
+}
+
+impl Angles {
+    pub fn frequency(&self, pair: u32) -> f32 {
+        let plain = f64::from(self.base).powf(-f64::from(pair) / f64::from(self.pairs));
+        let scaled_share = self.ramp.map_or(1.0, |(low, high)| {
+            f64::from(((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0))
+        });
+        (plain * (1.0 - scaled_share + scaled_share * f64::from(self.scale))) as f32
+    }
+}
+
+/// Among equal scores, the lower expert wins.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Route {
+    pub used: u32,
+    pub gating: Gating,
+    pub groups: Option<ExpertGroups>,
+    /// Divides the chosen factors by their sum, before `scale`.
+    pub normalize: bool,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gating {
+    Softmax,
+    Sigmoid,
+}
+
+/// Experts come from the `used` of `count` equal groups whose two best scores have the largest sum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExpertGroups {
+    pub count: u32,
+    pub used: u32,
+}
+
+impl Op {
+    /// Whether a row of the result is a short loop over one row of each operand. Any set of these
+    /// can share a loop, alone or at either end of a larger kernel.
+    pub fn is_rowwise(&self) -> bool {
+        matches!(
+            self,
+            Self::Unary(_)
+                | Self::Binary(_)
+                | Self::Norm { .. }
+                | Self::Angles(_)
+                | Self::Rope { .. }
+                | Self::SelectOutputs
+                | Self::Encode(_)
+                | Self::Combine
+                | Self::CacheWrite { .. }
+        )
+    }
+}

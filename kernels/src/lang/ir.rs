@@ -1,0 +1,334 @@
+//! The kernel IR: typed single-assignment values, mutable variables and structured control flow.
+//!
+//! Every lane of every value is 32 bits wide. Narrower numbers exist in memory, and packed in the
+//! lanes of [`Scalar::I32`]. Float operations round exactly as written: a back end neither fuses
+//! nor reorders them. Loops run as written too, since generators do their own unrolling.
+
+/// The code of one block of a launch. All of its arguments are global pointers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    pub name: String,
+    pub arguments: u32,
+    /// Threads in a block; 1 on a CPU.
+    pub threads: u32,
+    /// Blocks that must fit on one GPU processor at once, which bounds the registers of a thread.
+    pub resident_blocks: u32,
+    pub local_bytes: u32,
+    /// The type of each [`ValueId`].
+    pub values: Vec<Type>,
+    /// The type of each variable.
+    pub variables: Vec<Type>,
+    pub tables: Vec<Vec<u32>>,
+    pub body: Vec<Statement>,
+}
+
+/// A value is in scope from its definition to the end of the enclosing list of statements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ValueId(pub u32);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Statement {
+    Do {
+        op: Op,
+        operands: Vec<ValueId>,
+        results: Vec<ValueId>,
+    },
+    If {
+        condition: ValueId,
+        then: Vec<Statement>,
+        otherwise: Vec<Statement>,
+    },
+    /// Runs `head`, then `body` and over again while `condition` holds. The body sees the head's
+    /// values.
+    While {
+        head: Vec<Statement>,
+        condition: ValueId,
+        body: Vec<Statement>,
+    },
+}
+
+/// A CPU kernel's vectors have its target's lanes. A GPU thread's have 2 or 4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Type {
+    pub scalar: Scalar,
+    pub lanes: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scalar {
+    Bool,
+    I32,
+    F32,
+    /// Always a single lane.
+    Pointer(Space),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    Global,
+    /// A GPU block's shared memory, or a CPU thread's private memory.
+    Local,
+}
+
+/// A number in memory. Integers widen to [`Scalar::I32`] and are stored truncated; floats widen to
+/// [`Scalar::F32`] and are stored rounded to nearest even.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Element {
+    U8,
+    I8,
+    U16,
+    I32,
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    Plain,
+    /// Constant during the step and read once. The load keeps its place among side effects.
+    Streaming,
+    /// Written by another block of this launch, and so read past any private cache.
+    Coherent,
+}
+
+/// Integer arithmetic wraps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// On integers: unsigned, and scalar only.
+    Div,
+    /// Unsigned, and scalar only.
+    Rem,
+    /// Signed. With a NaN, either operand.
+    Min,
+    Max,
+    /// On integers or booleans.
+    And,
+    Or,
+    Xor,
+    /// The count of a shift is a scalar below 32.
+    ShiftLeft,
+    ShiftRight,
+    ShiftRightSigned,
+}
+
+/// Signed on integers, and false with a NaN except for `NotEqual`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Compare {
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Unary {
+    Abs,
+    Sqrt,
+    /// From a signed integer.
+    ToFloat,
+    /// To the nearest integer, ties to even. Out of range, any value.
+    Round,
+    /// Between [`Scalar::I32`] and [`Scalar::F32`].
+    Bitcast,
+    /// The half float in the low 16 bits, whatever the high ones hold.
+    HalfToFloat,
+}
+
+/// Operations work lane by lane unless they say otherwise. Operands are in parentheses.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// These bits in every lane; 0 or 1 for a boolean.
+    Constant(u32),
+    Argument(u32),
+    BlockX,
+    BlockY,
+    /// The start of local memory: a multiple of 64 on a CPU, and of 1,024 on a GPU.
+    LocalBase,
+    /// A global pointer to one of [`Kernel::tables`], aligned to 64 bytes.
+    Table(u32),
+    Get(u32),
+    /// `(value)`
+    Set(u32),
+
+    Unary(Unary),
+    Binary(Binary),
+    Compare(Compare),
+    /// `(condition, then, otherwise)`: the condition is a scalar or has the others' lanes.
+    Select,
+    /// `(a, b, c)`: `a * b + c`, rounded once wherever the processor can.
+    MulAdd,
+
+    /// `(scalar)`
+    Splat,
+    /// `(scalar, ...)`
+    Vector,
+    /// `(vector)`
+    Lane(u32),
+    /// `(a, b)`: picks lanes from `a` followed by `b`. All three have one type.
+    Shuffle(Vec<u8>),
+
+    /// `(pointer, index)`: adds `index * stride` bytes, with a signed index and 64-bit arithmetic.
+    Offset {
+        stride: i64,
+    },
+    /// `(pointer)`: consecutive elements. On a GPU their address is a multiple of their total
+    /// size; on a CPU it may be anything.
+    Load {
+        element: Element,
+        offset: i32,
+        access: Access,
+    },
+    /// `(pointer, value)`
+    Store {
+        element: Element,
+        offset: i32,
+    },
+    /// `(pointer)`: a hint, valid for any address on a CPU. A `near` line goes to the first cache
+    /// level, and others to the second.
+    Prefetch {
+        offset: i32,
+        near: bool,
+    },
+
+    /// `(index)`: an entry of one of [`Kernel::tables`], whose length is a power of two.
+    Lookup(u32),
+    /// `(word)`: replaces each byte, which is below 16, by that entry.
+    ByteLookup([u8; 16]),
+    /// `(sum, unsigned, signed)`: adds the four products of bytes.
+    Dot4,
+
+    Cpu(CpuOp),
+    Gpu(GpuOp),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CpuOp {
+    /// True in the first block that a thread runs in a launch.
+    FirstBlock,
+    /// `(sums, unsigned, signed)`: adds two products of bytes to each 16-bit half. Nothing
+    /// overflows. Only for [`Dot::Pairs`](crate::Dot::Pairs).
+    DotPairs,
+    /// `(sums)`: the sum of the two signed halves.
+    AddHalves,
+}
+
+/// All operands and results are scalars. A *tile* is 8 by 8 half floats spread over 32 threads:
+/// thread `4g + t` has the word with columns `2t` and `2t + 1` of row `g`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GpuOp {
+    /// The thread's index in its block.
+    Thread,
+    /// Waits for the whole block, and orders its memory accesses.
+    Barrier,
+    /// `(value)`: the value of the thread whose index differs by this mask. The whole subgroup
+    /// takes part.
+    ShuffleXor(u32),
+    /// `(global pointer, value)`: gives the earlier integer. Acquires and releases device-wide.
+    AtomicAdd,
+    /// `(x)`: two to that power, within a few units in the last place; zero for minus infinity.
+    Exp2,
+    /// `(x)`: one over it, within a few units in the last place.
+    Reciprocal,
+
+    /// `(a, b)`: byte `i` is byte number `selector >> 4i & 7` of `a` followed by `b`.
+    PermuteBytes(u16),
+    /// `(low, high)`: two floats as a word of half floats, clamped to the finite range.
+    PackHalves,
+    /// `(a, b)`: `a - b` on words of two half floats.
+    HalvesSub,
+    /// `(a, b, c)`: `a * b + c` on words of two half floats.
+    HalvesMulAdd,
+
+    /// `(local pointer, global pointer)`: starts copying 16 aligned bytes.
+    CopyStart,
+    /// Closes a group of this thread's copies.
+    CopyCommit,
+    /// Waits until at most this many of this thread's groups are unfinished.
+    CopyWait(u32),
+    /// `(global pointer, bytes)`: a hint to bring a range, in multiples of 16, to the shared cache.
+    PrefetchRange,
+
+    /// `(local pointer)`: four tiles. Thread `8i + r` points at the 16 bytes of row `r` of tile `i`.
+    LoadTiles { transposed: bool },
+    /// `(a0..a3, b0, b1, c0..c3)`: gives `c + a * transpose(b)`, by 32 threads together.
+    ///
+    /// `a` is 16 by 16, as the tiles top left, bottom left, top right and bottom right. `b` is 8 by
+    /// 16, as the left and right tiles. `c` is 16 by 8 floats: thread `4g + t` has columns `2t` and
+    /// `2t + 1` of row `g`, then of row `g + 8`.
+    TileProduct,
+    /// `(a0..a3, local pointer, c...)`: starts `columns / 8` tile products with one `a`, in four
+    /// subgroups together, and gives the new `c`, which only these operations may touch until
+    /// [`Self::WideWait`] has passed them on.
+    ///
+    /// `b` is 16 half floats from each of `columns` rows of 128 bytes. The rows start at a multiple
+    /// of 1,024, and the 16-byte piece `p` of row `r` lies in place `p ^ (r % 8)`. The pointer is
+    /// the start of the rows plus 0, 32, 64 or 96, for the pieces that it would name unswizzled.
+    WideProduct { columns: u32 },
+    /// Comes between writing registers and the wide products that read them.
+    WideFence,
+    /// Closes a group of wide products.
+    WideCommit,
+    /// `(c...)`: waits until at most this many groups are unfinished, and gives its operands back.
+    WideWait(u32),
+    /// Comes between a thread's writes to local memory and the barrier before wide products read them.
+    WidePublish,
+
+    /// Lets the next launch start. That one then runs as far as its [`Self::AwaitPrevious`].
+    AdmitNext,
+    /// Waits until the previous launch has ended and its writes are visible.
+    AwaitPrevious,
+}
+
+impl Type {
+    pub const BOOL: Self = Self { scalar: Scalar::Bool, lanes: 1 };
+    pub const I32: Self = Self { scalar: Scalar::I32, lanes: 1 };
+    pub const F32: Self = Self { scalar: Scalar::F32, lanes: 1 };
+
+    pub fn pointer(space: Space) -> Self {
+        Self { scalar: Scalar::Pointer(space), lanes: 1 }
+    }
+
+    pub fn with_lanes(self, lanes: u32) -> Self {
+        Self { lanes, ..self }
+    }
+}
+
+impl Element {
+    pub fn bytes(self) -> u32 {
+        match self {
+            Self::U8 | Self::I8 => 1,
+            Self::U16 | Self::F16 => 2,
+            Self::I32 | Self::F32 => 4,
+        }
+    }
+
+    pub fn scalar(self) -> Scalar {
+        match self {
+            Self::F16 | Self::F32 => Scalar::F32,
+            _ => Scalar::I32,
+        }
+    }
+}
+
+impl Kernel {
+    /// Whether any statement, at any depth, has an operation that passes the test.
+    pub fn uses(&self, test: impl Fn(&Op) -> bool) -> bool {
+        fn search(statements: &[Statement], test: &dyn Fn(&Op) -> bool) -> bool {
+            statements.iter().any(|statement| match statement {
+                Statement::Do { op, .. } => test(op),
+                Statement::If { then: a, otherwise: b, .. } | Statement::While { head: a, body: b, .. } => {
+                    search(a, test) || search(b, test)
+                }
+            })
+        }
+        search(&self.body, &test)
+    }
+
+    /// Whether it may be launched before the previous launch has ended.
+    pub fn starts_early(&self) -> bool {
+        self.uses(|op| *op == Op::Gpu(GpuOp::AwaitPrevious))
+    }
+}

@@ -1,0 +1,39 @@
+//! What generators may know about a target: its capabilities, never its name.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Cpu(Cpu),
+    Gpu(Gpu),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cpu {
+    /// 32-bit lanes in a vector register: 4, 8 or 16.
+    pub lanes: u32,
+    /// Vector registers.
+    pub registers: u32,
+    pub dot: Dot,
+}
+
+/// The processor's best product of bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dot {
+    /// Four products into 32 bits.
+    Quads,
+    /// Two products into 16 bits.
+    Pairs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gpu {
+    /// Threads that run in lockstep and can exchange registers.
+    pub subgroup: u32,
+    /// The most local memory that a block can have.
+    pub local_bytes: u32,
+    /// Processors on a typical card, each of which runs whole blocks.
+    pub processors: u32,
+    /// It has [`GpuOp::WideProduct`](crate::lang::ir::GpuOp::WideProduct).
+    pub wide_products: bool,
+    /// A launch can start before the previous one has ended.
+    pub early_launch: bool,
+}

@@ -1,0 +1,111 @@
+//! What a generator is asked for, and what it gives back.
+
+use sinter_ir::{Activation, Cache, Operation, Rows, Type, ValueId, WeightShape};
+use sinter_plan::{Grid, Limits, RowCount};
+
+use crate::Target;
+use crate::lang::ir::Kernel;
+
+/// The device and the step size that a kernel is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Context {
+    pub target: Target,
+    pub limits: Limits,
+    /// The most tokens in a step of this program.
+    pub max_tokens: u32,
+}
+
+/// One node of the graph, cut loose from it. With values numbered in order of appearance and
+/// tensor names left out, equal nodes of different layers make equal tasks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    /// The type of each value.
+    pub values: Vec<Type>,
+    /// Each comes after those that produce its inputs.
+    pub operations: Vec<Operation>,
+    /// The results that must reach memory: those that other nodes read, and all caches.
+    pub outputs: Vec<ValueId>,
+}
+
+/// A kernel and the way to launch it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Generated {
+    pub kernel: Kernel,
+    pub grid: Grid,
+    pub arguments: Vec<Argument>,
+}
+
+/// What a kernel's argument points at. Each is aligned to 256 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Argument {
+    /// The inputs of the step.
+    Step,
+    /// An input or output of the task. No two overlap.
+    Value(ValueId),
+    /// Scratch memory that lives for this launch.
+    Temporary { bytes: u64 },
+    /// Zeroed memory that the launch leaves zeroed.
+    Counters { bytes: u64 },
+}
+
+/// Why no kernel can run a task.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Unsupported(pub String);
+
+impl Context {
+    pub fn max_rows(&self, rows: Rows) -> u32 {
+        match rows {
+            Rows::Tokens => self.max_tokens,
+            Rows::Outputs => self.max_tokens.min(self.limits.sequences),
+        }
+    }
+}
+
+impl Task {
+    pub(crate) fn ty(&self, value: ValueId) -> &Type {
+        &self.values[value.0 as usize]
+    }
+
+    pub(crate) fn producer(&self, value: ValueId) -> Option<&Operation> {
+        self.operations.iter().find(|operation| operation.result == value)
+    }
+
+    pub(crate) fn activation(&self, value: ValueId) -> Activation {
+        match self.ty(value) {
+            Type::Activation(activation) => *activation,
+            other => unreachable!("a verified graph has an activation here, not {other:?}"),
+        }
+    }
+
+    pub(crate) fn cache(&self, value: ValueId) -> Cache {
+        match self.ty(value) {
+            Type::Cache(cache) => *cache,
+            other => unreachable!("a verified graph has a cache here, not {other:?}"),
+        }
+    }
+
+    /// The columns of an activation, a cache or a vector.
+    pub(crate) fn width(&self, value: ValueId) -> u32 {
+        match self.ty(value) {
+            Type::Cache(cache) => cache.heads * cache.head_size,
+            Type::Weight(weight) => match weight.shape {
+                WeightShape::Vector { length } => length,
+                WeightShape::Matrices { columns, .. } => columns,
+            },
+            _ => self.activation(value).width,
+        }
+    }
+
+    /// What the rows of its results stand for.
+    pub(crate) fn rows(&self) -> Rows {
+        self.ty(self.operations[0].result).rows().expect("no operation produces a weight")
+    }
+}
+
+pub(crate) fn row_count(rows: Rows) -> RowCount {
+    match rows {
+        Rows::Tokens => RowCount::Tokens,
+        Rows::Outputs => RowCount::Outputs,
+    }
+}

@@ -1,0 +1,224 @@
+//! The manifest: every decision of the compiler that the runtime acts on.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Grid, RowCount, StepLayout};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The name and version of the compiler.
+    pub producer: String,
+    pub model: Model,
+    pub limits: Limits,
+    pub step: StepLayout,
+    /// The host comes first.
+    pub devices: Vec<Device>,
+    /// In order of `max_tokens`. A step runs the first that holds its tokens.
+    pub programs: Vec<Program>,
+    /// Present when the weights stay in the GGUF.
+    pub external: Option<ExternalWeights>,
+    /// The vocabulary and chat template.
+    pub text: Option<Blob>,
+    /// The graphs and the compile report, which the runtime does not read.
+    pub inspection: Option<Blob>,
+}
+
+/// A range of the plan file, with the BLAKE3 hash of its bytes in hexadecimal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub offset: u64,
+    pub bytes: u64,
+    pub hash: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Model {
+    pub name: String,
+    pub architecture: String,
+    pub vocabulary: u32,
+    pub trained_context: u32,
+    /// Bytes of weights that a single-token step reads.
+    pub bytes_read_per_token: u64,
+    /// Multiplications and additions with weights for each token of a prefill step.
+    pub operations_per_token: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Limits {
+    /// Most tokens in one sequence.
+    pub context: u32,
+    /// Most sequences at once, and most outputs in one run of a program's head.
+    pub sequences: u32,
+    /// Most tokens in one step.
+    pub step_tokens: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    /// `CPU`, `CUDA0` and so on.
+    pub name: String,
+    /// As `--target` spells it.
+    pub target: String,
+    pub kind: DeviceKind,
+    /// Host code for a CPU or a simulated GPU; otherwise a module for the driver.
+    pub code: Option<Blob>,
+    pub kernels: Vec<Kernel>,
+    pub weights_bytes: u64,
+    /// The contents of [`Region::Weights`], unless the weights are external.
+    pub weights: Option<Blob>,
+    pub scratch_bytes: u64,
+    pub counters_bytes: u64,
+    pub caches: Vec<Cache>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceKind {
+    Cpu(HostCode),
+    /// `capability` is 90 for sm_90. With `exact`, the code runs on that capability alone.
+    Cuda {
+        ordinal: u32,
+        capability: u32,
+        exact: bool,
+    },
+    Simulated {
+        host: HostCode,
+        subgroup: u32,
+    },
+}
+
+/// What host code needs from the processor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostCode {
+    /// As `std::env::consts::ARCH` spells it.
+    pub architecture: String,
+    /// As `is_x86_feature_detected!` spells them.
+    pub features: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kernel {
+    /// Unique in its device, and the symbol in a driver's module.
+    pub name: String,
+    /// The offset of its entry point in host code.
+    pub entry: u64,
+    /// Threads in a block; 1 on a CPU.
+    pub threads: u32,
+    /// Shared memory of a GPU block, or private memory of a CPU thread.
+    pub local_bytes: u32,
+    /// It may start before the previous launch has ended, and waits for that itself.
+    pub starts_early: bool,
+}
+
+/// Model state that grows with a sequence. All caches use the same page numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cache {
+    pub name: String,
+    pub page_bytes: u64,
+}
+
+/// A range of one device's memory. Each starts at a multiple of 256 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Region {
+    Weights,
+    /// Activations. Nothing in it outlives a step.
+    Scratch,
+    /// The step's inputs; see [`StepLayout`].
+    Step,
+    /// Zero at load, and left zero by each kernel that uses it.
+    Counters,
+    /// An entry of [`Device::caches`]. Zero at load.
+    Cache(u32),
+}
+
+impl Region {
+    /// Its place in [`Worker::regions`](crate::abi::Worker::regions).
+    pub fn index(self) -> usize {
+        match self {
+            Self::Weights => 0,
+            Self::Scratch => 1,
+            Self::Step => 2,
+            Self::Counters => 3,
+            Self::Cache(cache) => 4 + cache as usize,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Address {
+    pub region: Region,
+    pub offset: u64,
+}
+
+/// The code for steps of up to `max_tokens` tokens.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub max_tokens: u32,
+    /// Runs once in a step.
+    pub body: Vec<Command>,
+    /// Runs after the body, once for every [`Limits::sequences`] outputs, and leaves the body's
+    /// results intact.
+    pub head: Vec<Command>,
+    pub logits: Logits,
+}
+
+/// Where the head leaves one row of float32 logits for each output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Logits {
+    pub device: u32,
+    /// An offset in [`Region::Scratch`].
+    pub offset: u64,
+    pub row_bytes: u64,
+}
+
+/// Commands take effect in order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// Calls the [`abi::Program`](crate::abi::Program) at `entry` in the host's code. `launches`
+    /// names, by index in [`Device::kernels`], the kernel of each launch that it makes.
+    Host { entry: u64, launches: Vec<u32> },
+    /// Launches a kernel on a GPU.
+    Launch { device: u32, launch: Launch },
+    /// Copies rows between the scratch regions of two devices.
+    Copy { from: u32, from_offset: u64, to: u32, to_offset: u64, rows: RowCount, row_bytes: u64 },
+}
+
+/// A kernel call. Every argument is a pointer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub kernel: u32,
+    pub grid: Grid,
+    pub arguments: Vec<Address>,
+}
+
+/// How to fill each device's [`Region::Weights`] from a GGUF.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExternalWeights {
+    /// The GGUF's shards, in order.
+    pub files: Vec<ExternalFile>,
+    pub steps: Vec<LoadStep>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExternalFile {
+    /// The file's name at compile time, without its folder.
+    pub name: String,
+    pub header_bytes: u64,
+    /// The BLAKE3 hash of the first `header_bytes`, in hexadecimal.
+    pub header_hash: String,
+}
+
+/// Runs `blocks` by 1 blocks of a kernel with two arguments: a range of a file, and the place of
+/// its repacked form in the weights. On a GPU the range is first copied to a multiple of 256.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadStep {
+    pub device: u32,
+    pub kernel: u32,
+    pub blocks: u32,
+    pub file: u32,
+    pub source_offset: u64,
+    pub source_bytes: u64,
+    pub weights_offset: u64,
+}

@@ -1,0 +1,114 @@
+//! The inputs of one step, and the amounts of work that follow from them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Limits;
+
+/// Positions in one page of a cache. Attention reduces a page at a time.
+pub const PAGE_POSITIONS: u32 = 64;
+
+/// Where each input of a step lies in [`Region::Step`](crate::Region::Step), an array of 32-bit
+/// words. Fields are word offsets. The first three words are the [`StepCounts`].
+///
+/// A *span* is a run of tokens at consecutive positions of one sequence. A sequence has at most
+/// one span in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StepLayout {
+    /// For each token, its id.
+    pub ids: u32,
+    /// For each token, its position in its sequence.
+    pub positions: u32,
+    /// For each token, its cache slot: `page * PAGE_POSITIONS + position % PAGE_POSITIONS`.
+    pub slots: u32,
+    /// For each token, the index of its span.
+    pub token_spans: u32,
+    /// For each output, the index of its token.
+    pub outputs: u32,
+    /// For each span, two words: its first token and its token count.
+    pub spans: u32,
+    /// For each span, `pages_per_sequence` words: its sequence's pages, in order of position.
+    pub page_tables: u32,
+    pub pages_per_sequence: u32,
+    /// The size of the region.
+    pub words: u32,
+}
+
+impl StepLayout {
+    pub const TOKEN_COUNT: u32 = 0;
+    pub const OUTPUT_COUNT: u32 = 1;
+    pub const SPAN_COUNT: u32 = 2;
+
+    pub fn new(limits: Limits) -> Self {
+        let pages_per_sequence = limits.context.div_ceil(PAGE_POSITIONS);
+        let mut words = 4;
+        let mut take = |count: u32| {
+            words += count;
+            words - count
+        };
+        Self {
+            ids: take(limits.step_tokens),
+            positions: take(limits.step_tokens),
+            slots: take(limits.step_tokens),
+            token_spans: take(limits.step_tokens),
+            outputs: take(limits.sequences),
+            spans: take(2 * limits.sequences),
+            page_tables: take(limits.sequences * pages_per_sequence),
+            pages_per_sequence,
+            words,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StepCounts {
+    pub tokens: u32,
+    pub outputs: u32,
+    pub spans: u32,
+}
+
+/// A count that is known only when a step runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RowCount {
+    Tokens,
+    Outputs,
+}
+
+impl RowCount {
+    pub fn of(self, step: StepCounts) -> u32 {
+        match self {
+            Self::Tokens => step.tokens,
+            Self::Outputs => step.outputs,
+        }
+    }
+}
+
+/// The blocks of one launch: `x` across, and down
+/// `ceil(rows * per_row / tile) + per_span * (spans - 1) + extra`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Grid {
+    pub x: u32,
+    pub rows: RowCount,
+    pub per_row: u32,
+    pub tile: u32,
+    pub per_span: u32,
+    pub extra: u32,
+}
+
+impl Grid {
+    /// One row of `x` blocks for every `tile` rows.
+    pub fn tiled(x: u32, rows: RowCount, tile: u32) -> Self {
+        Self { x, rows, per_row: 1, tile, per_span: 0, extra: 0 }
+    }
+
+    /// The same blocks in every step.
+    pub fn fixed(x: u32, y: u32) -> Self {
+        Self { x, rows: RowCount::Tokens, per_row: 0, tile: 1, per_span: 0, extra: y }
+    }
+
+    pub fn y(&self, step: StepCounts) -> u32 {
+        (self.rows.of(step) * self.per_row).div_ceil(self.tile)
+            + self.per_span * step.spans.saturating_sub(1)
+            + self.extra
+    }
+}

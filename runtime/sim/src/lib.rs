@@ -1,0 +1,1 @@
+//! A simulated GPU that checks the kernels it runs.
