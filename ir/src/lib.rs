@@ -4,10 +4,15 @@
 //! several once fused, and each node becomes one kernel launch. Its edges are the values that pass
 //! between nodes.
 
+mod builder;
 mod graph;
+mod infer;
 mod op;
+mod text;
 mod value;
 
+pub use builder::Builder;
 pub use graph::{Graph, Node, NodeId, Operation};
+pub use infer::{TypeError, infer};
 pub use op::*;
 pub use value::*;

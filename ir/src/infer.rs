@@ -1,0 +1,192 @@
+//! The type of each operation's result.
+
+use crate::{Activation, Cache, Encoding, Op, Route, Rows, Type, WeightShape};
+
+/// Operands that do not suit an operation.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct TypeError(pub String);
+
+/// The type of `op`'s result. An error gives the reason and the type of every operand.
+pub fn infer(op: &Op, inputs: &[&Type]) -> Result<Type, TypeError> {
+    result_type(op, inputs).map_err(|reason| {
+        let operands: Vec<String> = inputs.iter().map(ToString::to_string).collect();
+        TypeError(format!("{} of ({}): {reason}", op.name(), operands.join(", ")))
+    })
+}
+
+type Outcome<T> = Result<T, &'static str>;
+
+fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
+    match (op, inputs) {
+        (Op::Embed(_), [table]) => {
+            let (count, _, columns) = matrices(table)?;
+            require(count == 1, "a table is one matrix")?;
+            Ok(Type::floats(Rows::Tokens, columns))
+        }
+        (Op::Unary(_), [x]) => floats(x).map(Type::Activation),
+        (Op::Binary(_), [x, y]) => {
+            let x = floats(x)?;
+            match y {
+                Type::Weight(_) => require(divides(vector(y)?, x.width), "the vector does not tile the row")?,
+                _ => require(floats(y)? == x, "the shapes differ")?,
+            }
+            Ok(Type::Activation(x))
+        }
+        (Op::Norm { group, epsilon, .. }, [x]) => {
+            let x = floats(x)?;
+            require(divides(*group, x.width), "the groups do not tile the row")?;
+            require(epsilon.is_finite() && *epsilon >= 0.0, "epsilon is negative or not finite")?;
+            Ok(Type::Activation(x))
+        }
+        (Op::Angles(angles), [] | [_]) => {
+            if let [divisors] = inputs {
+                require(vector(divisors)? == angles.pairs, "each pair needs one divisor")?;
+            }
+            require(angles.base.is_finite() && angles.base > 0.0, "the base is not a positive number")?;
+            Ok(Type::floats(Rows::Tokens, times(angles.pairs, 2)?))
+        }
+        (Op::Rope { head_size }, [x, angles]) => {
+            let (x, angles) = (floats(x)?, floats(angles)?);
+            require(x.rows == angles.rows, "the rows differ")?;
+            require(divides(*head_size, x.width), "the heads do not tile the row")?;
+            require(divides(2, *head_size) && divides(2, angles.width), "heads and angles come in pairs")?;
+            require(angles.width <= *head_size, "there are more angles than a head has pairs")?;
+            Ok(Type::Activation(x))
+        }
+        (Op::SelectOutputs, [x]) => Ok(Type::floats(Rows::Outputs, token_floats(x)?.width)),
+        (Op::Encode(encoding), [x]) => {
+            require(*encoding != Encoding::F32, "the row is float32 already")?;
+            Ok(Type::Activation(Activation { encoding: *encoding, ..floats(x)? }))
+        }
+        (Op::Product, [weight, x]) => {
+            let ((count, rows, columns), x) = (matrices(weight)?, activation(x)?);
+            require(x.width == times(count, columns)?, "the row is not as wide as the weight's columns")?;
+            Ok(Type::floats(x.rows, times(count, rows)?))
+        }
+        (Op::Product, [weight, x, choices]) => routed_product(weight, x, choices),
+        (Op::Route(route), [logits]) => routing(route, floats(logits)?),
+        (Op::Route(route), [logits, bias]) => {
+            let logits = floats(logits)?;
+            require(vector(bias)? == logits.width, "each expert needs one bias")?;
+            routing(route, logits)
+        }
+        (Op::TileByExpert { tile }, [Type::Routing { rows, experts, used }]) => {
+            require(*tile > 0, "a tile is empty")?;
+            Ok(Type::ExpertTiles { rows: *rows, experts: *experts, used: *used, tile: *tile })
+        }
+        (Op::Combine, [x, Type::Routing { rows, used, .. }]) => {
+            let x = floats(x)?;
+            require(x.rows == *rows, "the rows differ")?;
+            require(divides(*used, x.width), "the row is not one slice for each chosen expert")?;
+            Ok(Type::floats(x.rows, x.width / used))
+        }
+        (Op::CacheWrite { heads, format }, [x]) => {
+            let width = token_floats(x)?.width;
+            require(divides(*heads, width), "the heads do not tile the row")?;
+            Ok(Type::Cache(Cache { heads: *heads, head_size: width / heads, format: *format }))
+        }
+        (Op::Scores { .. }, [queries, keys, rest @ ..]) if rest.len() % 2 == 0 => {
+            let heads = query_heads(queries, keys)?;
+            for pair in rest.chunks(2) {
+                require(query_heads(pair[0], pair[1])? == heads, "the queries differ in their heads")?;
+            }
+            Ok(Type::Scores { heads })
+        }
+        (Op::Softmax, [Type::Scores { heads }]) => Ok(Type::Scores { heads: *heads }),
+        (Op::Mix, [Type::Scores { heads }, Type::Cache(values)]) => {
+            require(divides(values.heads, *heads), "the value heads do not divide the query heads")?;
+            Ok(Type::floats(Rows::Tokens, times(*heads, values.head_size)?))
+        }
+        _ => Err("it does not take these operands"),
+    }
+}
+
+fn routed_product(weight: &Type, x: &Type, choices: &Type) -> Outcome<Type> {
+    let ((count, weight_rows, columns), x) = (matrices(weight)?, activation(x)?);
+    let (Type::Routing { rows, experts, used } | Type::ExpertTiles { rows, experts, used, .. }) = *choices
+    else {
+        return Err("the third operand is no routing");
+    };
+    require(x.rows == rows, "the rows differ")?;
+    require(count == experts, "each expert needs one matrix")?;
+    require(
+        x.width == columns || x.width == times(used, columns)?,
+        "the row is neither one slice wide nor one for each chosen expert",
+    )?;
+    Ok(Type::floats(rows, times(used, weight_rows)?))
+}
+
+fn routing(route: &Route, logits: Activation) -> Outcome<Type> {
+    let experts = logits.width;
+    require((1..=experts).contains(&route.used), "it must choose between one and all of the experts")?;
+    if let Some(groups) = route.groups {
+        require(divides(groups.count, experts), "the groups do not divide the experts")?;
+        require(experts / groups.count >= 2, "a group has fewer than two experts")?;
+        require((1..=groups.count).contains(&groups.used), "it must choose between one and all groups")?;
+        require(route.used <= experts / groups.count * groups.used, "the chosen groups are too small")?;
+    }
+    Ok(Type::Routing { rows: logits.rows, experts, used: route.used })
+}
+
+fn query_heads(queries: &Type, keys: &Type) -> Outcome<u32> {
+    let width = token_floats(queries)?.width;
+    let Type::Cache(keys) = keys else { return Err("the keys are no cache") };
+    require(divides(keys.head_size, width), "heads of the keys' size do not tile the queries")?;
+    let heads = width / keys.head_size;
+    require(divides(keys.heads, heads), "the key heads do not divide the query heads")?;
+    Ok(heads)
+}
+
+fn activation(ty: &Type) -> Outcome<Activation> {
+    match ty {
+        Type::Activation(activation) => Ok(*activation),
+        _ => Err("it needs an activation"),
+    }
+}
+
+fn floats(ty: &Type) -> Outcome<Activation> {
+    let activation = activation(ty)?;
+    require(activation.encoding == Encoding::F32, "only products read narrow encodings")?;
+    Ok(activation)
+}
+
+fn token_floats(ty: &Type) -> Outcome<Activation> {
+    let activation = floats(ty)?;
+    require(activation.rows == Rows::Tokens, "it needs a row for every token")?;
+    Ok(activation)
+}
+
+fn weight_shape(ty: &Type) -> Option<WeightShape> {
+    match ty {
+        Type::Weight(weight) => Some(weight.shape),
+        _ => None,
+    }
+}
+
+fn vector(ty: &Type) -> Outcome<u32> {
+    match weight_shape(ty) {
+        Some(WeightShape::Vector { length }) => Ok(length),
+        _ => Err("it needs a vector"),
+    }
+}
+
+fn matrices(ty: &Type) -> Outcome<(u32, u32, u32)> {
+    let Some(WeightShape::Matrices { count, rows, columns }) = weight_shape(ty) else {
+        return Err("it needs a matrix");
+    };
+    require(count > 0 && rows > 0 && columns > 0, "the matrix is empty")?;
+    Ok((count, rows, columns))
+}
+
+fn divides(part: u32, whole: u32) -> bool {
+    part > 0 && whole > 0 && whole.is_multiple_of(part)
+}
+
+fn times(left: u32, right: u32) -> Outcome<u32> {
+    left.checked_mul(right).filter(|&width| width > 0).ok_or("a row would be empty or too wide")
+}
+
+fn require(condition: bool, reason: &'static str) -> Outcome<()> {
+    if condition { Ok(()) } else { Err(reason) }
+}

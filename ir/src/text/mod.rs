@@ -1,0 +1,3 @@
+//! The text form of a graph.
+
+mod print;
