@@ -1,1 +1,5 @@
 //! Loads and executes Sinter plans.
+
+mod executable;
+
+pub use executable::Executable;

@@ -1,8 +1,17 @@
 //! The file format of Sinter plans, and the interface between a plan's code and the runtime.
 
 pub mod abi;
+mod error;
+mod file;
+mod header;
 mod manifest;
 mod step;
+mod validate;
+mod writer;
 
+pub use error::PlanError;
+pub use file::PlanFile;
+pub use header::{FORMAT_VERSION, HUGE_PAGE_BYTES, MAGIC};
 pub use manifest::*;
 pub use step::{Grid, PAGE_POSITIONS, RowCount, StepCounts, StepLayout};
+pub use writer::{BlobWriter, PlanWriter};

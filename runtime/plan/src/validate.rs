@@ -1,0 +1,182 @@
+//! Checks every index and range of a manifest, so that readers can use them without checking.
+
+use crate::{
+    Blob, Command, Device, DeviceKind, Launch, LoadStep, Manifest, PAGE_POSITIONS, Program, Region, RowCount,
+    StepLayout,
+};
+
+type Checked<T = ()> = Result<T, String>;
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
+impl Manifest {
+    /// Blobs must end at or before `blobs_end`.
+    pub(crate) fn validate(&self, blobs_end: u64) -> Checked {
+        self.validate_limits()?;
+        let device_blobs = self.devices.iter().flat_map(|device| [&device.code, &device.weights]);
+        for Blob { offset, bytes, .. } in device_blobs.chain([&self.text, &self.inspection]).flatten() {
+            require!(fits(*offset, *bytes, blobs_end), "the blob at {offset} ends outside the file");
+            require!(offset.is_multiple_of(crate::header::PAGE_BYTES), "the blob at {offset} is not aligned");
+        }
+
+        require!(!self.devices.is_empty(), "it has no devices");
+        for (index, device) in self.devices.iter().enumerate() {
+            let is_cpu = matches!(device.kind, DeviceKind::Cpu(_));
+            require!(is_cpu == (index == 0), "the first device, and no other, must be a CPU");
+            self.validate_device(device).map_err(|reason| format!("{}: {reason}", device.name))?;
+        }
+
+        require!(
+            self.programs.is_sorted_by(|before, after| before.max_tokens < after.max_tokens),
+            "its programs are out of order"
+        );
+        require!(
+            self.programs.last().is_some_and(|program| program.max_tokens >= self.limits.step_tokens),
+            "no program holds a step of {} tokens",
+            self.limits.step_tokens
+        );
+        for program in &self.programs {
+            self.validate_program(program)
+                .map_err(|reason| format!("the program for {} tokens: {reason}", program.max_tokens))?;
+        }
+
+        if let Some(external) = &self.external {
+            for (index, step) in external.steps.iter().enumerate() {
+                self.validate_load_step(step, external.files.len())
+                    .map_err(|reason| format!("load step {index}: {reason}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn validate_limits(&self) -> Checked {
+        let limits = self.limits;
+        require!(
+            ![limits.context, limits.sequences, limits.step_tokens, self.model.vocabulary].contains(&0),
+            "a limit or the vocabulary is zero"
+        );
+        let pages = u64::from(limits.context.div_ceil(PAGE_POSITIONS)) * u64::from(limits.sequences);
+        require!(
+            pages * u64::from(PAGE_POSITIONS) <= u32::MAX.into(),
+            "{} sequences of {} tokens need more than 2^32 cache slots",
+            limits.sequences,
+            limits.context
+        );
+        require!(limits.step_tokens <= 1 << 24, "steps of {} tokens are too large", limits.step_tokens);
+        require!(self.step == StepLayout::new(limits), "the step layout does not follow from the limits");
+        Ok(())
+    }
+
+    fn validate_device(&self, device: &Device) -> Checked {
+        match &device.weights {
+            Some(blob) => require!(blob.bytes == device.weights_bytes, "its weights have the wrong size"),
+            None => require!(device.weights_bytes == 0 || self.external.is_some(), "it lacks its weights"),
+        }
+        let code_bytes = device.code.as_ref().map_or(0, |code| code.bytes);
+        for kernel in &device.kernels {
+            require!(kernel.entry < code_bytes, "kernel {} starts outside the code", kernel.name);
+            require!(kernel.threads > 0, "kernel {} has no threads", kernel.name);
+        }
+        Ok(())
+    }
+
+    fn validate_program(&self, program: &Program) -> Checked {
+        require!(program.max_tokens > 0, "it holds no tokens");
+        let tokens = program.max_tokens.min(self.limits.step_tokens);
+        let outputs = tokens.min(self.limits.sequences);
+        for command in program.body.iter().chain(&program.head) {
+            match *command {
+                Command::Host { entry, ref launches } => {
+                    let host = self.device(0)?;
+                    let code_bytes = host.code.as_ref().map_or(0, |code| code.bytes);
+                    require!(entry < code_bytes, "a host program starts outside the code");
+                    launches.iter().try_for_each(|&kernel| has_kernel(host, kernel))?;
+                }
+                Command::Launch { device, ref launch } => {
+                    require!(device != 0, "the host takes no GPU launches");
+                    self.validate_launch(self.device(device)?, launch)?;
+                }
+                Command::Copy { from, from_offset, to, to_offset, rows, row_bytes } => {
+                    require!(from != to, "a copy stays on device {from}");
+                    let rows = if rows == RowCount::Tokens { tokens } else { outputs };
+                    self.holds_rows(from, from_offset, rows, row_bytes)?;
+                    self.holds_rows(to, to_offset, rows, row_bytes)?;
+                }
+            }
+        }
+        let logits = program.logits;
+        require!(
+            logits.row_bytes >= 4 * u64::from(self.model.vocabulary)
+                && (logits.row_bytes | logits.offset) % 4 == 0,
+            "its logits rows are too short or not aligned"
+        );
+        self.holds_rows(logits.device, logits.offset, outputs, logits.row_bytes)
+    }
+
+    fn validate_launch(&self, device: &Device, launch: &Launch) -> Checked {
+        has_kernel(device, launch.kernel)?;
+        let name = &device.kernels[launch.kernel as usize].name;
+        let grid = launch.grid;
+        let most_blocks_down = u64::from(self.limits.step_tokens) * u64::from(grid.per_row)
+            + u64::from(self.limits.sequences) * u64::from(grid.per_span)
+            + u64::from(grid.extra);
+        require!(grid.tile > 0 && most_blocks_down <= u32::MAX.into(), "{name} has an impossible grid");
+        for argument in &launch.arguments {
+            let region_bytes = match argument.region {
+                Region::Weights => device.weights_bytes,
+                Region::Scratch => device.scratch_bytes,
+                Region::Step => 4 * u64::from(self.step.words),
+                Region::Counters => device.counters_bytes,
+                Region::Cache(cache) => match device.caches.get(cache as usize) {
+                    Some(cache) => cache.page_bytes,
+                    None => return Err(format!("{} has no cache {cache}", device.name)),
+                },
+            };
+            require!(argument.offset <= region_bytes, "{name} points outside {:?}", argument.region);
+        }
+        Ok(())
+    }
+
+    fn validate_load_step(&self, step: &LoadStep, files: usize) -> Checked {
+        let device = self.device(step.device)?;
+        has_kernel(device, step.kernel)?;
+        require!((step.file as usize) < files, "there is no file {}", step.file);
+        require!(device.weights.is_none(), "the weights of {} are embedded", device.name);
+        require!(step.weights_offset < device.weights_bytes, "it writes outside the weights");
+        require!(
+            fits(step.source_offset, step.source_bytes, i64::MAX as u64),
+            "its source range is impossible"
+        );
+        Ok(())
+    }
+
+    fn device(&self, index: u32) -> Checked<&Device> {
+        self.devices.get(index as usize).ok_or_else(|| format!("there is no device {index}"))
+    }
+
+    fn holds_rows(&self, device: u32, offset: u64, rows: u32, row_bytes: u64) -> Checked {
+        let device = self.device(device)?;
+        require!(
+            fits(offset, row_bytes.saturating_mul(rows.into()), device.scratch_bytes),
+            "{rows} rows of {row_bytes} bytes at {offset} end outside the {} bytes of scratch of {}",
+            device.scratch_bytes,
+            device.name
+        );
+        Ok(())
+    }
+}
+
+fn has_kernel(device: &Device, kernel: u32) -> Checked {
+    require!((kernel as usize) < device.kernels.len(), "{} has no kernel {kernel}", device.name);
+    Ok(())
+}
+
+fn fits(offset: u64, bytes: u64, end: u64) -> bool {
+    offset.checked_add(bytes).is_some_and(|last| last <= end)
+}
