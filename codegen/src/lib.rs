@@ -1,1 +1,50 @@
 //! Lowers Sinter's kernels to machine code.
+//!
+//! Cranelift emits every CPU program, the simulator's kernels and, on request, CPU kernels. LLVM,
+//! behind the `llvm` feature, emits CPU kernels at full vector width and the code of GPUs.
+
+mod cranelift;
+mod error;
+#[cfg(feature = "llvm")]
+mod llvm;
+mod machine;
+
+pub use error::{Error, Result};
+pub use machine::{CpuCodegen, Machine};
+
+use machine::Backend;
+use sinter_kernels::lang::ir::Kernel;
+use sinter_plan::Launch;
+
+/// The code of one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Code {
+    /// Position-independent host code, to be mapped at a page boundary, or a driver's module.
+    pub bytes: Vec<u8>,
+    /// The offset of each kernel in host code. All are zero in a driver's module, where a kernel
+    /// is found by its name.
+    pub kernel_entries: Vec<u64>,
+    /// The offset of each [`sinter_plan::abi::Program`].
+    pub program_entries: Vec<u64>,
+}
+
+/// Compiles one device's kernels and, for a CPU, the programs that launch them.
+///
+/// The kernels were generated for [`Machine::target`], and have distinct names. The same input
+/// gives the same bytes.
+pub fn compile(machine: &Machine, kernels: &[Kernel], programs: &[Vec<Launch>]) -> Result<Code> {
+    let (mut bytes, kernel_entries) = match &machine.backend {
+        Backend::Cranelift(host) => cranelift::lower_kernels(host, kernels)?,
+        Backend::Simulated { host, .. } => cranelift::lower_simulated(host, kernels)?,
+        #[cfg(feature = "llvm")]
+        Backend::X86(host) => llvm::lower_x86(host, kernels)?,
+        #[cfg(feature = "llvm")]
+        Backend::Cuda(card) => (llvm::lower_ptx(*card, kernels)?.into_bytes(), vec![0; kernels.len()]),
+    };
+    let program_entries = match machine.cpu() {
+        _ if programs.is_empty() => Vec::new(),
+        Some(host) => cranelift::append_programs(host, &mut bytes, &kernel_entries, programs)?,
+        None => return Err(Error::Internal(format!("{machine} cannot run host programs"))),
+    };
+    Ok(Code { bytes, kernel_entries, program_entries })
+}

@@ -1,0 +1,149 @@
+//! The machines that code can be compiled for, and what `--target` calls them.
+
+pub(crate) mod nvidia;
+pub(crate) mod x86;
+
+use std::fmt;
+
+use sinter_kernels::{Cpu, Dot, Target};
+use sinter_plan::{DeviceKind, HostCode};
+
+use crate::{Error, Result};
+use nvidia::Card;
+
+/// One device's processor, and the code generator that serves it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    name: String,
+    pub(crate) backend: Backend,
+}
+
+/// Who lowers CPU kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CpuCodegen {
+    /// LLVM where this build has it for the processor, and otherwise Cranelift.
+    #[default]
+    Auto,
+    Cranelift,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Backend {
+    Cranelift(HostCode),
+    Simulated {
+        host: HostCode,
+        card: Card,
+    },
+    #[cfg(feature = "llvm")]
+    X86(HostCode),
+    #[cfg(feature = "llvm")]
+    Cuda(Card),
+}
+
+impl Machine {
+    /// Reads `cpu`, `cpu:NAME`, `cuda:sm_NN` or `sim:sm_NN`. Plain `cuda` takes a driver to
+    /// resolve, and is the caller's job.
+    pub fn parse(spec: &str, codegen: CpuCodegen) -> Result<Self> {
+        let refuse = |reason: String| Error::Target { target: spec.to_owned(), reason };
+        let backend = match spec.split_once(':').unwrap_or((spec, "")) {
+            ("cpu", "" | "native") => return Self::host(codegen),
+            ("cpu", name) => Backend::for_cpu(x86::named(name).map_err(refuse)?, codegen),
+            #[cfg(feature = "llvm")]
+            ("cuda", name) => Backend::Cuda(Card::parse(name).map_err(refuse)?),
+            #[cfg(not(feature = "llvm"))]
+            ("cuda", _) => return Err(refuse("GPU code needs LLVM, and this build has none".into())),
+            ("sim", name) => Backend::Simulated { card: Card::parse(name).map_err(refuse)?, host: detect()? },
+            _ => return Err(refuse("expected cpu, cpu:NAME, cuda, cuda:sm_NN or sim:sm_NN".into())),
+        };
+        Ok(Self { name: spec.to_owned(), backend })
+    }
+
+    /// This machine's processor, with every feature that kernels can use.
+    pub fn host(codegen: CpuCodegen) -> Result<Self> {
+        Ok(Self { name: "cpu".to_owned(), backend: Backend::for_cpu(detect()?, codegen) })
+    }
+
+    /// The oldest supported processor of this machine's architecture, for a host that runs no
+    /// kernels worth tuning.
+    pub fn portable_host(codegen: CpuCodegen) -> Result<Self> {
+        if cfg!(target_arch = "x86_64") { Self::parse("cpu:x86-64-v2", codegen) } else { Self::host(codegen) }
+    }
+
+    /// As `--target` spells it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The name of the code generator that lowers its kernels.
+    pub fn generator(&self) -> &'static str {
+        if matches!(self.backend, Backend::Cranelift(_) | Backend::Simulated { .. }) {
+            "Cranelift"
+        } else {
+            "LLVM"
+        }
+    }
+
+    /// What kernel generators may know about it.
+    pub fn target(&self) -> Target {
+        match &self.backend {
+            Backend::Cranelift(host) => {
+                let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
+                Target::Cpu(Cpu { lanes: 4, registers: 16, dot })
+            }
+            Backend::Simulated { card, .. } => Target::Gpu(card.gpu()),
+            #[cfg(feature = "llvm")]
+            Backend::X86(host) => Target::Cpu(x86::Features::of(host).cpu()),
+            #[cfg(feature = "llvm")]
+            Backend::Cuda(card) => Target::Gpu(card.gpu()),
+        }
+    }
+
+    /// What the runtime must find in order to run its code. A GPU's ordinal is zero.
+    pub fn device_kind(&self) -> DeviceKind {
+        match &self.backend {
+            Backend::Cranelift(host) => DeviceKind::Cpu(host.clone()),
+            Backend::Simulated { host, card } => {
+                DeviceKind::Simulated { host: host.clone(), subgroup: card.gpu().subgroup }
+            }
+            #[cfg(feature = "llvm")]
+            Backend::X86(host) => DeviceKind::Cpu(host.clone()),
+            #[cfg(feature = "llvm")]
+            Backend::Cuda(card) => {
+                DeviceKind::Cuda { ordinal: 0, capability: card.capability, exact: card.has_wide_products() }
+            }
+        }
+    }
+
+    /// Its processor, if it is a CPU.
+    pub(crate) fn cpu(&self) -> Option<&HostCode> {
+        match &self.backend {
+            Backend::Cranelift(host) => Some(host),
+            #[cfg(feature = "llvm")]
+            Backend::X86(host) => Some(host),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.name)
+    }
+}
+
+impl Backend {
+    fn for_cpu(host: HostCode, codegen: CpuCodegen) -> Self {
+        match codegen {
+            #[cfg(feature = "llvm")]
+            CpuCodegen::Auto => Self::X86(host),
+            _ => Self::Cranelift(host),
+        }
+    }
+}
+
+fn detect() -> Result<HostCode> {
+    x86::detect().ok_or_else(|| Error::Target {
+        target: "cpu".to_owned(),
+        reason: "this machine's processor is not x86-64-v2 or later".to_owned(),
+    })
+}

@@ -1,0 +1,108 @@
+//! x86-64 processors. One is known only by the features that Sinter's code can use, so a plan asks
+//! for nothing more, and processors with the same features get the same code.
+
+use sinter_plan::HostCode;
+
+/// The features that choose between lowerings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Features {
+    /// All of x86-64-v3.
+    pub avx2: bool,
+    /// All of x86-64-v4.
+    pub avx512: bool,
+    pub avx_vnni: bool,
+    pub avx512_vnni: bool,
+}
+
+type FeatureSet = &'static [&'static str];
+
+const V2: FeatureSet = &["sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"];
+const V3: FeatureSet = &["avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "lzcnt"];
+const V4: FeatureSet = &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"];
+const AVX_VNNI: FeatureSet = &["avxvnni"];
+const AVX512_VNNI: FeatureSet = &["avx512vnni"];
+
+/// LLVM's processor names, by their features.
+const PROCESSORS: [(&[FeatureSet], &str); 6] = [
+    (
+        &[V2],
+        "x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx ivybridge core-avx-i silvermont slm goldmont \
+         goldmont-plus tremont btver2 bdver1 bdver2 bdver3",
+    ),
+    (&[V2, V3], "x86-64-v3 haswell core-avx2 broadwell skylake knl knm bdver4 znver1 znver2 znver3"),
+    (
+        &[V2, V3, AVX_VNNI],
+        "alderlake raptorlake meteorlake gracemont arrowlake arrowlake-s lunarlake pantherlake wildcatlake \
+         sierraforest grandridge clearwaterforest",
+    ),
+    (&[V2, V3, V4], "x86-64-v4 skylake-avx512 skx cannonlake"),
+    (
+        &[V2, V3, V4, AVX512_VNNI],
+        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake znver4",
+    ),
+    (
+        &[V2, V3, V4, AVX_VNNI, AVX512_VNNI],
+        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake znver5",
+    ),
+];
+
+impl Features {
+    pub fn of(host: &HostCode) -> Self {
+        let has =
+            |set: FeatureSet| set.iter().all(|name| host.features.iter().any(|feature| feature == name));
+        Self { avx2: has(V3), avx512: has(V4), avx_vnni: has(AVX_VNNI), avx512_vnni: has(AVX512_VNNI) }
+    }
+
+    pub fn has_vnni(self) -> bool {
+        self.avx_vnni || self.avx512_vnni
+    }
+
+    /// The processor at its full vector width.
+    #[cfg(feature = "llvm")]
+    pub fn cpu(self) -> sinter_kernels::Cpu {
+        use sinter_kernels::{Cpu, Dot};
+        let (lanes, registers, quads) = match self {
+            Self { avx512: true, .. } => (16, 32, self.avx512_vnni),
+            Self { avx2: true, .. } => (8, 16, self.avx_vnni),
+            _ => (4, 16, false),
+        };
+        Cpu { lanes, registers, dot: if quads { Dot::Quads } else { Dot::Pairs } }
+    }
+}
+
+pub(super) fn named(name: &str) -> Result<HostCode, String> {
+    match PROCESSORS.iter().find(|(_, names)| names.split(' ').any(|known| known == name)) {
+        Some((sets, _)) => Ok(host_code(sets)),
+        None => {
+            Err("not a supported processor; name x86-64-v2, x86-64-v3, x86-64-v4, or a processor of those \
+                     levels as LLVM does, such as haswell, alderlake, emeraldrapids or znver5"
+                .to_owned())
+        }
+    }
+}
+
+/// The best supported set of features that this machine has.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn detect() -> Option<HostCode> {
+    macro_rules! detected {
+        ($($name:tt)*) => { [$(($name, is_x86_feature_detected!($name))),*] };
+    }
+    let detected = detected!(
+        "sse3" "ssse3" "sse4.1" "sse4.2" "popcnt" "avx" "avx2" "fma" "f16c" "bmi1" "bmi2" "lzcnt"
+        "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avxvnni" "avx512vnni"
+    );
+    let present = |sets: &[FeatureSet]| sets.concat().iter().all(|&name| detected.contains(&(name, true)));
+    PROCESSORS.iter().rev().find(|(sets, _)| present(sets)).map(|(sets, _)| host_code(sets))
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn detect() -> Option<HostCode> {
+    None
+}
+
+fn host_code(sets: &[FeatureSet]) -> HostCode {
+    HostCode {
+        architecture: "x86_64".to_owned(),
+        features: sets.concat().into_iter().map(String::from).collect(),
+    }
+}
