@@ -1,0 +1,183 @@
+//! A model: one file, or all the shards of a split one.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use crate::header::Header;
+use crate::{Error, Metadata, Problem, TensorType, limits};
+
+#[derive(Debug)]
+pub struct Model {
+    metadata: Metadata,
+    files: Vec<Shard>,
+    tensors: Vec<Tensor>,
+    tensor_indexes: HashMap<String, usize>,
+}
+
+/// One file of a model.
+#[derive(Debug)]
+pub struct Shard {
+    pub path: PathBuf,
+    /// The file's name, without its folder.
+    pub name: String,
+    /// The length of everything up to the end of the tensor list.
+    pub header_bytes: u64,
+    /// The BLAKE3 hash of the first `header_bytes`, in hexadecimal.
+    pub header_hash: String,
+    map: Mmap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub name: String,
+    pub ty: TensorType,
+    /// Innermost first: the length of a row, the number of rows, the number of matrices.
+    pub dimensions: Vec<u64>,
+    /// An index into [`Model::files`].
+    pub file: usize,
+    /// From the start of that file.
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl Model {
+    /// Opens a file. Any shard of a split model stands for the whole of it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let (shard, header) = Shard::open(path).map_err(in_file(path))?;
+        let (index, count) = split_position(&header.metadata).map_err(in_file(path))?;
+        let mut opened = (0..count)
+            .filter(|&other| other != index)
+            .map(|other| open_sibling(&shard, index, other, count))
+            .collect::<Result<Vec<_>, _>>()?;
+        opened.insert(index as usize, (shard, header));
+        Self::join(opened).map_err(in_file(path))
+    }
+
+    /// The metadata of the first shard, which speaks for the model.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    pub fn files(&self) -> &[Shard] {
+        &self.files
+    }
+
+    /// In the order of the files and their tensor lists.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.tensor_indexes.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// The bytes of one of this model's tensors.
+    pub fn data(&self, tensor: &Tensor) -> &[u8] {
+        &self.files[tensor.file].map[tensor.offset as usize..][..tensor.bytes as usize]
+    }
+
+    fn join(mut opened: Vec<(Shard, Header)>) -> Result<Self, Problem> {
+        let metadata = std::mem::take(&mut opened[0].1.metadata);
+        refuse_companion_files(&metadata)?;
+        let mut model = Self { metadata, files: vec![], tensors: vec![], tensor_indexes: HashMap::new() };
+        for (file, (shard, header)) in opened.into_iter().enumerate() {
+            model.files.push(shard);
+            for tensor in header.tensors {
+                if model.tensor_indexes.insert(tensor.name.clone(), model.tensors.len()).is_some() {
+                    return Err(Problem::Damaged(format!("tensor `{}` appears twice", tensor.name)));
+                }
+                model.tensors.push(Tensor { file, ..tensor });
+            }
+        }
+        let found = model.tensors.len() as u64;
+        if model.files.len() > 1
+            && let Some(promised) = model.metadata.get::<u64>("split.tensors.count")?
+            && promised != found
+        {
+            return Err(Problem::Shards(format!("they should hold {promised} tensors, but hold {found}")));
+        }
+        Ok(model)
+    }
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<(Self, Header), Problem> {
+        // Checked before opening, which would block on a pipe.
+        let kind = fs::metadata(path)?;
+        if !kind.is_file() {
+            return Err(Problem::NotAModel(if kind.is_dir() { "a folder" } else { "a pipe or a device" }));
+        }
+        // SAFETY: The mapping is read-only. As with any mapped file, no other process may shorten
+        // or rewrite it while the model is open.
+        let map = unsafe { Mmap::map(&File::open(path)?) }?;
+        let header = Header::parse(&map)?;
+        let shard = Self {
+            path: path.to_owned(),
+            name: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            header_bytes: header.bytes as u64,
+            header_hash: blake3::hash(&map[..header.bytes]).to_hex().to_string(),
+            map,
+        };
+        Ok((shard, header))
+    }
+}
+
+fn in_file(path: &Path) -> impl Fn(Problem) -> Error + '_ {
+    |problem| Error { path: path.to_owned(), problem }
+}
+
+/// A file's index among the shards, and their number.
+fn split_position(metadata: &Metadata) -> Result<(u32, u32), Problem> {
+    // Merging shards leaves a count of zero behind.
+    let count = metadata.get::<u32>("split.count")?.unwrap_or(0);
+    if count <= 1 {
+        return Ok((0, 1));
+    }
+    if count > limits::SHARDS {
+        let (found, limit) = (count.into(), limits::SHARDS.into());
+        return Err(Problem::Limit { what: "the number of shards", found, limit });
+    }
+    let index: u32 = metadata.require("split.no")?;
+    if index >= count {
+        return Err(Problem::Damaged(format!("it has index {index} among {count} shards")));
+    }
+    Ok((index, count))
+}
+
+fn open_sibling(known: &Shard, known_index: u32, index: u32, count: u32) -> Result<(Shard, Header), Error> {
+    let suffix = |index: u32| format!("-{:05}-of-{count:05}.gguf", index + 1);
+    let Some(stem) = known.name.strip_suffix(&suffix(known_index)) else {
+        let advice = format!("to find the others, this one's name must end in `{}`", suffix(known_index));
+        return Err(in_file(&known.path)(Problem::Shards(advice)));
+    };
+    let path = known.path.with_file_name(format!("{stem}{}", suffix(index)));
+    let open = || match Shard::open(&path) {
+        Err(Problem::Io(error)) if error.kind() == ErrorKind::NotFound => {
+            Err(Problem::MissingShard { number: index + 1, count })
+        }
+        Ok((_, header)) if split_position(&header.metadata)? != (index, count) => {
+            Err(Problem::Shards(format!("this file is not shard {} of {count}", index + 1)))
+        }
+        result => result,
+    };
+    open().map_err(in_file(&path))
+}
+
+/// Some valid GGUF files only accompany a model.
+fn refuse_companion_files(metadata: &Metadata) -> Result<(), Problem> {
+    let what = match (metadata.get("general.type")?, metadata.get("general.architecture")?) {
+        (Some("adapter"), _) => "a LoRA adapter; merge it into its base model first",
+        (Some("mmproj" | "clip-vision"), _) | (_, Some("clip")) => {
+            "a vision or audio projector (mmproj); give the language model that it accompanies"
+        }
+        (Some("imatrix"), _) => "an importance matrix, which only guides quantization",
+        (_, Some("controlvector")) => "a control vector",
+        _ => return Ok(()),
+    };
+    Err(Problem::NotAModel(what))
+}
