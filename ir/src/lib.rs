@@ -8,11 +8,15 @@ mod builder;
 mod graph;
 mod infer;
 mod op;
+mod stored;
 mod text;
 mod value;
+mod verify;
 
 pub use builder::Builder;
 pub use graph::{Graph, Node, NodeId, Operation};
 pub use infer::{TypeError, infer};
 pub use op::*;
+pub use text::Listing;
 pub use value::*;
+pub use verify::{VerifyError, verify};

@@ -154,6 +154,17 @@ impl Type {
             Self::Weight(_) => None,
         }
     }
+
+    /// The same type over other rows. A type with no choice of rows stays as it is.
+    pub fn with_rows(mut self, new_rows: Rows) -> Self {
+        if let Self::Activation(Activation { rows, .. })
+        | Self::Routing { rows, .. }
+        | Self::ExpertTiles { rows, .. } = &mut self
+        {
+            *rows = new_rows;
+        }
+        self
+    }
 }
 
 impl WeightSource {

@@ -1,8 +1,67 @@
 //! Writing the text form.
 
+use std::collections::HashSet;
 use std::fmt::{self, Display, Formatter};
 
-use crate::{Binary, CacheFormat, Encoding, Op, Rows, Type, Unary, WeightShape};
+use super::is_word_character;
+use crate::{
+    Angles, Binary, CacheFormat, EmbedIndex, Encoding, Gating, Graph, Node, Op, Operation, Route, Rows, Type,
+    Unary, Value, Weight, WeightShape, WeightSource,
+};
+
+/// The text form of a graph or of one of its layers, with optional comments.
+pub struct Listing<'a> {
+    pub graph: &'a Graph,
+    pub layer: Option<u32>,
+    /// The comment above each node of [`Graph::schedule`]. Missing and empty ones are left out.
+    pub comments: &'a [String],
+}
+
+impl Display for Graph {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        Listing { graph: self, layer: None, comments: &[] }.fmt(f)
+    }
+}
+
+impl Display for Listing<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let graph = self.graph;
+        let mut declared = HashSet::new();
+        let (mut layer, mut device) = (None, 0);
+        for (index, id) in graph.schedule().into_iter().enumerate() {
+            let node = graph.node(id);
+            if self.layer.is_some() && node.layer != self.layer {
+                continue;
+            }
+            if node.layer != layer {
+                layer = node.layer;
+                match layer {
+                    Some(layer) => writeln!(f, "\nlayer {layer}")?,
+                    None => writeln!(f, "\nlayer none")?,
+                }
+            }
+            if node.device != device {
+                device = node.device;
+                writeln!(f, "device {device}")?;
+            }
+            for input in node.inputs() {
+                if let Value { name, ty: Type::Weight(weight) } = graph.value(input)
+                    && declared.insert(input)
+                {
+                    write_weight(f, name, weight)?;
+                }
+            }
+            for line in self.comments.get(index).into_iter().flat_map(|comment| comment.lines()) {
+                writeln!(f, "# {line}")?;
+            }
+            write_node(f, graph, node)?;
+        }
+        match graph.output {
+            Some(output) if self.layer.is_none() => writeln!(f, "output {}", Name(&graph.value(output).name)),
+            _ => Ok(()),
+        }
+    }
+}
 
 impl Op {
     /// Its name in the text form.
@@ -86,4 +145,106 @@ impl Display for CacheFormat {
             Self::F16 => "f16",
         })
     }
+}
+
+/// A name, in quotes unless it is one word.
+struct Name<'a>(&'a str);
+
+impl Display for Name<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        if !self.0.is_empty() && self.0.chars().all(is_word_character) {
+            return f.write_str(self.0);
+        }
+        f.write_str("\"")?;
+        for character in self.0.chars() {
+            if character.is_control() || matches!(character, '"' | '\\') {
+                write!(f, "\\{:02x}", u32::from(character))?;
+            } else {
+                write!(f, "{character}")?;
+            }
+        }
+        f.write_str("\"")
+    }
+}
+
+fn names<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+    names.into_iter().map(|name| Name(name).to_string()).collect()
+}
+
+fn write_weight(f: &mut Formatter, name: &str, weight: &Weight) -> fmt::Result {
+    write!(f, "weight {}: {}{}", Name(name), Name(&weight.format), weight.shape)?;
+    let WeightSource { tensors, slice, pairing, transposed } = &weight.source;
+    if *tensors != [name] {
+        write!(f, " from({})", names(tensors).join(", "))?;
+    }
+    if let Some(slice) = slice {
+        write!(f, " slice(period={}, offset={}, count={})", slice.period, slice.offset, slice.count)?;
+    }
+    if let Some(pairing) = pairing {
+        write!(f, " pairing(head_size={}, rotated={})", pairing.head_size, pairing.rotated)?;
+    }
+    writeln!(f, "{}", if *transposed { " transposed" } else { "" })
+}
+
+fn write_node(f: &mut Formatter, graph: &Graph, node: &Node) -> fmt::Result {
+    if let ([operation], []) = (&node.operations[..], &node.rules[..]) {
+        return write_operation(f, graph, operation);
+    }
+    writeln!(f, "node({}) {{", names(&node.rules).join(", "))?;
+    for operation in &node.operations {
+        f.write_str("  ")?;
+        write_operation(f, graph, operation)?;
+    }
+    writeln!(f, "}}")
+}
+
+fn write_operation(f: &mut Formatter, graph: &Graph, operation: &Operation) -> fmt::Result {
+    let Value { name, ty } = graph.value(operation.result);
+    let mut arguments = names(operation.inputs.iter().map(|&input| &graph.value(input).name));
+    arguments.extend(attributes(&operation.op));
+    writeln!(f, "{} = {}({}): {ty}", Name(name), operation.op.name(), arguments.join(", "))
+}
+
+/// An op's settings as `key=value`, without those that have their default.
+fn attributes(op: &Op) -> Vec<String> {
+    let mut attributes = Vec::new();
+    let mut add = |wanted: bool, text: String| attributes.extend(wanted.then_some(text));
+    match *op {
+        Op::Embed(index) => add(index == EmbedIndex::Position, "by_position=true".into()),
+        Op::Unary(Unary::Scale(factor)) => add(true, format!("factor={factor:?}")),
+        Op::Norm { group, epsilon, centered } => {
+            add(true, format!("group={group}, epsilon={epsilon:?}"));
+            add(centered, "centered=true".into());
+        }
+        Op::Angles(Angles { pairs, base, scale, ramp, magnitude }) => {
+            add(true, format!("pairs={pairs}, base={base:?}"));
+            add(scale != 1.0, format!("scale={scale:?}"));
+            if let Some((low, high)) = ramp {
+                add(true, format!("ramp_low={low:?}, ramp_high={high:?}"));
+            }
+            add(magnitude != 1.0, format!("magnitude={magnitude:?}"));
+        }
+        Op::Rope { head_size } => add(true, format!("head_size={head_size}")),
+        Op::Encode(encoding) => add(true, format!("to={encoding}")),
+        Op::Route(Route { used, gating, groups, normalize, scale }) => {
+            add(true, format!("used={used}"));
+            add(gating == Gating::Sigmoid, "sigmoid=true".into());
+            if let Some(groups) = groups {
+                add(true, format!("groups={}, groups_used={}", groups.count, groups.used));
+            }
+            add(normalize, "normalize=true".into());
+            add(scale != 1.0, format!("scale={scale:?}"));
+        }
+        Op::TileByExpert { tile } => add(true, format!("tile={tile}")),
+        Op::CacheWrite { heads, format } => add(true, format!("heads={heads}, format={format}")),
+        Op::Scores { scale } => add(true, format!("scale={scale:?}")),
+        Op::Unary(_)
+        | Op::Binary(_)
+        | Op::SelectOutputs
+        | Op::Product
+        | Op::Combine
+        | Op::Softmax
+        | Op::Mix => {}
+    }
+    attributes
 }
