@@ -5,6 +5,7 @@ mod error;
 mod file;
 mod header;
 mod manifest;
+pub mod simulated;
 mod step;
 mod validate;
 mod writer;
