@@ -1,1 +1,3 @@
 //! Compiles GGUF language models to Sinter plans.
+
+pub mod import;

@@ -1,0 +1,21 @@
+//! Llama 1 to 3, Mistral, SmolLM and, with experts, Mixtral.
+
+use sinter_ir::ValueId;
+
+use crate::import::blocks::{
+    Attention, Decoder, Experts, RopeLayout, dense_feed_forward, expert_count, hidden_width,
+};
+use crate::import::{Importer, Result};
+
+const ATTENTION: Attention = Attention { rope: Some(RopeLayout::Adjacent), head_norms: false };
+
+pub fn build(model: &mut Importer) -> Result<ValueId> {
+    Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), feed_forward)
+}
+
+fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+    match expert_count(model)? {
+        0 => dense_feed_forward(model, x),
+        _ => Experts::softmax(hidden_width(model)?).build(model, x),
+    }
+}

@@ -1,0 +1,16 @@
+//! Qwen 1.5, 2 and 2.5, and the models distilled into them.
+
+use sinter_ir::ValueId;
+
+use crate::import::blocks::{Attention, Decoder, RopeLayout, dense_feed_forward};
+use crate::import::{Importer, Result};
+
+const ATTENTION: Attention = Attention { rope: Some(RopeLayout::Halves), head_norms: false };
+
+pub fn build(model: &mut Importer) -> Result<ValueId> {
+    Decoder::RMS.build(
+        model,
+        |model, x| ATTENTION.build(model, x),
+        |model, x, _| dense_feed_forward(model, x),
+    )
+}

@@ -1,0 +1,16 @@
+//! The dense Qwen 3 models.
+
+use sinter_ir::ValueId;
+
+use crate::import::blocks::{Attention, Decoder, RopeLayout, dense_feed_forward};
+use crate::import::{Importer, Result};
+
+pub const ATTENTION: Attention = Attention { rope: Some(RopeLayout::Halves), head_norms: true };
+
+pub fn build(model: &mut Importer) -> Result<ValueId> {
+    Decoder::RMS.build(
+        model,
+        |model, x| ATTENTION.build(model, x),
+        |model, x, _| dense_feed_forward(model, x),
+    )
+}

@@ -1,0 +1,129 @@
+//! Attention over one compressed row for each position, as DeepSeek introduced it.
+//!
+//! A head's keys and values are linear in the latent row. So its key matrix moves over to the
+//! query, its value matrix moves behind the weighted sum, and the cache holds only the latent and
+//! one small rotated key that all heads share.
+
+use sinter_ir::ValueId;
+
+use super::primitives::{Norm, apply_linear, attend, multiply, project, write_cache};
+use super::rope::{Rope, yarn_magnitude};
+use crate::import::hyperparameters::limits;
+use crate::import::parameter::{Parameter, interleaved};
+use crate::import::{ImportError, Importer, Result};
+
+pub fn latent_attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    let sizes = Sizes::read(model)?;
+    let Sizes { heads, latent: latent_size, plain, rotated, value } = sizes;
+    let (rope, scale) = rope_and_scale(model, plain + rotated)?;
+    let (to_keys, to_values) = expansions(model, sizes)?;
+
+    let (plain_queries, rope_queries) = queries(model, sizes, x)?;
+    let latent_queries = multiply(model, "attn_q.latent", to_keys, plain_queries)?;
+    let rope_queries = rope.apply(model, "attn_q", rope_queries, rotated)?;
+
+    let compress = model.linear("attn_kv_a_mqa", latent_size + rotated, model.width)?;
+    let [latent_rows, rope_rows] = interleaved([latent_size, rotated]);
+    let latent = apply_linear(model, "attn_kv.latent", compress.part("latent", latent_rows), x)?;
+    let rope_keys = apply_linear(model, "attn_k.rope", compress.part("rope", rope_rows), x)?;
+    let latent = Norm::Rms.apply(model, "attn_kv_a_norm", latent, latent_size)?;
+    let rope_keys = rope.apply(model, "attn_k", rope_keys, rotated)?;
+
+    // The latent serves as key and as value, so it gets the finer of their two formats.
+    let (key_format, value_format) = (model.options.cache_k, model.options.cache_v);
+    let latent = write_cache(model, "cache_latent", latent, (1, latent_size), key_format.max(value_format))?;
+    let rope_keys = write_cache(model, "cache_k", rope_keys, (1, rotated), key_format)?;
+
+    let mixed = attend(model, &[latent_queries, latent, rope_queries, rope_keys], latent, scale)?;
+    let values = multiply(model, "attn_v", to_values, mixed)?;
+    project(model, "attn_output", values, heads * value, model.width)
+}
+
+/// A head's key is `plain` numbers that derive from the latent, then `rotated` shared ones.
+#[derive(Clone, Copy)]
+struct Sizes {
+    heads: u32,
+    latent: u32,
+    plain: u32,
+    rotated: u32,
+    value: u32,
+}
+
+impl Sizes {
+    fn read(model: &Importer) -> Result<Self> {
+        let keys = model.keys;
+        // Files with split matrices use the ordinary keys for the sizes of the cache.
+        let head_size = |key: &str| match keys.count_or_zero(&format!("{key}_mla"), limits::HEAD_SIZE)? {
+            0 => keys.required_count(key, limits::HEAD_SIZE),
+            size => Ok(size),
+        };
+        let key = head_size("attention.key_length")?;
+        let rotated = keys.required_count("rope.dimension_count", limits::HEAD_SIZE)?;
+        if rotated >= key {
+            let fault = format!("rope turns {rotated} of a key's {key} numbers, leaving none to the latent");
+            return Err(ImportError::Inconsistent(fault));
+        }
+        Ok(Self {
+            heads: keys.required_count("attention.head_count", limits::HEADS)?,
+            latent: keys.required_count("attention.kv_lora_rank", limits::HEAD_SIZE)?,
+            plain: key - rotated,
+            rotated,
+            value: head_size("attention.value_length")?,
+        })
+    }
+}
+
+/// The rope, and the scale of the scores. YaRN's correction goes into that scale, since it must
+/// also reach the part of each head that does not turn.
+fn rope_and_scale(model: &Importer, key_size: u32) -> Result<(Rope, f32)> {
+    let mut rope = Rope::read(model, key_size)?;
+    let mut correction = 1.0;
+    let log_multiplier = model.keys.number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
+    if let Some(factor) = rope.yarn_factor {
+        if log_multiplier != 0.0 {
+            rope.angles.magnitude = model.keys.factor("rope.scaling.attn_factor")?;
+        }
+        correction = rope.angles.magnitude * yarn_magnitude(factor, log_multiplier);
+    }
+    Ok((rope, correction * correction / (key_size as f32).sqrt()))
+}
+
+/// The plain and the rotated parts of every head's query.
+fn queries(model: &mut Importer, sizes: Sizes, x: ValueId) -> Result<(ValueId, ValueId)> {
+    let (stem, input, columns) = match model.keys.count_or_zero("attention.q_lora_rank", limits::WIDTH)? {
+        0 => ("attn_q", x, model.width),
+        rank => {
+            let reduced = project(model, "attn_q_a", x, model.width, rank)?;
+            ("attn_q_b", Norm::Rms.apply(model, "attn_q_a_norm", reduced, rank)?, rank)
+        }
+    };
+    let joined = model.linear(stem, sizes.heads * (sizes.plain + sizes.rotated), columns)?;
+    let [plain_rows, rope_rows] = interleaved([sizes.plain, sizes.rotated]);
+    let plain = apply_linear(model, "attn_q.plain", joined.part("plain", plain_rows), input)?;
+    let rope = apply_linear(model, "attn_q.rope", joined.part("rope", rope_rows), input)?;
+    Ok((plain, rope))
+}
+
+/// For each head, the matrix that takes its plain query into the latent space, and the one that
+/// takes a latent to its value.
+fn expansions(model: &mut Importer, sizes: Sizes) -> Result<(Parameter, Parameter)> {
+    let Sizes { heads, latent, plain, value, .. } = sizes;
+    // Some files hold both forms. The keys say which of them follows the standard.
+    let is_split = match (model.has("attn_k_b.weight"), model.has("attn_kv_b.weight")) {
+        (split, joined) if split != joined => split,
+        _ => model.keys.count_or_zero("attention.key_length_mla", limits::HEAD_SIZE)? > 0,
+    };
+    if is_split {
+        model.ignore("attn_kv_b.weight");
+        let to_keys = model.matrices("attn_k_b.weight", heads, latent, plain)?;
+        return Ok((to_keys, model.matrices("attn_v_b.weight", heads, value, latent)?));
+    }
+    let joined = model.matrix("attn_kv_b.weight", heads * (plain + value), latent)?;
+    model.ignore("attn_k_b.weight");
+    model.ignore("attn_v_b.weight");
+    let [key_rows, value_rows] = interleaved([plain, value]);
+    Ok((
+        joined.part("k", key_rows).per_head(heads).transposed(),
+        joined.part("v", value_rows).per_head(heads),
+    ))
+}

@@ -1,0 +1,106 @@
+//! The metadata keys under an architecture's name.
+
+use sinter_gguf::{FromValue, Metadata, MetadataError, Value};
+
+use super::Result;
+
+/// The most that each kind of count may be. Any product that an importer forms fits 32 bits.
+pub mod limits {
+    pub const LAYERS: u32 = 1024;
+    /// Of the residual stream, a feed-forward block or a low-rank projection.
+    pub const WIDTH: u32 = 1 << 20;
+    pub const HEADS: u32 = 1024;
+    pub const HEAD_SIZE: u32 = 4096;
+    pub const EXPERTS: u32 = 2048;
+    pub const VOCABULARY: u32 = 1 << 22;
+    pub const CONTEXT: u32 = 1 << 30;
+}
+
+/// Any key may hold one value for the model, or an array with a value for each block.
+#[derive(Clone, Copy)]
+pub struct Hyperparameters<'a> {
+    metadata: &'a Metadata,
+    pub architecture: &'a str,
+    /// With the blocks that only predict further tokens.
+    pub blocks: u32,
+    layer: u32,
+}
+
+impl<'a> Hyperparameters<'a> {
+    pub fn new(metadata: &'a Metadata, architecture: &'a str) -> Result<Self> {
+        let unsized_keys = Self { metadata, architecture, blocks: 1, layer: 0 };
+        Ok(Self { blocks: unsized_keys.required_count("block_count", limits::LAYERS)?, ..unsized_keys })
+    }
+
+    pub fn of_layer(self, layer: u32) -> Self {
+        Self { layer, ..self }
+    }
+
+    pub fn get<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
+        let value = match self.metadata.value(&self.full_name(key)) {
+            None => return Ok(None),
+            Some(Value::Array(values)) if values.len() == self.blocks as usize => {
+                &values[self.layer as usize]
+            }
+            Some(array @ Value::Array(_)) => {
+                return self.wrong(
+                    key,
+                    format!("one value, or one for each of {} blocks", self.blocks),
+                    array,
+                );
+            }
+            Some(value) => value,
+        };
+        T::from_value(value).map_or_else(|| self.wrong(key, T::expected(), value), |value| Ok(Some(value)))
+    }
+
+    /// A count from 1 to `limit`.
+    pub fn count(&self, key: &str, limit: u32) -> Result<Option<u32>> {
+        self.integer(key, 1, limit)
+    }
+
+    pub fn required_count(&self, key: &str, limit: u32) -> Result<u32> {
+        self.required(key, self.count(key, limit)?)
+    }
+
+    /// A count for which zero and absence both mean that the model has none of the thing.
+    pub fn count_or_zero(&self, key: &str, limit: u32) -> Result<u32> {
+        Ok(self.integer(key, 0, limit)?.unwrap_or(0))
+    }
+
+    /// A finite number that is not negative.
+    pub fn number(&self, key: &str) -> Result<Option<f32>> {
+        match self.get::<f32>(key)? {
+            Some(number) if !(number.is_finite() && number >= 0.0) => {
+                self.wrong(key, "a finite number that is not negative".to_owned(), number)
+            }
+            number => Ok(number),
+        }
+    }
+
+    /// A multiplier, for which zero and absence both mean one.
+    pub fn factor(&self, key: &str) -> Result<f32> {
+        Ok(self.number(key)?.filter(|factor| factor.is_normal()).unwrap_or(1.0))
+    }
+
+    pub fn required<T>(&self, key: &str, value: Option<T>) -> Result<T> {
+        Ok(value.ok_or_else(|| MetadataError::Missing(self.full_name(key)))?)
+    }
+
+    pub fn full_name(&self, key: &str) -> String {
+        format!("{}.{key}", self.architecture)
+    }
+
+    fn integer(&self, key: &str, least: u32, most: u32) -> Result<Option<u32>> {
+        match self.get::<i64>(key)? {
+            Some(found) if !(least.into()..=most.into()).contains(&found) => {
+                self.wrong(key, format!("an integer from {least} to {most}"), found)
+            }
+            count => Ok(count.map(|count| count as u32)),
+        }
+    }
+
+    fn wrong<T>(&self, key: &str, expected: String, found: impl ToString) -> Result<T> {
+        Err(MetadataError::Wrong { key: self.full_name(key), expected, found: found.to_string() }.into())
+    }
+}

@@ -1,0 +1,219 @@
+//! The state of one import: the graph so far, and which tensors it has claimed.
+
+use std::collections::HashSet;
+
+use sinter_gguf::{Model, Tensor, Value};
+use sinter_ir::{Angles, Binary, Builder, Op, ValueId, Weight, WeightShape, WeightSource};
+
+use super::hyperparameters::{Hyperparameters, limits};
+use super::parameter::{Linear, Parameter};
+use super::{ImportError, ImportOptions, Imported, Result};
+
+/// Names of tensors and operations are given without the `blk.N.` of the current layer.
+pub struct Importer<'a> {
+    /// Those of the current layer.
+    pub keys: Hyperparameters<'a>,
+    pub options: ImportOptions,
+    pub layers: u32,
+    pub width: u32,
+    pub vocabulary: u32,
+    pub trained_context: u32,
+    /// Each distinct rope so far, with its result.
+    pub angles: Vec<(Angles, ValueId)>,
+    model: &'a Model,
+    builder: Builder,
+    layer: Option<u32>,
+    claimed: HashSet<&'a str>,
+}
+
+impl<'a> Importer<'a> {
+    pub fn new(model: &'a Model, architecture: &'a str, options: ImportOptions) -> Result<Self> {
+        if model.tensors().is_empty() {
+            return Err(ImportError::NoTensors);
+        }
+        let keys = Hyperparameters::new(model.metadata(), architecture)?;
+        refuse_unsupported_features(model, keys)?;
+        Ok(Self {
+            keys,
+            options,
+            layers: keys.blocks - keys.count_or_zero("nextn_predict_layers", keys.blocks - 1)?,
+            width: keys.required_count("embedding_length", limits::WIDTH)?,
+            vocabulary: vocabulary(model)?,
+            trained_context: keys.required_count("context_length", limits::CONTEXT)?,
+            angles: Vec::new(),
+            model,
+            builder: Builder::new(),
+            layer: None,
+            claimed: HashSet::new(),
+        })
+    }
+
+    /// Runs `build` inside a layer, or outside all of them.
+    pub fn within<T>(&mut self, layer: Option<u32>, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outer = self.enter(layer);
+        let result = build(self);
+        self.enter(outer);
+        result
+    }
+
+    pub fn op(&mut self, name: &str, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
+        Ok(self.builder.op(self.full_name(name), op, inputs)?)
+    }
+
+    pub fn add(&mut self, name: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+        self.op(name, Op::Binary(Binary::Add), &[x, y])
+    }
+
+    pub fn weight(&mut self, parameter: Parameter) -> ValueId {
+        self.builder.weight(parameter.name, parameter.weight)
+    }
+
+    pub fn has(&self, tensor: &str) -> bool {
+        self.model.tensor(&self.full_name(tensor)).is_some()
+    }
+
+    /// Insists on tensors that the shared blocks treat as optional.
+    pub fn require(&self, tensors: &[&str]) -> Result<()> {
+        tensors.iter().try_for_each(|tensor| self.find(tensor).map(drop))
+    }
+
+    /// Accepts the presence of a tensor that only repeats what others hold.
+    pub fn ignore(&mut self, tensor: &str) {
+        if let Ok(tensor) = self.find(tensor) {
+            self.claimed.insert(&tensor.name);
+        }
+    }
+
+    pub fn vector(&mut self, tensor: &str, length: u32) -> Result<Parameter> {
+        let tensor = self.claim(tensor, &[length])?;
+        // Vectors are cut and reordered by the element, which blocks would not survive.
+        if tensor.ty.block_elements != 1 {
+            return Err(ImportError::Format { tensor: tensor.name.clone(), format: tensor.ty.name });
+        }
+        Ok(parameter(tensor, WeightShape::Vector { length }))
+    }
+
+    pub fn optional_vector(&mut self, tensor: &str, length: u32) -> Result<Option<Parameter>> {
+        self.has(tensor).then(|| self.vector(tensor, length)).transpose()
+    }
+
+    pub fn matrix(&mut self, tensor: &str, rows: u32, columns: u32) -> Result<Parameter> {
+        self.matrices(tensor, 1, rows, columns)
+    }
+
+    pub fn matrices(&mut self, tensor: &str, count: u32, rows: u32, columns: u32) -> Result<Parameter> {
+        let tensor = self.claim(tensor, &[columns, rows, count])?;
+        Ok(parameter(tensor, WeightShape::Matrices { count, rows, columns }))
+    }
+
+    /// `STEM.weight`, and `STEM.bias` if the file has it.
+    pub fn linear(&mut self, stem: &str, rows: u32, columns: u32) -> Result<Linear> {
+        let matrix = self.matrix(&format!("{stem}.weight"), rows, columns)?;
+        Ok(Linear { matrix, bias: self.optional_vector(&format!("{stem}.bias"), rows)? })
+    }
+
+    pub fn full_name(&self, name: &str) -> String {
+        self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"))
+    }
+
+    pub fn finish(self, logits: ValueId) -> Result<Imported> {
+        let architecture = self.keys.architecture.to_owned();
+        let unclaimed = self.model.tensors().iter().filter(|tensor| !self.claimed.contains(&*tensor.name));
+        let (predictors, unused): (Vec<String>, Vec<String>) =
+            unclaimed.map(|tensor| tensor.name.clone()).partition(|name| self.is_in_predictor(name));
+        if !unused.is_empty() {
+            return Err(ImportError::UnusedTensors { architecture, tensors: unused });
+        }
+        let mut warnings = Vec::new();
+        if let Some(first) = predictors.first() {
+            let count = predictors.len();
+            warnings
+                .push(format!("leaving out {count} tensors for multi-token prediction, from `{first}` on"));
+        }
+        let name = self.model.metadata().get::<String>("general.name")?.filter(|name| !name.is_empty());
+        let name = name.unwrap_or_else(|| self.model.files()[0].name.trim_end_matches(".gguf").to_owned());
+        Ok(Imported {
+            graph: self.builder.finish(logits),
+            name: name.replace(char::is_control, " "),
+            architecture,
+            vocabulary: self.vocabulary,
+            trained_context: self.trained_context,
+            warnings,
+        })
+    }
+
+    /// Returns the layer that was current before.
+    fn enter(&mut self, layer: Option<u32>) -> Option<u32> {
+        self.builder.set_layer(layer);
+        self.keys = self.keys.of_layer(layer.unwrap_or(0));
+        std::mem::replace(&mut self.layer, layer)
+    }
+
+    fn find(&self, tensor: &str) -> Result<&'a Tensor> {
+        let name = self.full_name(tensor);
+        self.model.tensor(&name).ok_or(ImportError::MissingTensor(name))
+    }
+
+    /// The dimensions come innermost first, as in the file.
+    fn claim(&mut self, tensor: &str, dimensions: &[u32]) -> Result<&'a Tensor> {
+        let tensor = self.find(tensor)?;
+        let expected = significant(dimensions.iter().map(|&length| length.into()).collect());
+        let found = significant(tensor.dimensions.clone());
+        if found != expected {
+            return Err(ImportError::Shape { tensor: tensor.name.clone(), found, expected });
+        }
+        self.claimed.insert(&tensor.name);
+        Ok(tensor)
+    }
+
+    /// Whether a tensor belongs to a block after the last layer.
+    fn is_in_predictor(&self, tensor: &str) -> bool {
+        let block = tensor.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse().ok());
+        block.is_some_and(|block| (self.layers..self.keys.blocks).contains(&block))
+    }
+}
+
+fn parameter(tensor: &Tensor, shape: WeightShape) -> Parameter {
+    let source = WeightSource::tensor(&tensor.name);
+    Parameter {
+        name: tensor.name.clone(),
+        weight: Weight { shape, format: tensor.ty.name.to_owned(), source },
+    }
+}
+
+/// Writers differ on whether they keep outer dimensions of one.
+fn significant(mut dimensions: Vec<u64>) -> Vec<u64> {
+    while dimensions.last() == Some(&1) {
+        dimensions.pop();
+    }
+    dimensions
+}
+
+/// The token list decides, so that an embedding of another size fails its shape check.
+fn vocabulary(model: &Model) -> Result<u32> {
+    let embedding = "token_embd.weight";
+    let size = match (model.metadata().value("tokenizer.ggml.tokens"), model.tensor(embedding)) {
+        (Some(Value::Array(tokens)), _) => tokens.len() as u64,
+        (_, Some(tensor)) => tensor.dimensions.get(1).copied().unwrap_or(1),
+        (_, None) => return Err(ImportError::MissingTensor(embedding.to_owned())),
+    };
+    if !(1..=limits::VOCABULARY.into()).contains(&size) {
+        let what = format!("a vocabulary of {size} tokens, outside 1 to {},", limits::VOCABULARY);
+        return Err(ImportError::Unsupported(what));
+    }
+    Ok(size as u32)
+}
+
+/// These keys change what a model computes without adding a tensor that would give them away.
+fn refuse_unsupported_features(model: &Model, keys: Hyperparameters) -> Result<()> {
+    let feature = if keys.get("attention.causal")? == Some(false) {
+        format!("attention that is not causal (`{}`)", keys.full_name("attention.causal"))
+    } else if keys.number("attention.temperature_scale")?.is_some_and(|scale| scale != 0.0) {
+        format!("attention temperature (`{}`)", keys.full_name("attention.temperature_scale"))
+    } else if model.metadata().value("prism.hadamard.version").is_some() {
+        "a Hadamard rotation of the weights (`prism.hadamard.version`)".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(ImportError::Unsupported(feature))
+}

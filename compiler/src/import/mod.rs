@@ -1,0 +1,54 @@
+//! Turns a GGUF model into a graph of primitive operations.
+//!
+//! This is the only place that knows an architecture by name. Each one is a short function in
+//! `architectures` that composes the shared `blocks`. Only headers are read, never weights.
+
+mod architectures;
+mod blocks;
+mod error;
+mod hyperparameters;
+mod importer;
+mod parameter;
+mod text;
+
+pub use error::ImportError;
+pub use text::text;
+
+use sinter_gguf::Model;
+use sinter_ir::{CacheFormat, Graph};
+
+use importer::Importer;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ImportOptions {
+    pub cache_k: CacheFormat,
+    pub cache_v: CacheFormat,
+}
+
+#[derive(Clone, Debug)]
+pub struct Imported {
+    pub graph: Graph,
+    /// The model's own name for itself, or else that of its file.
+    pub name: String,
+    pub architecture: String,
+    /// The number of tokens, and so of logits in a row.
+    pub vocabulary: u32,
+    pub trained_context: u32,
+    pub warnings: Vec<String>,
+}
+
+pub fn import(model: &Model, options: &ImportOptions) -> Result<Imported> {
+    let architecture: &str = model.metadata().require("general.architecture")?;
+    let build = architectures::find(architecture)?;
+    let mut importer = Importer::new(model, architecture, *options)?;
+    let logits = build(&mut importer)?;
+    importer.finish(logits)
+}
+
+impl Default for ImportOptions {
+    fn default() -> Self {
+        Self { cache_k: CacheFormat::F16, cache_v: CacheFormat::F16 }
+    }
+}
+
+type Result<T> = std::result::Result<T, ImportError>;
