@@ -1,15 +1,134 @@
 //! Lowering through LLVM.
+//!
+//! [`walker`] translates what all targets share, and asks a [`Primitives`] for the rest. Each
+//! kernel is a module of its own, so kernels compile in parallel and do not affect one another.
 
+mod builder;
+mod link;
+mod nvptx;
+mod portable;
+mod primitives;
+mod walker;
+mod x86;
+
+use std::cmp::Reverse;
+use std::sync::Once;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+
+use inkwell::OptimizationLevel;
+use inkwell::context::Context;
+use inkwell::llvm_sys::support::LLVMParseCommandLineOptions;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::targets::{CodeModel, InitializationConfig, RelocMode, Target, TargetTriple};
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::HostCode;
 
-use crate::Result;
 use crate::machine::nvidia::Card;
+use crate::{Error, Result};
+use builder::Builder;
+use primitives::Primitives;
 
-pub(crate) fn lower_x86(_host: &HostCode, _kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
-    todo!()
+/// Generators unroll, vectorize and order their own code. These passes only put variables in
+/// registers and tidy the address arithmetic.
+const PASSES: &str = "mem2reg,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
+                      loop-mssa(loop-rotate,licm),loop(indvars),early-cse,simplifycfg,adce";
+
+/// LLVM recurses along chains of operations, and unrolled kernels have long ones.
+const STACK_BYTES: usize = 64 << 20;
+
+/// Position-independent code, and the offset of each kernel in it.
+pub(crate) fn lower_x86(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
+    let objects = compile_all(&x86::X86::new(host), kernels)?;
+    let mut code = Vec::new();
+    let entries = (kernels.iter().zip(&objects))
+        .map(|(kernel, object)| link::append(&mut code, object).map_err(|error| internal(kernel, error)))
+        .collect::<Result<_>>()?;
+    Ok((code, entries))
 }
 
-pub(crate) fn lower_ptx(_card: Card, _kernels: &[Kernel]) -> Result<String> {
-    todo!()
+pub(crate) fn lower_ptx(card: Card, kernels: &[Kernel]) -> Result<String> {
+    let target = nvptx::Nvptx::new(card);
+    Ok(target.join(&compile_all(&target, kernels)?))
+}
+
+/// The output file of each kernel.
+fn compile_all(target: &(impl Primitives + Sync), kernels: &[Kernel]) -> Result<Vec<Vec<u8>>> {
+    initialize();
+    // Starting with the largest keeps all cores busy to the end.
+    let mut queue: Vec<usize> = (0..kernels.len()).collect();
+    queue.sort_by_key(|&index| Reverse(kernels[index].values.len()));
+    let next = AtomicUsize::new(0);
+    let work = || -> Vec<_> {
+        let claims = std::iter::from_fn(|| queue.get(next.fetch_add(1, Ordering::Relaxed)));
+        claims.map(|&index| (index, compile_one(target, &kernels[index]))).collect()
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
+    let mut outputs = thread::scope(|scope| {
+        let spawn = |_| thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        let workers: Vec<_> = (0..threads).map_while(|index| spawn(index).ok()).collect();
+        let mut outputs = if workers.is_empty() { work() } else { Vec::new() };
+        for worker in workers {
+            outputs.extend(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        outputs
+    });
+    outputs.sort_by_key(|&(index, _)| index);
+    outputs.into_iter().map(|(_, output)| output).collect()
+}
+
+fn compile_one(target: &impl Primitives, kernel: &Kernel) -> Result<Vec<u8>> {
+    let setup = target.setup();
+    let triple = TargetTriple::create(setup.triple);
+    let machine = Target::from_triple(&triple)
+        .map_err(|error| internal(kernel, error))?
+        .create_target_machine(
+            &triple,
+            &setup.processor,
+            &setup.features,
+            OptimizationLevel::Default,
+            RelocMode::PIC,
+            CodeModel::Small,
+        )
+        .ok_or_else(|| internal(kernel, format!("LLVM has no processor {}", setup.processor)))?;
+
+    let context = Context::create();
+    let builder = Builder::new(&context, &machine);
+    walker::translate(&builder, target, kernel)
+        .map_err(|reason| Error::Unsupported { kernel: kernel.name.clone(), reason })?;
+    let module = &builder.module;
+    module.verify().map_err(|error| internal(kernel, error))?;
+    let passes = format!("function({}{PASSES}),globaldce", setup.first_passes);
+    module
+        .run_passes(&passes, &machine, PassBuilderOptions::create())
+        .map_err(|error| internal(kernel, error))?;
+    let output =
+        machine.write_to_memory_buffer(module, setup.output).map_err(|error| internal(kernel, error))?;
+    Ok(output.as_slice().to_vec())
+}
+
+fn initialize() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        Target::initialize_x86(&InitializationConfig::default());
+        Target::initialize_nvptx(&InitializationConfig::default());
+        // LLVM has these only as options of the whole process.
+        let options = [
+            c"sinter",
+            // A generator's order of operations is its plan for the registers.
+            c"-enable-misched=false",
+            c"-enable-post-misched=false",
+            c"-x86-machine-combiner=false",
+            // Shared memory gets 32-bit pointers.
+            c"-nvptx-short-ptr",
+        ]
+        .map(|option| option.as_ptr());
+        // SAFETY: The strings are static and end in a zero. Nothing in this crate uses LLVM until
+        // `ONCE` has completed.
+        unsafe { LLVMParseCommandLineOptions(options.len() as i32, options.as_ptr(), c"".as_ptr()) };
+    });
+}
+
+fn internal(kernel: &Kernel, error: impl ToString) -> Error {
+    Error::Internal(format!("kernel `{}`: {}", kernel.name, error.to_string().trim_end()))
 }

@@ -1,0 +1,364 @@
+//! The primitives of NVIDIA GPUs.
+//!
+//! Most are one line of PTX. The driver's assembler optimizes through inline assembly, and PTX is
+//! stable where LLVM's intrinsics change between releases.
+
+use std::ops::Range;
+
+use inkwell::attributes::AttributeLoc;
+use inkwell::targets::FileType;
+use inkwell::types::BasicTypeEnum;
+use inkwell::values::InstructionOpcode::{Add, And, FPTrunc, LShr, Or, PtrToInt, Shl, Trunc, Xor, ZExt};
+use sinter_kernels::lang::ir::{Access, GpuOp, Kernel, Op, Space};
+
+use super::builder::{Builder, Effect, Lane, Value};
+use super::portable;
+use super::primitives::{Frame, Load, Primitives, Refusal, Setup};
+use crate::machine::nvidia::Card;
+
+/// PTX 8.1 is the first with saturating conversions to half floats, and needs driver 530.
+const PTX_VERSION: (u32, u32) = (8, 1);
+const PTX_KERNEL_CONVENTION: u32 = 71;
+const GLOBAL_SPACE: u16 = 1;
+const SHARED_SPACE: u16 = 3;
+const MOST_THREADS: u32 = 1024;
+/// The last line of a module's header.
+const HEADER_END: &str = ".address_size 64\n";
+
+pub struct Nvptx {
+    card: Card,
+}
+
+impl Nvptx {
+    pub fn new(card: Card) -> Self {
+        Self { card }
+    }
+
+    /// Makes one module of several, whose symbols all start with their kernel's name.
+    pub fn join(&self, modules: &[Vec<u8>]) -> String {
+        let (major, minor) = PTX_VERSION;
+        let mut text = format!(".version {major}.{minor}\n.target {}\n{HEADER_END}", self.architecture());
+        // Generators do their own unrolling.
+        text += ".pragma \"nounroll\";\n";
+        for module in modules {
+            let module = String::from_utf8_lossy(module);
+            let body = module.split_once(HEADER_END).map_or(&*module, |(_, body)| body);
+            let lines = body.lines().map(|line| line.split_once("//").map_or(line, |(code, _)| code));
+            let lines =
+                lines.map(|line| line.trim_end_matches([' ', '\t', '\0'])).filter(|line| !line.is_empty());
+            text.extend(lines.flat_map(|line| [line, "\n"]));
+        }
+        text
+    }
+
+    /// Later cards run the portable code of sm_90.
+    fn architecture(&self) -> String {
+        if self.card.has_wide_products() {
+            "sm_90a".to_owned()
+        } else {
+            format!("sm_{}", self.card.capability.min(90))
+        }
+    }
+
+    fn check(&self, kernel: &Kernel) -> Result<(), Refusal> {
+        let name = kernel.name.as_bytes();
+        let local_bytes = self.card.gpu().local_bytes;
+        if !name.first().is_some_and(u8::is_ascii_alphabetic)
+            || !name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
+            Err("a GPU kernel's name is a letter followed by letters, digits and underscores".to_owned())
+        } else if !(1..=MOST_THREADS).contains(&kernel.threads) {
+            Err(format!("it has {} threads in a block, and the target allows {MOST_THREADS}", kernel.threads))
+        } else if kernel.local_bytes > local_bytes {
+            Err(format!(
+                "it needs {} bytes of shared memory, and the target has {local_bytes}",
+                kernel.local_bytes
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Primitives for Nvptx {
+    fn setup(&self) -> Setup {
+        Setup {
+            triple: "nvptx64-nvidia-cuda",
+            processor: self.architecture(),
+            features: format!("+ptx{}{}", PTX_VERSION.0, PTX_VERSION.1),
+            // This gives thread and block indices their ranges.
+            first_passes: "nvvm-intr-range,",
+            output: FileType::Assembly,
+            lanes: 4,
+            global_space: GLOBAL_SPACE.into(),
+            local_space: SHARED_SPACE.into(),
+            aligned_accesses: true,
+        }
+    }
+
+    fn begin<'c>(&self, b: &Builder<'c>, kernel: &Kernel) -> Result<Frame<'c>, Refusal> {
+        self.check(kernel)?;
+        // With neither `noalias` nor `readonly` on these, LLVM never takes their memory for constant.
+        let parameters = vec![b.context.ptr_type(GLOBAL_SPACE.into()).into(); kernel.arguments as usize];
+        let [threads, resident] = [kernel.threads, kernel.resident_blocks].map(|count| count.to_string());
+        let attributes = [("nvvm.reqntid", threads.as_str()), ("nvvm.minctasm", resident.as_str())];
+        let function = b.define(&kernel.name, &parameters, &attributes);
+        function.set_call_conventions(PTX_KERNEL_CONVENTION);
+        function.add_attribute(AttributeLoc::Function, b.flag("convergent"));
+
+        // An external array of no length is the shared memory that a launch asks for.
+        let bytes = b.context.i8_type().array_type(0);
+        let local = b.module.add_global(bytes, Some(SHARED_SPACE.into()), &format!("{}$local", kernel.name));
+        local.set_alignment(1024);
+        Ok(Frame {
+            arguments: function.get_params(),
+            block_x: special_register(b, "ctaid.x"),
+            block_y: special_register(b, "ctaid.y"),
+            local: local.as_pointer_value().into(),
+        })
+    }
+
+    fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
+        let Op::Gpu(op) = *op else { return Err(format!("a GPU has no {op:?}")) };
+        let (word, capability) = (b.ty(Lane::Word, 1), self.card.capability);
+        let ordered = |text: &str, results: &[BasicTypeEnum<'c>]| ptx(b, text, Effect::Ordered, results, x);
+        Ok(match op {
+            GpuOp::Thread => vec![special_register(b, "tid.x")],
+            GpuOp::Barrier => ordered("bar.sync 0;", &[]),
+            GpuOp::ShuffleXor(mask) => vec![b.per_lane([x[0]], |[value]| shuffle_xor(b, value, mask))],
+            GpuOp::AtomicAdd => ordered("atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;", &[word]),
+            GpuOp::Exp2 => vec![pure(b, "ex2.approx.ftz.f32", Lane::Float, [x[0]])],
+            GpuOp::Reciprocal => vec![pure(b, "rcp.approx.f32", Lane::Float, [x[0]])],
+
+            GpuOp::PermuteBytes(selector) => {
+                vec![permute(b, x[0], x[1], b.word(u32::from(selector & 0x7777)))]
+            }
+            GpuOp::PackHalves if capability < 80 => vec![clamp_and_pack(b, x[0], x[1])],
+            GpuOp::PackHalves => vec![pure(b, "cvt.rn.satfinite.f16x2.f32", Lane::Word, [x[1], x[0]])],
+            GpuOp::HalvesSub => vec![pure(b, "sub.rn.f16x2", Lane::Word, [x[0], x[1]])],
+            GpuOp::HalvesMulAdd => vec![pure(b, "fma.rn.f16x2", Lane::Word, [x[0], x[1], x[2]])],
+
+            GpuOp::CopyStart if capability < 80 => {
+                b.store(x[0], b.load(b.ty(Lane::Word, 4), x[1], 16), 16);
+                Vec::new()
+            }
+            GpuOp::CopyCommit | GpuOp::CopyWait(_) if capability < 80 => Vec::new(),
+            GpuOp::CopyStart => ordered("cp.async.cg.shared.global [$0], [$1], 16;", &[]),
+            GpuOp::CopyCommit => ordered("cp.async.commit_group;", &[]),
+            GpuOp::CopyWait(groups) => ordered(&format!("cp.async.wait_group {groups};"), &[]),
+
+            // Earlier cards have no such hint, and start no launch early.
+            GpuOp::PrefetchRange | GpuOp::AdmitNext | GpuOp::AwaitPrevious if capability < 90 => Vec::new(),
+            GpuOp::PrefetchRange => ordered("cp.async.bulk.prefetch.L2.global [$0], $1;", &[]),
+            GpuOp::AdmitNext => ordered("griddepcontrol.launch_dependents;", &[]),
+            GpuOp::AwaitPrevious => ordered("griddepcontrol.wait;", &[]),
+
+            GpuOp::LoadTiles { transposed } => {
+                let order = if transposed { ".trans" } else { "" };
+                ordered(
+                    &format!("ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {}, [$4];", list(0..4)),
+                    &[word; 4],
+                )
+            }
+            GpuOp::TileProduct if capability < 80 => {
+                let left = tile_product(b, &x[0..2], &x[4..5], &x[6..]);
+                tile_product(b, &x[2..4], &x[5..6], &left)
+            }
+            GpuOp::TileProduct => tile_product(b, &x[0..4], &x[4..6], &x[6..]),
+
+            GpuOp::WideProduct { .. }
+            | GpuOp::WideFence
+            | GpuOp::WideCommit
+            | GpuOp::WideWait(_)
+            | GpuOp::WidePublish
+                if !self.card.has_wide_products() =>
+            {
+                return Err(format!("sm_{capability} has no {op:?}"));
+            }
+            GpuOp::WideProduct { columns } => wide_product(b, columns, &x[..4], x[4], &x[5..])?,
+            GpuOp::WideFence => ordered("wgmma.fence.sync.aligned;", &[]),
+            GpuOp::WideCommit => ordered("wgmma.commit_group.sync.aligned;", &[]),
+            GpuOp::WideWait(groups) => {
+                in_place(b, &format!("wgmma.wait_group.sync.aligned {groups};"), x, &[])
+            }
+            GpuOp::WidePublish => ordered("fence.proxy.async.shared::cta;", &[]),
+        })
+    }
+
+    fn prefetch<'c>(&self, b: &Builder<'c>, address: Value<'c>, space: Space, near: bool) {
+        if space == Space::Global {
+            let level = if near { 1 } else { 2 };
+            ptx(b, &format!("prefetch.global.L{level} [$0];"), Effect::Ordered, &[], &[address]);
+        }
+    }
+
+    fn dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c> {
+        pure(b, "dp4a.u32.s32", Lane::Word, [unsigned, signed, sum])
+    }
+
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+        let constant = |bits| b.word_like(word, bits);
+        let quarter = |index: usize| constant(u32::from_le_bytes(table.as_chunks().0[index]));
+        // The low three bits of each byte become the four nibbles of a selector.
+        let low_bits = b.immediate(And, word, 0x0707_0707);
+        let paired = b.binary(Add, low_bits, b.immediate(LShr, low_bits, 4));
+        let selector = permute(b, paired, constant(0), constant(0x4420));
+        let [low, high] = [0, 2].map(|first| permute(b, quarter(first), quarter(first + 1), selector));
+        // The top bit of a selector's nibble spreads the sign of the chosen byte.
+        let is_high = permute(b, b.immediate(Shl, word, 4), constant(0), constant(0xba98));
+        b.binary(Xor, low, b.binary(And, b.binary(Xor, low, high), is_high))
+    }
+
+    fn load<'c>(&self, b: &Builder<'c>, load: Load<'c>) -> Value<'c> {
+        let kind = match (load.space, load.access) {
+            (Space::Local, _) | (_, Access::Plain) => return portable::load(b, load),
+            (_, Access::Streaming) => "global.nc.L1::no_allocate",
+            (_, Access::Coherent) => "relaxed.gpu.global",
+        };
+        let bits = b.bits(load.ty);
+        let count = bits.div_ceil(32) as usize;
+        let destination =
+            if count == 1 { format!("u{bits} $0") } else { format!("v{count}.u32 {}", list(0..count)) };
+        let text = format!("ld.{kind}.{destination}, [${count}+{}];", load.offset);
+        let words =
+            b.vector(&ptx(b, &text, Effect::Ordered, &vec![b.ty(Lane::Word, 1); count], &[load.base]));
+        let loaded = match bits {
+            8 => b.cast(Trunc, words, Lane::Byte),
+            16 => b.cast(Trunc, words, Lane::Short),
+            _ => words,
+        };
+        b.bitcast(loaded, load.ty)
+    }
+
+    fn float_divide<'c>(&self, b: &Builder<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
+        pure(b, "div.full.f32", Lane::Float, [x, y])
+    }
+
+    fn square_root<'c>(&self, b: &Builder<'c>, x: Value<'c>) -> Value<'c> {
+        pure(b, "sqrt.approx.f32", Lane::Float, [x])
+    }
+
+    fn round<'c>(&self, b: &Builder<'c>, x: Value<'c>) -> Value<'c> {
+        pure(b, "cvt.rni.s32.f32", Lane::Word, [x])
+    }
+}
+
+fn special_register<'c>(b: &Builder<'c>, name: &str) -> Value<'c> {
+    b.intrinsic(&format!("llvm.nvvm.read.ptx.sreg.{name}"), b.ty(Lane::Word, 1), &[])
+}
+
+fn permute<'c>(b: &Builder<'c>, low: Value<'c>, high: Value<'c>, selector: Value<'c>) -> Value<'c> {
+    pure(b, "prmt.b32", Lane::Word, [low, high, selector])
+}
+
+fn shuffle_xor<'c>(b: &Builder<'c>, value: Value<'c>, mask: u32) -> Value<'c> {
+    if value.get_type() == b.ty(Lane::Bit, 1) {
+        return b.cast(Trunc, shuffle_xor(b, b.cast(ZExt, value, Lane::Word), mask), Lane::Bit);
+    }
+    let text = format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;");
+    ptx(b, &text, Effect::Collective, &[value.get_type()], &[value])[0]
+}
+
+fn clamp_and_pack<'c>(b: &Builder<'c>, low: Value<'c>, high: Value<'c>) -> Value<'c> {
+    let floats = b.vector(&[low, high]);
+    let [least, most] =
+        [-65504f32, 65504.0].map(|limit| b.view(b.word_like(floats, limit.to_bits()), Lane::Float));
+    let clamped =
+        b.lanewise_intrinsic("llvm.minnum", &[b.lanewise_intrinsic("llvm.maxnum", &[floats, least]), most]);
+    b.view(b.cast(FPTrunc, clamped, Lane::Half), Lane::Word)
+}
+
+/// A product over 8 columns for each word of `right`.
+fn tile_product<'c>(
+    b: &Builder<'c>,
+    left: &[Value<'c>],
+    right: &[Value<'c>],
+    sums: &[Value<'c>],
+) -> Vec<Value<'c>> {
+    let (first_right, first_sum) = (4 + left.len(), 4 + left.len() + right.len());
+    let operands =
+        [0..4, 4..first_right, first_right..first_sum, first_sum..first_sum + 4].map(list).join(", ");
+    let text = format!("mma.sync.aligned.m16n8k{}.row.col.f32.f16.f16.f32 {operands};", 8 * right.len());
+    ptx(b, &text, Effect::Collective, &[b.ty(Lane::Float, 1); 4], &[left, right, sums].concat())
+}
+
+fn wide_product<'c>(
+    b: &Builder<'c>,
+    columns: u32,
+    left: &[Value<'c>],
+    right: Value<'c>,
+    sums: &[Value<'c>],
+) -> Result<Vec<Value<'c>>, Refusal> {
+    if !(8..=256).contains(&columns) || !columns.is_multiple_of(8) {
+        return Err(format!("a wide product has up to 256 columns in multiples of 8, not {columns}"));
+    }
+    // A matrix descriptor counts in units of 16 bytes. Bits 0 to 13 hold the address, bits 32 to 45
+    // the distance between groups of eight rows, and the top two the 128-byte swizzle. The field
+    // at bit 16 is unused in this layout, and conventionally 1.
+    const LAYOUT: u64 = 1 << 62 | (1024 / 16) << 32 | 1 << 16;
+    let address = b.immediate(And, b.immediate(LShr, b.cast(PtrToInt, right, Lane::Word), 4), 0x3fff);
+    let descriptor = b.binary(Or, b.cast(ZExt, address, Lane::Long), b.constant(Lane::Long, 1, LAYOUT));
+    let count = sums.len();
+    // The constants say: add to the sums, negate neither operand, and do not transpose the right one.
+    let text = format!(
+        "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.f16.f16 {}, {}, ${}, 1, 1, 1, 0;",
+        list(0..count),
+        list(count..count + 4),
+        count + 4,
+    );
+    Ok(in_place(b, &text, sums, &[left, &[descriptor]].concat()))
+}
+
+/// An instruction with one result and no effects, on each lane.
+fn pure<'c, const N: usize>(
+    b: &Builder<'c>,
+    name: &str,
+    result: Lane,
+    operands: [Value<'c>; N],
+) -> Value<'c> {
+    let text = format!("{name} {};", places(0..N + 1));
+    b.per_lane(operands, |operands| ptx(b, &text, Effect::None, &[b.ty(result, 1)], &operands)[0])
+}
+
+/// In `text`, the results are `$0` and up, and the operands follow them.
+fn ptx<'c>(
+    b: &Builder<'c>,
+    text: &str,
+    effect: Effect,
+    results: &[BasicTypeEnum<'c>],
+    operands: &[Value<'c>],
+) -> Vec<Value<'c>> {
+    let outputs = results.iter().map(|&ty| format!("={}", register_class(b, ty)));
+    let inputs = operands.iter().map(|operand| register_class(b, operand.get_type()).to_owned());
+    let clobber = (effect == Effect::Ordered).then(|| "~{memory}".to_owned());
+    let constraints: Vec<String> = outputs.chain(inputs).chain(clobber).collect();
+    b.assembly(text, &constraints.join(","), effect, results, operands)
+}
+
+/// An ordered instruction whose results take the registers of `sums`.
+fn in_place<'c>(b: &Builder<'c>, text: &str, sums: &[Value<'c>], operands: &[Value<'c>]) -> Vec<Value<'c>> {
+    let results: Vec<_> = sums.iter().map(Value::get_type).collect();
+    let outputs = results.iter().map(|&ty| format!("={}", register_class(b, ty)));
+    let inputs = operands.iter().map(|operand| register_class(b, operand.get_type()).to_owned());
+    let ties = (0..sums.len()).map(|result| result.to_string());
+    let constraints: Vec<String> =
+        outputs.chain(inputs).chain(ties).chain(["~{memory}".to_owned()]).collect();
+    b.assembly(text, &constraints.join(","), Effect::Ordered, &results, &[operands, sums].concat())
+}
+
+fn register_class<'c>(b: &Builder<'c>, ty: BasicTypeEnum<'c>) -> &'static str {
+    match ty {
+        BasicTypeEnum::FloatType(_) => "f",
+        _ if b.bits(ty) == 64 => "l",
+        _ => "r",
+    }
+}
+
+fn places(range: Range<usize>) -> String {
+    range.map(|place| format!("${place}")).collect::<Vec<_>>().join(", ")
+}
+
+/// A vector of registers.
+fn list(range: Range<usize>) -> String {
+    format!("{{{}}}", places(range))
+}

@@ -1,0 +1,210 @@
+//! The primitives of x86-64, from SSE4.2 to AVX-512.
+
+use inkwell::targets::FileType;
+use inkwell::values::InstructionOpcode::{AShr, Add, And, LShr, Shl};
+use inkwell::{AddressSpace, FloatPredicate, IntPredicate};
+use sinter_kernels::lang::ir::{CpuOp, Kernel, Op, Space};
+use sinter_plan::HostCode;
+
+use super::builder::{Builder, Lane, Value, lanes, mangled};
+use super::portable;
+use super::primitives::{Frame, Primitives, Refusal, Setup, Table};
+use crate::machine::x86::Features;
+
+/// The intrinsics of one instruction on 128, 256 and 512 bits.
+type Widths = [&'static str; 3];
+
+const PSHUFB: Widths = ["ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512"];
+const PMADDUBSW: Widths = ["ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"];
+const PMADDWD: Widths = ["sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"];
+const VPDPBUSD: Widths = ["avx512.vpdpbusd.128", "avx512.vpdpbusd.256", "avx512.vpdpbusd.512"];
+
+/// The longest tables that are searched by permutes and blends rather than gathered from memory.
+const PERMUTED_ENTRIES_AVX2: usize = 32;
+const PERMUTED_ENTRIES_AVX512: usize = 512;
+
+/// The place of `first` among the parameters of [`sinter_plan::abi::Kernel`].
+const FIRST_BLOCK_PARAMETER: u32 = 4;
+
+pub struct X86 {
+    features: Features,
+}
+
+impl X86 {
+    pub fn new(host: &HostCode) -> Self {
+        Self { features: Features::of(host) }
+    }
+}
+
+impl Primitives for X86 {
+    fn setup(&self) -> Setup {
+        let Features { avx2, avx512, avx_vnni, avx512_vnni } = self.features;
+        let level = 2 + u32::from(avx2) + u32::from(avx512);
+        // Each level implies a few instructions that plans do not ask the processor for.
+        let mut features = String::from("-cx16,-sahf,-movbe");
+        for (present, name) in [(avx_vnni, ",+avxvnni"), (avx512_vnni, ",+avx512vnni")] {
+            features.extend(present.then_some(name));
+        }
+        Setup {
+            triple: "x86_64-unknown-linux-gnu",
+            processor: format!("x86-64-v{level}"),
+            features,
+            first_passes: "",
+            output: FileType::Object,
+            lanes: self.features.cpu().lanes,
+            global_space: AddressSpace::default(),
+            local_space: AddressSpace::default(),
+            aligned_accesses: false,
+        }
+    }
+
+    fn begin<'c>(&self, b: &Builder<'c>, kernel: &Kernel) -> Result<Frame<'c>, Refusal> {
+        let (pointer, word) = (b.context.ptr_type(AddressSpace::default()).into(), b.ty(Lane::Word, 1));
+        let attributes = [
+            ("prefer-vector-width", "512"),
+            ("min-legal-vector-width", "512"),
+            ("probe-stack", "inline-asm"),
+        ];
+        let parameters = b.define("kernel", &[pointer, pointer, word, word, word], &attributes).get_params();
+        let argument = |index| b.load(pointer, b.plus(parameters[0], 8 * index as i32), 8);
+        Ok(Frame {
+            arguments: (0..kernel.arguments).map(argument).collect(),
+            local: parameters[1],
+            block_x: parameters[2],
+            block_y: parameters[3],
+        })
+    }
+
+    fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
+        let Op::Cpu(op) = op else { return Err(format!("a CPU has no {op:?}")) };
+        Ok(vec![match op {
+            CpuOp::FirstBlock => {
+                let first = b.function().get_nth_param(FIRST_BLOCK_PARAMETER).expect("`begin` declared it");
+                b.compare_integers(IntPredicate::NE, first, b.word(0))
+            }
+            CpuOp::DotPairs => in_registers(b, [x[0], x[1], x[2]], |[sums, unsigned, signed]| {
+                let products = packed(
+                    b,
+                    PMADDUBSW,
+                    Lane::Short,
+                    &[b.view(unsigned, Lane::Byte), b.view(signed, Lane::Byte)],
+                );
+                b.binary(Add, b.view(sums, Lane::Short), products)
+            }),
+            CpuOp::AddHalves => in_registers(b, [x[0]], |[sums]| {
+                let ones = b.constant(Lane::Short, 2 * lanes(sums), 1);
+                packed(b, PMADDWD, Lane::Word, &[b.view(sums, Lane::Short), ones])
+            }),
+        }])
+    }
+
+    fn prefetch<'c>(&self, b: &Builder<'c>, address: Value<'c>, _: Space, near: bool) {
+        let [read, locality, data] = [0, if near { 3 } else { 2 }, 1].map(|word| b.word(word));
+        b.call("llvm.prefetch.p0", None, &[address, read, locality, data]);
+    }
+
+    fn dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c> {
+        in_registers(b, [sum, unsigned, signed], |[sum, unsigned, signed]| {
+            if self.features.avx512_vnni || self.features.avx_vnni && lanes(sum) <= 8 {
+                return packed(
+                    b,
+                    VPDPBUSD,
+                    Lane::Word,
+                    &[sum, b.view(unsigned, Lane::Byte), b.view(signed, Lane::Byte)],
+                );
+            }
+            // `pmaddubsw` saturates, so the even and the odd bytes are each widened to 16 bits.
+            let eight = b.constant(Lane::Short, 2 * lanes(sum), 8);
+            let odd = [b.view(unsigned, Lane::Short), b.view(signed, Lane::Short)];
+            let even = odd.map(|pairs| b.binary(Shl, pairs, eight));
+            [even, odd].into_iter().fold(sum, |sum, [unsigned, signed]| {
+                let widened = [b.binary(LShr, unsigned, eight), b.binary(AShr, signed, eight)];
+                b.binary(Add, sum, packed(b, PMADDWD, Lane::Word, &widened))
+            })
+        })
+    }
+
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+        in_registers(b, [word], |[words]| {
+            let table = table.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
+            let table = b.words(table.cycle().take(lanes(words) as usize));
+            packed(b, PSHUFB, Lane::Byte, &[b.view(table, Lane::Byte), b.view(words, Lane::Byte)])
+        })
+    }
+
+    fn lookup<'c>(&self, b: &Builder<'c>, table: Table<'_, 'c>, index: Value<'c>) -> Value<'c> {
+        match (lanes(index), table.words.len()) {
+            (16, ..=PERMUTED_ENTRIES_AVX512) | (8, ..=PERMUTED_ENTRIES_AVX2) => {
+                permute(b, table.words, index)
+            }
+            (8 | 16, _) => gather(b, table, index),
+            _ => portable::lookup(b, table, index),
+        }
+    }
+
+    fn has_halves(&self) -> bool {
+        self.features.avx2
+    }
+
+    fn has_fused_multiply_add(&self) -> bool {
+        self.features.avx2
+    }
+
+    // These two are `minps` and `maxps` exactly.
+    fn float_min<'c>(&self, b: &Builder<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
+        b.select(b.compare_floats(FloatPredicate::OLT, x, y), x, y)
+    }
+
+    fn float_max<'c>(&self, b: &Builder<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
+        b.select(b.compare_floats(FloatPredicate::OGT, x, y), x, y)
+    }
+
+    fn round<'c>(&self, b: &Builder<'c>, x: Value<'c>) -> Value<'c> {
+        let words = b.ty(Lane::Word, lanes(x));
+        b.intrinsic(&format!("llvm.lrint.{}.{}", mangled(words), mangled(x.get_type())), words, &[x])
+    }
+}
+
+/// Runs an operation on words that exists only for whole vector registers.
+fn in_registers<'c, const N: usize>(
+    b: &Builder<'c>,
+    operands: [Value<'c>; N],
+    operation: impl FnOnce([Value<'c>; N]) -> Value<'c>,
+) -> Value<'c> {
+    let lanes = lanes(operands[0]);
+    let result = operation(operands.map(|operand| b.resize(operand, lanes.max(4))));
+    b.resize(b.view(result, Lane::Word), lanes)
+}
+
+/// Calls the intrinsic of the operands' width.
+fn packed<'c>(b: &Builder<'c>, names: Widths, result: Lane, operands: &[Value<'c>]) -> Value<'c> {
+    let bits = b.bits(operands[0].get_type());
+    let name = names[(bits / 128).ilog2() as usize];
+    b.intrinsic(&format!("llvm.x86.{name}"), b.ty(result, bits / b.bits(b.ty(result, 1))), operands)
+}
+
+/// Looks up 8 or 16 lanes: the low bits of an index permute registers, and the others blend them.
+fn permute<'c>(b: &Builder<'c>, words: &[u32], index: Value<'c>) -> Value<'c> {
+    let register = |words: &[u32]| b.words(words.iter().copied().cycle().take(lanes(index) as usize));
+    let call = |name, operands: &[Value<'c>]| b.intrinsic(name, index.get_type(), operands);
+    let (low, high) = words.split_at(words.len() / 2);
+    match (lanes(index), words.len()) {
+        (8, ..=8) => call("llvm.x86.avx2.permd", &[register(words), index]),
+        (16, ..=16) => call("llvm.x86.avx512.permvar.si.512", &[register(words), index]),
+        (16, 32) => call("llvm.x86.avx512.vpermi2var.d.512", &[register(low), index, register(high)]),
+        _ => {
+            let (from_low, from_high) = (permute(b, low, index), permute(b, high, index));
+            let bit = b.immediate(And, index, low.len() as u32);
+            b.select(b.compare_integers(IntPredicate::NE, bit, b.word_like(index, 0)), from_high, from_low)
+        }
+    }
+}
+
+fn gather<'c>(b: &Builder<'c>, table: Table<'_, 'c>, index: Value<'c>) -> Value<'c> {
+    let index = b.immediate(And, index, table.words.len() as u32 - 1);
+    let (name, all, scale) = match lanes(index) {
+        8 => ("llvm.x86.avx2.gather.d.d.256", b.word_like(index, !0), b.constant(Lane::Byte, 1, 4)),
+        _ => ("llvm.x86.avx512.mask.gather.dpi.512", b.constant(Lane::Bit, 16, 1), b.word(4)),
+    };
+    b.intrinsic(name, index.get_type(), &[b.word_like(index, 0), table.address, index, all, scale])
+}
