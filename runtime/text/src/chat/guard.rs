@@ -1,0 +1,73 @@
+//! Keeps control-token text in a request from becoming control tokens.
+//!
+//! A template may trim, split and join what it is given, so positions cannot be followed through it. Instead a
+//! mark travels inside the text, after the first character of each control spelling. The marks are taken out
+//! of the rendered prompt, and no control token may cover a place where one stood.
+
+use std::ops::Range;
+
+use serde_json::Value;
+
+use crate::Tokenizer;
+
+/// A noncharacter, which Unicode sets aside for such use. Where a request holds one, it is doubled.
+pub const MARK: char = '\u{fdd0}';
+
+/// Marks every string in a value, keys included.
+pub fn mark_value(tokenizer: &Tokenizer, value: &Value) -> Value {
+    match value {
+        Value::String(text) => Value::String(mark(tokenizer, text)),
+        Value::Array(items) => items.iter().map(|item| mark_value(tokenizer, item)).collect(),
+        Value::Object(fields) => {
+            fields.iter().map(|(key, field)| (mark(tokenizer, key), mark_value(tokenizer, field))).collect()
+        }
+        other => other.clone(),
+    }
+}
+
+pub struct GuardedText {
+    pub text: String,
+    /// The last byte of each marked character, ascending.
+    marked: Vec<usize>,
+}
+
+impl GuardedText {
+    pub fn from_marked(rendered: &str) -> Self {
+        let (mut text, mut marked) = (String::with_capacity(rendered.len()), Vec::new());
+        let mut rest = rendered;
+        while let Some((before, after)) = rest.split_once(MARK) {
+            text.push_str(before);
+            rest = after.trim_start_matches(MARK);
+            let marks = 1 + (after.len() - rest.len()) / MARK.len_utf8();
+            if marks % 2 == 1 {
+                marked.extend(text.len().checked_sub(1));
+            }
+            text.extend(std::iter::repeat_n(MARK, marks / 2));
+        }
+        text.push_str(rest);
+        Self { text, marked }
+    }
+
+    pub fn allows_control(&self, bytes: Range<usize>) -> bool {
+        let next = self.marked.partition_point(|&at| at < bytes.start);
+        self.marked.get(next).is_none_or(|&at| at >= bytes.end)
+    }
+}
+
+fn mark(tokenizer: &Tokenizer, text: &str) -> String {
+    let trimmed = text.trim_end();
+    let mut marked = String::with_capacity(text.len());
+    for (at, character) in text.char_indices() {
+        // The next string could finish a spelling that this one ends in the middle of. Letters are spared, since
+        // templates compare words such as roles.
+        let is_left_open = || {
+            !character.is_alphanumeric()
+                && trimmed.get(at..).is_some_and(|end| tokenizer.is_start_of_control(end))
+        };
+        marked.push(character);
+        if character == MARK || tokenizer.starts_with_control(&text[at..]) || is_left_open() {
+            marked.push(MARK);
+        }
+    }
+    marked
+}

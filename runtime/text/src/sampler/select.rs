@@ -1,0 +1,131 @@
+//! Finds the largest logits in one vectorized pass over the vocabulary.
+//!
+//! The pass notes the maximum of each block. The k-th largest of those maxima is a floor for the k-th largest
+//! logit, so only about k blocks are read again, however the logits are ordered.
+
+use std::cmp::Ordering;
+
+const BLOCK: usize = 128;
+/// Independent accumulators, enough to fill the vector units of any CPU.
+const LANES: usize = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    pub token: u32,
+    pub logit: f32,
+}
+
+/// Likeliest first, and the lower id among equals.
+pub fn by_likelihood(a: &Candidate, b: &Candidate) -> Ordering {
+    b.logit.total_cmp(&a.logit).then(a.token.cmp(&b.token))
+}
+
+/// Logits that are NaN or negative infinity are never candidates.
+pub struct Selector {
+    block_maxima: Vec<f32>,
+    ranked_maxima: Vec<f32>,
+    candidates: Vec<Candidate>,
+}
+
+impl Selector {
+    /// Reserves for the worst case. Pages that are never reached cost nothing.
+    pub fn new(vocabulary_size: usize) -> Self {
+        Self {
+            block_maxima: Vec::with_capacity(vocabulary_size.div_ceil(BLOCK)),
+            ranked_maxima: Vec::with_capacity(vocabulary_size.div_ceil(BLOCK)),
+            candidates: Vec::with_capacity(vocabulary_size),
+        }
+    }
+
+    /// Reads the logits that the following calls select from, and returns the largest.
+    pub fn scan(&mut self, logits: &[f32]) -> f32 {
+        let (blocks, rest) = logits.as_chunks::<BLOCK>();
+        self.block_maxima.clear();
+        self.block_maxima.extend(blocks.iter().map(|block| maximum(block)));
+        self.block_maxima.extend((!rest.is_empty()).then(|| maximum(rest)));
+        maximum(&self.block_maxima)
+    }
+
+    /// The `count` likeliest tokens, in order. `count` is not 0.
+    pub fn likeliest(&mut self, logits: &[f32], count: usize) -> &mut [Candidate] {
+        let mut floor = f32::MIN;
+        if count <= self.block_maxima.len() {
+            self.ranked_maxima.clone_from(&self.block_maxima);
+            floor = *self.ranked_maxima.select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
+        }
+        let mut candidates = self.at_least(logits, floor);
+        if count < candidates.len() {
+            candidates = candidates.select_nth_unstable_by(count, by_likelihood).0;
+        }
+        candidates.sort_unstable_by(by_likelihood);
+        candidates
+    }
+
+    /// The tokens whose logit reaches `floor`, by id.
+    pub fn at_least(&mut self, logits: &[f32], floor: f32) -> &mut [Candidate] {
+        let floor = floor.max(f32::MIN);
+        self.candidates.clear();
+        for (index, _) in self.block_maxima.iter().enumerate().filter(|&(_, &maximum)| maximum >= floor) {
+            let block = logits[index * BLOCK..].iter().take(BLOCK);
+            for (token, &logit) in ((index * BLOCK) as u32..).zip(block) {
+                if logit >= floor {
+                    self.candidates.push(Candidate { token, logit });
+                }
+            }
+        }
+        &mut self.candidates
+    }
+}
+
+/// The sum of `exp(logit - maximum)`: the denominator of the softmax.
+pub fn total_weight(logits: &[f32], maximum: f32) -> f64 {
+    let block_weight = |block: &[f32]| {
+        let (rows, rest) = block.as_chunks::<LANES>();
+        let mut sums = [0.0; LANES];
+        for row in rows {
+            for lane in 0..LANES {
+                sums[lane] += exp_of_negative(row[lane] - maximum);
+            }
+        }
+        sums.into_iter()
+            .chain(rest.iter().map(|logit| exp_of_negative(logit - maximum)))
+            .map(f64::from)
+            .sum::<f64>()
+    };
+    logits.chunks(8 * BLOCK).map(block_weight).sum()
+}
+
+#[inline(always)]
+fn maximum(values: &[f32]) -> f32 {
+    let (rows, rest) = values.as_chunks::<LANES>();
+    let mut maxima = [f32::NEG_INFINITY; LANES];
+    for row in rows {
+        for lane in 0..LANES {
+            maxima[lane] = larger(maxima[lane], row[lane]);
+        }
+    }
+    let quarter: [f32; 4] = std::array::from_fn(|lane| {
+        larger(larger(maxima[lane], maxima[lane + 4]), larger(maxima[lane + 8], maxima[lane + 12]))
+    });
+    rest.iter().copied().fold(larger(larger(quarter[0], quarter[2]), larger(quarter[1], quarter[3])), larger)
+}
+
+/// Ignores a NaN in `new`. Unlike `f32::max`, this is one instruction on x86.
+#[inline(always)]
+fn larger(old: f32, new: f32) -> f32 {
+    if new > old { new } else { old }
+}
+
+/// `exp` in plain arithmetic, which vectorizes where a call to the math library would not. It is within a few
+/// parts in a million, and NaN gives next to nothing.
+#[inline(always)]
+fn exp_of_negative(x: f32) -> f32 {
+    // Adding this rounds to a whole number and leaves it in the low bits.
+    const ROUND: f32 = 1.5 * (1 << 23) as f32;
+    let x = larger(-80.0, x);
+    let shifted = x * std::f32::consts::LOG2_E + ROUND;
+    let rest = x - (shifted - ROUND) * std::f32::consts::LN_2;
+    let series = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let exp_rest = series.iter().fold(1.0 / 720.0, |sum: f32, coefficient| sum * rest + coefficient);
+    f32::from_bits(exp_rest.to_bits().wrapping_add(shifted.to_bits() << 23))
+}
