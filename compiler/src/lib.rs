@@ -1,3 +1,74 @@
 //! Compiles GGUF language models to Sinter plans.
+//!
+//! ```text
+//! GGUF metadata -> graph -> devices assigned -> fused -> schedule + memory map -> kernels -> code -> plan
+//!        import        placement           passes        program, memory                       emit
+//! ```
 
+mod blueprint;
+mod emit;
+mod error;
 pub mod import;
+mod inspect;
+mod kernel_set;
+mod memory;
+mod options;
+mod passes;
+mod placement;
+mod program;
+mod report;
+mod task;
+mod weights;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+pub use error::{Error, Result};
+pub use inspect::{Inspection, Stage};
+pub use options::{Options, TargetSpec, Weights};
+pub use report::{DeviceReport, ProgramReport, Report};
+pub use sinter_codegen::CpuCodegen;
+pub use sinter_gguf::Model;
+pub use sinter_ir::CacheFormat;
+
+use blueprint::Blueprint;
+use emit::Attachments;
+use sinter_plan::PlanWriter;
+
+/// Compiles a model to a plan at `output`. The same input gives the same bytes, and a failure
+/// leaves an earlier file at that path whole.
+pub fn compile(model: &Model, options: &Options, output: impl AsRef<Path>) -> Result<Report> {
+    let output = output.as_ref();
+    if is_gguf(output) {
+        return Err(Error::Refused(format!(
+            "{} is a GGUF model, and would be overwritten",
+            output.display()
+        )));
+    }
+    let plan = PlanWriter::create(output)?;
+    let (blueprint, text, report) = decide(model, options)?;
+    let attachments = Attachments { text, inspection: Inspection::new(&blueprint, &report).to_bytes()? };
+    let plan_bytes = emit::write_plan(plan, blueprint, &attachments, model, options)?;
+    Ok(Report { plan_bytes: Some(plan_bytes), ..report })
+}
+
+/// Makes every decision of [`compile`], but lowers no code, reads no weights and writes nothing.
+pub fn dry_run(model: &Model, options: &Options) -> Result<Report> {
+    Ok(decide(model, options)?.2)
+}
+
+fn decide(model: &Model, options: &Options) -> Result<(Blueprint, Option<Vec<u8>>, Report)> {
+    let blueprint = Blueprint::new(model, options)?;
+    let report = Report::new(&blueprint, options);
+    report.check_budgets()?;
+    let text = import::text(model)?.map(|text| text.to_bytes());
+    Ok((blueprint, text, report))
+}
+
+fn is_gguf(path: &Path) -> bool {
+    let mut magic = [0; 4];
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
+        && magic == *b"GGUF"
+}

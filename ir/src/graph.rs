@@ -150,6 +150,10 @@ impl Graph {
         self.nodes.node_count()
     }
 
+    pub fn layer_count(&self) -> u32 {
+        self.nodes.node_weights().filter_map(|node| node.layer).max().map_or(0, |last| last.saturating_add(1))
+    }
+
     /// Every node, in no particular order.
     pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + '_ {
         self.nodes.node_indices()

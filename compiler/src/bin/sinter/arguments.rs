@@ -1,0 +1,217 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use sinter_compiler::{CacheFormat, CpuCodegen, Options, Stage, TargetSpec, Weights};
+
+/// llama.cpp's short flags of several letters, which clap cannot parse, and their long forms.
+const LONG_SHORT_FLAGS: [(&str, &str); 5] = [
+    ("-np", "--parallel"),
+    ("-ub", "--ubatch-size"),
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
+    ("-ngl", "--gpu-layers"),
+];
+
+/// Compiles GGUF language models to plans, which sinter-run executes.
+#[derive(Parser)]
+#[command(name = "sinter", version)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Compile a model to a plan
+    Compile(Compile),
+    /// Print the graphs of a model or a plan
+    Inspect(Inspect),
+}
+
+#[derive(Args)]
+pub struct Compile {
+    #[command(flatten)]
+    pub input: Input,
+    /// The plan to write
+    #[arg(short, long, value_name = "PLAN", required_unless_present = "dry_run")]
+    pub output: Option<PathBuf>,
+    /// Plan and report, but write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Also write each device's code to this folder
+    #[arg(long, value_name = "DIR", conflicts_with = "dry_run")]
+    pub emit_code: Option<PathBuf>,
+    #[command(flatten)]
+    pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    #[command(flatten)]
+    pub input: Input,
+    #[arg(long, value_enum, default_value = "fused")]
+    pub stage: StageName,
+    #[arg(long, value_enum, default_value = "text")]
+    pub format: Format,
+    /// Show one layer only, counted from 0
+    #[arg(long, value_name = "N")]
+    pub layer: Option<u32>,
+    /// Write to a file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub choices: Choices,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Input {
+    /// A .gguf file (any shard of a split one) or hf:OWNER/REPO[:QUANT]; inspect also takes a plan
+    #[arg(value_name = "MODEL")]
+    positional: Option<PathBuf>,
+    /// The same as MODEL
+    #[arg(short, long, value_name = "MODEL")]
+    model: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "What to compile for")]
+pub struct Choices {
+    /// A device: cpu, cpu:x86-64-v3, cpu:NAME, cuda, cuda:sm_90 or sim:sm_90, with an optional
+    /// budget such as =12GiB [default: this machine's CPU]
+    #[arg(long = "target", value_name = "T[=MEMORY]")]
+    targets: Vec<TargetSpec>,
+    /// Who lowers CPU kernels
+    #[arg(long, value_enum, default_value = "auto")]
+    cpu_codegen: CodegenName,
+    /// Whether the plan holds the weights, or repacks them from the GGUF at each load
+    #[arg(long, value_enum, default_value = "embed")]
+    weights: WeightsName,
+    /// Most tokens per sequence; 0 for the trained context [default: that, or 4096 if smaller]
+    #[arg(short = 'c', long = "ctx-size", value_name = "N")]
+    context: Option<u32>,
+    /// (-np) Most sequences at once
+    #[arg(long = "parallel", value_name = "N", default_value_t = Options::default().sequences)]
+    sequences: u32,
+    /// (-ub) Most tokens per step
+    #[arg(long = "ubatch-size", value_name = "N", default_value_t = Options::default().step_tokens)]
+    step_tokens: u32,
+    /// (-ctk) The type of cached keys
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "f16")]
+    cache_type_k: CacheName,
+    /// (-ctv) The type of cached values
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "f16")]
+    cache_type_v: CacheName,
+    /// (-ngl) Layers on the GPU: a number, all or auto
+    #[arg(long, alias = "n-gpu-layers", value_name = "N", default_value = "auto")]
+    #[arg(allow_negative_numbers = true, value_parser = parse_gpu_layers)]
+    gpu_layers: GpuLayers,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum StageName {
+    Imported,
+    Fused,
+    Placed,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CodegenName {
+    Auto,
+    Cranelift,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum WeightsName {
+    Embed,
+    External,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum CacheName {
+    F16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+/// An alias, so that clap does not take the option for an absent flag.
+type GpuLayers = Option<u32>;
+
+/// Exits with status 2 on bad usage.
+pub fn parse() -> Command {
+    let lengthen = |argument: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| argument == *short) {
+        Some((_, long)) => long.into(),
+        None => argument,
+    };
+    CommandLine::parse_from(std::env::args_os().map(lengthen)).command
+}
+
+impl Input {
+    pub fn path(&self) -> &PathBuf {
+        self.positional.as_ref().or(self.model.as_ref()).expect("clap requires one of them")
+    }
+}
+
+impl Choices {
+    pub fn options(&self) -> Options {
+        Options {
+            targets: self.targets.clone(),
+            cpu_codegen: match self.cpu_codegen {
+                CodegenName::Auto => CpuCodegen::Auto,
+                CodegenName::Cranelift => CpuCodegen::Cranelift,
+            },
+            weights: match self.weights {
+                WeightsName::Embed => Weights::Embed,
+                WeightsName::External => Weights::External,
+            },
+            context: self.context,
+            sequences: self.sequences,
+            step_tokens: self.step_tokens,
+            cache_k: self.cache_type_k.into(),
+            cache_v: self.cache_type_v.into(),
+            gpu_layers: self.gpu_layers,
+            show_progress: false,
+        }
+    }
+}
+
+impl From<StageName> for Stage {
+    fn from(name: StageName) -> Self {
+        match name {
+            StageName::Imported => Self::Imported,
+            StageName::Fused => Self::Fused,
+            StageName::Placed => Self::Placed,
+        }
+    }
+}
+
+impl From<CacheName> for CacheFormat {
+    fn from(name: CacheName) -> Self {
+        match name {
+            CacheName::F16 => Self::F16,
+            CacheName::Q8_0 => Self::Q8_0,
+            CacheName::Q4_0 => Self::Q4_0,
+        }
+    }
+}
+
+fn parse_gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
+    match text {
+        "all" | "auto" | "-1" => Ok(None),
+        _ => text.parse().map(Some).map_err(|_| "expected a number, all or auto"),
+    }
+}

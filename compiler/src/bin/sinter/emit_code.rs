@@ -1,0 +1,46 @@
+//! Copies a plan's code into files that an assembler or a disassembler can read.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use sinter_plan::{Command, DeviceKind, PlanFile};
+
+use crate::write_file;
+
+/// Writes `DEVICE.ptx`, or `DEVICE.bin` and a `DEVICE.map` with the offset of each entry point.
+pub fn write(plan: &PlanFile, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder).map_err(|error| anyhow!("cannot create {}: {error}", folder.display()))?;
+    for device in &plan.manifest().devices {
+        let Some(code) = &device.code else { continue };
+        let path = |extension| folder.join(&device.name).with_extension(extension);
+        if matches!(device.kind, DeviceKind::Cuda { .. }) {
+            write_file(&path("ptx"), plan.bytes(code))?;
+            continue;
+        }
+        let mut entries: Vec<_> =
+            device.kernels.iter().map(|kernel| (kernel.entry, kernel.name.clone())).collect();
+        if matches!(device.kind, DeviceKind::Cpu(_)) {
+            entries.extend(program_entries(plan));
+        }
+        entries.sort();
+        let map: String = entries.iter().map(|(offset, name)| format!("{offset:#010x} {name}\n")).collect();
+        write_file(&path("bin"), plan.bytes(code))?;
+        write_file(&path("map"), map.as_bytes())?;
+    }
+    Ok(())
+}
+
+fn program_entries(plan: &PlanFile) -> Vec<(u64, String)> {
+    let mut entries = Vec::new();
+    for program in &plan.manifest().programs {
+        for (part, commands) in [("body", &program.body), ("head", &program.head)] {
+            for command in commands {
+                if let Command::Host { entry, .. } = command {
+                    entries.push((*entry, format!("program_{}_{part}", program.max_tokens)));
+                }
+            }
+        }
+    }
+    entries
+}

@@ -1,0 +1,124 @@
+//! The `sinter` command.
+
+mod arguments;
+mod emit_code;
+
+use std::fs;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, bail};
+use indicatif::HumanBytes;
+use sinter_compiler::{Inspection, Model, Options};
+use sinter_plan::PlanFile;
+
+use arguments::{Command, Compile, Format, Inspect};
+
+fn main() -> ExitCode {
+    let outcome = match arguments::parse() {
+        Command::Compile(arguments) => compile(&arguments),
+        Command::Inspect(arguments) => inspect(&arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tell(&format!("error: {error}\n"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn compile(arguments: &Compile) -> Result<()> {
+    let model = open_model(arguments.input.path())?;
+    let started = Instant::now();
+    let options = Options { show_progress: true, ..arguments.choices.options() };
+    let output = arguments.output.as_ref().filter(|_| !arguments.dry_run);
+    let report = match output {
+        Some(output) => sinter_compiler::compile(&model, &options, output)?,
+        None => sinter_compiler::dry_run(&model, &options)?,
+    };
+    let seconds = started.elapsed().as_secs_f64();
+    if let (Some(output), Some(folder)) = (output, &arguments.emit_code) {
+        emit_code::write(&PlanFile::open(output)?, folder)?;
+    }
+
+    for warning in &report.warnings {
+        tell(&format!("warning: {warning}\n"));
+    }
+    if arguments.json {
+        print(&format!("{}\n", serde_json::to_string_pretty(&report)?))?;
+    }
+    match output.zip(report.plan_bytes) {
+        Some((output, bytes)) => {
+            tell(&format!(
+                "{report}plan     {}, {}, in {seconds:.1} s\n",
+                output.display(),
+                HumanBytes(bytes)
+            ));
+        }
+        None if arguments.json => {}
+        None => print(&report.to_string())?,
+    }
+    Ok(())
+}
+
+fn inspect(arguments: &Inspect) -> Result<()> {
+    let (path, stage, options) =
+        (arguments.input.path(), arguments.stage.into(), arguments.choices.options());
+    if let Some(output) = &arguments.output
+        && (starts_with(output, b"GGUF") || starts_with(output, &sinter_plan::MAGIC))
+    {
+        bail!("{} is a model or a plan, and would be overwritten", output.display());
+    }
+    let inspection = if !starts_with(path, &sinter_plan::MAGIC) {
+        Inspection::of_model(&open_model(path)?, &options, stage)?
+    } else if options == Options::default() {
+        Inspection::of_plan(&PlanFile::open(path)?)?
+    } else {
+        bail!("{} is a plan, whose targets and limits are already fixed", path.display());
+    };
+    let text = match arguments.format {
+        Format::Text => inspection.text(stage, arguments.layer)?,
+        Format::Json => format!("{}\n", inspection.json(stage, arguments.layer)?),
+    };
+    match &arguments.output {
+        Some(output) => write_file(output, text.as_bytes()),
+        None => print(&text),
+    }
+}
+
+fn open_model(path: &Path) -> Result<Model> {
+    if starts_with(path, &sinter_plan::MAGIC) {
+        bail!("{} is a plan, not a GGUF model", path.display());
+    }
+    Ok(Model::open(path)?)
+}
+
+fn starts_with(path: &Path, magic: &[u8]) -> bool {
+    let mut start = vec![0; magic.len()];
+    path.is_file()
+        && fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start == magic
+}
+
+fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    fs::write(path, bytes).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+}
+
+/// A reader that leaves early, such as `head`, is no error.
+fn print(text: &str) -> Result<()> {
+    let mut output = io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            bail!("cannot write to standard output: {error}")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Unlike `eprint!`, it does not panic when standard error is closed.
+fn tell(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}

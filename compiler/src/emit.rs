@@ -1,0 +1,172 @@
+//! Lowers a blueprint to code and writes the plan.
+
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sinter_gguf::Model;
+use sinter_kernels::lang::ir::Kernel;
+use sinter_plan::{
+    Command, ExternalFile, ExternalWeights, Launch, LoadStep, Manifest, PlanWriter, StepLayout,
+};
+
+use crate::blueprint::Blueprint;
+use crate::program::{DeviceContents, NodeLaunch};
+use crate::{Options, Result, Weights, weights};
+
+const HOST: u32 = 0;
+
+/// The blobs that the compiler only passes on.
+pub struct Attachments {
+    pub text: Option<Vec<u8>>,
+    pub inspection: Vec<u8>,
+}
+
+/// Returns the size of the plan.
+pub fn write_plan(
+    mut plan: PlanWriter,
+    mut blueprint: Blueprint,
+    attachments: &Attachments,
+    model: &Model,
+    options: &Options,
+) -> Result<u64> {
+    let external = match options.weights {
+        Weights::Embed => None,
+        Weights::External => Some(external_weights(&mut blueprint.devices, model)?),
+    };
+    let text = attachments.text.as_ref().map(|text| plan.blob(text)).transpose()?;
+    let inspection = Some(plan.blob(&attachments.inspection)?);
+
+    let mut stretches = Vec::new();
+    let mut programs: Vec<sinter_plan::Program> = (blueprint.programs.iter())
+        .map(|program| sinter_plan::Program {
+            max_tokens: program.max_tokens,
+            body: commands(&program.body, &mut stretches),
+            head: commands(&program.head, &mut stretches),
+            logits: program.logits,
+        })
+        .collect();
+
+    let mut devices = Vec::new();
+    for (index, contents) in (0..).zip(&blueprint.devices) {
+        let stretches = if index == HOST { &stretches[..] } else { &[] };
+        let (mut device, stretch_entries) = write_code(&mut plan, contents, stretches, options)?;
+        for command in
+            programs.iter_mut().flat_map(|program| program.body.iter_mut().chain(&mut program.head))
+        {
+            if let (HOST, Command::Host { entry, .. }) = (index, command) {
+                *entry = stretch_entries[*entry as usize];
+            }
+        }
+        if external.is_none() && device.weights_bytes > 0 {
+            let message = format!("Repacking weights for {}", device.name);
+            let progress = progress(options, message, Some(device.weights_bytes));
+            device.weights = Some(weights::embed(&contents.weights, model, &mut plan, &progress)?);
+        }
+        devices.push(device);
+    }
+
+    Ok(plan.finish(&Manifest {
+        producer: concat!("sinter ", env!("CARGO_PKG_VERSION")).to_owned(),
+        model: blueprint.model,
+        limits: blueprint.limits,
+        step: StepLayout::new(blueprint.limits),
+        devices,
+        programs,
+        external,
+        text,
+        inspection,
+    })?)
+}
+
+/// Each run of launches on the host is added to `stretches`. Until those are compiled, the entry of
+/// a host command is the number of its stretch.
+fn commands(launches: &[NodeLaunch], stretches: &mut Vec<Vec<Launch>>) -> Vec<Command> {
+    let runs = launches.chunk_by(|before, after| before.device == HOST && after.device == HOST);
+    let command = |run: &[NodeLaunch]| match run[0].device {
+        HOST => {
+            stretches.push(run.iter().map(|each| each.launch.clone()).collect());
+            let launches = run.iter().map(|each| each.launch.kernel).collect();
+            Command::Host { entry: stretches.len() as u64 - 1, launches }
+        }
+        device => Command::Launch { device, launch: run[0].launch.clone() },
+    };
+    runs.map(command).collect()
+}
+
+/// A device's part of the manifest, without its weights, and the entry of each stretch.
+fn write_code(
+    plan: &mut PlanWriter,
+    contents: &DeviceContents,
+    stretches: &[Vec<Launch>],
+    options: &Options,
+) -> Result<(sinter_plan::Device, Vec<u64>)> {
+    let (machine, kernels) = (&contents.device.machine, contents.kernels.kernels());
+    let mut device = sinter_plan::Device {
+        name: contents.device.name.clone(),
+        target: machine.name().to_owned(),
+        kind: machine.device_kind(),
+        code: None,
+        kernels: Vec::new(),
+        weights_bytes: contents.weights.bytes(),
+        weights: None,
+        scratch_bytes: contents.scratch_bytes,
+        counters_bytes: contents.counters_bytes,
+        caches: contents.caches.clone(),
+    };
+    if kernels.is_empty() {
+        return Ok((device, Vec::new()));
+    }
+
+    let message = format!("Compiling {} kernels for {machine} with {}", kernels.len(), machine.generator());
+    let _progress = progress(options, message, None);
+    let code = sinter_codegen::compile(machine, kernels, stretches)?;
+    let describe = |(kernel, entry): (&Kernel, u64)| sinter_plan::Kernel {
+        name: kernel.name.clone(),
+        entry,
+        threads: kernel.threads,
+        local_bytes: kernel.local_bytes,
+        starts_early: kernel.starts_early(),
+    };
+    device.kernels = kernels.iter().zip(code.kernel_entries).map(describe).collect();
+    device.code = Some(plan.blob(&code.bytes)?);
+    Ok((device, code.program_entries))
+}
+
+/// Adds to each device the kernels that repack its weights at load.
+fn external_weights(devices: &mut [DeviceContents], model: &Model) -> Result<ExternalWeights> {
+    let mut steps = Vec::new();
+    for (device, contents) in (0..).zip(devices) {
+        let pieces =
+            contents.weights.pieces(model, &contents.device.machine.target(), &mut contents.kernels)?;
+        steps.extend(pieces.into_iter().map(|piece| LoadStep {
+            device,
+            kernel: piece.kernel,
+            blocks: piece.blocks,
+            file: piece.tensor.file as u32,
+            source_offset: piece.tensor.offset + piece.source.offset,
+            source_bytes: piece.source.bytes,
+            weights_offset: piece.destination.offset,
+        }));
+    }
+    let files = model.files().iter().map(|file| ExternalFile {
+        name: file.name.clone(),
+        header_bytes: file.header_bytes,
+        header_hash: file.header_hash.clone(),
+    });
+    Ok(ExternalWeights { files: files.collect(), steps })
+}
+
+/// A bar over `bytes`, or else a spinner. It clears itself when dropped.
+fn progress(options: &Options, message: String, bytes: Option<u64>) -> ProgressBar {
+    if !options.show_progress {
+        return ProgressBar::hidden();
+    }
+    let (bar, template) = match bytes {
+        Some(bytes) => (ProgressBar::new(bytes), "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left"),
+        None => (ProgressBar::new_spinner(), "{spinner} {msg} ({elapsed})"),
+    };
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let bar = bar.with_style(style).with_message(message).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}

@@ -1,0 +1,152 @@
+//! What the user chooses.
+
+use std::str::FromStr;
+
+use sinter_codegen::CpuCodegen;
+use sinter_ir::CacheFormat;
+use sinter_plan::Limits;
+
+use crate::{Error, Result};
+
+const DEFAULT_CONTEXT: u32 = 4096;
+const MOST_CONTEXT: u32 = 1 << 24;
+const MOST_SEQUENCES: u32 = 1024;
+const MOST_STEP_TOKENS: u32 = 16384;
+const MOST_CACHED_TOKENS: u64 = 1 << 30;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// One for each device. With none, the plan is for this machine's CPU.
+    pub targets: Vec<TargetSpec>,
+    pub cpu_codegen: CpuCodegen,
+    pub weights: Weights,
+    /// Most tokens in a sequence. Zero stands for the trained context, and `None` for the smaller
+    /// of that and 4096.
+    pub context: Option<u32>,
+    /// Most sequences at once.
+    pub sequences: u32,
+    /// Most tokens in a step.
+    pub step_tokens: u32,
+    pub cache_k: CacheFormat,
+    pub cache_v: CacheFormat,
+    /// Layers on the GPU, where the output counts as one more. `None` stands for all.
+    pub gpu_layers: Option<u32>,
+    /// Draws progress bars, if standard error is a terminal.
+    pub show_progress: bool,
+}
+
+/// A device, parsed from `NAME` or `NAME=MEMORY`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TargetSpec {
+    pub name: String,
+    pub budget_bytes: Option<u64>,
+}
+
+/// Where a plan's weights live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Weights {
+    /// In the plan, repacked.
+    Embed,
+    /// In the GGUF, from which each device repacks them at load.
+    External,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            targets: Vec::new(),
+            cpu_codegen: CpuCodegen::Auto,
+            weights: Weights::Embed,
+            context: None,
+            sequences: 1,
+            step_tokens: 512,
+            cache_k: CacheFormat::F16,
+            cache_v: CacheFormat::F16,
+            gpu_layers: None,
+            show_progress: false,
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn limits(&self, trained_context: u32) -> Result<Limits> {
+        let context = match self.context {
+            None => trained_context.min(DEFAULT_CONTEXT),
+            Some(0) => trained_context,
+            Some(context) => context,
+        };
+        let ranges = [
+            ("the context (-c)", context, MOST_CONTEXT),
+            ("the number of sequences (-np)", self.sequences, MOST_SEQUENCES),
+            ("the step size (-ub)", self.step_tokens, MOST_STEP_TOKENS),
+        ];
+        for (what, value, most) in ranges {
+            if !(1..=most).contains(&value) {
+                return Err(Error::Refused(format!("{what} is {value}, but must be from 1 to {most}")));
+            }
+        }
+        let cached_tokens = u64::from(context) * u64::from(self.sequences);
+        if cached_tokens > MOST_CACHED_TOKENS {
+            return Err(Error::Refused(format!(
+                "{} sequences of {context} tokens are more than the {MOST_CACHED_TOKENS} that a cache can hold",
+                self.sequences
+            )));
+        }
+        let step_tokens = self.step_tokens.min(cached_tokens as u32);
+        Ok(Limits { context, sequences: self.sequences, step_tokens })
+    }
+}
+
+impl FromStr for TargetSpec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Some((name, memory)) = text.split_once('=') else {
+            return Ok(Self { name: text.to_owned(), budget_bytes: None });
+        };
+        let bytes = parse_bytes(memory)
+            .ok_or_else(|| format!("`{memory}` is not an amount of memory, such as 32394MiB or 12GiB"))?;
+        Ok(Self { name: name.to_owned(), budget_bytes: Some(bytes) })
+    }
+}
+
+fn parse_bytes(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+    let power = ["B", "KiB", "MiB", "GiB", "TiB"].iter().position(|name| name.eq_ignore_ascii_case(unit))?;
+    let bytes = number.parse::<f64>().ok()? * 1024f64.powi(power as i32);
+    (1.0..u64::MAX as f64).contains(&bytes).then_some(bytes as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn budgets_need_a_binary_unit() {
+        let budget = |text: &str| text.parse::<TargetSpec>().map(|spec| spec.budget_bytes);
+        assert_eq!(budget("cuda:sm_90"), Ok(None));
+        assert_eq!(budget("cuda:sm_90=32394MiB"), Ok(Some(32394 << 20)));
+        assert_eq!(budget("cpu=1.5GiB"), Ok(Some(3 << 29)));
+        for bad in ["", "12", "GiB", "12GB", "-1GiB", "0MiB", "1.2.3GiB", "99999999999TiB", "1é"] {
+            assert!(budget(&format!("cpu={bad}")).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn the_context_defaults_to_4096_at_most_and_zero_means_trained() {
+        let context = |context, trained| Options { context, ..Options::default() }.limits(trained).unwrap();
+        assert_eq!(context(None, 131072).context, 4096);
+        assert_eq!(context(Some(0), 131072).context, 131072);
+        assert_eq!(context(None, 100), Limits { context: 100, sequences: 1, step_tokens: 100 });
+    }
+
+    #[test]
+    fn limits_out_of_range_are_refused_by_name() {
+        let refusal = |options: Options| options.limits(4096).unwrap_err().to_string();
+        assert!(refusal(Options { sequences: 0, ..Options::default() }).contains("-np"));
+        assert!(refusal(Options { step_tokens: u32::MAX, ..Options::default() }).contains("-ub"));
+        assert!(refusal(Options { context: Some(u32::MAX), ..Options::default() }).contains("-c"));
+        let huge = Options { context: Some(1 << 24), sequences: 1024, ..Options::default() };
+        assert!(refusal(huge).contains("cache can hold"));
+    }
+}

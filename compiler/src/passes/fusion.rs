@@ -1,0 +1,94 @@
+//! Rules that merge nodes. Each says what is worth merging; the driver decides what is legal.
+
+use sinter_ir::{Graph, NodeId, Op, ValueId};
+
+use super::Generators;
+use super::driver::Patch;
+use crate::Result;
+
+/// Scores, their softmax and the mix of values become one kernel, so that scores never reach memory.
+pub fn tiled_attention(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let source = |node: NodeId| graph.producer(*graph.node(node).operations[0].inputs.first()?);
+    if *first_op(graph, node) == Op::Mix
+        && let Some(softmax) = source(node)
+        && *first_op(graph, softmax) == Op::Softmax
+        && let Some(scores) = source(softmax)
+    {
+        return Ok(vec![Patch::Merge(vec![node, softmax, scores])]);
+    }
+    Ok(Vec::new())
+}
+
+/// Products of one input, such as Q, K and V or gate and up, become one kernel.
+pub fn joined_products(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let Some(operands) = product_operands(graph, node) else { return Ok(Vec::new()) };
+    let siblings = graph.users(operands[0]).into_iter().filter(|&other| other != node);
+    Ok(pair_with(node, siblings.filter(|&other| product_operands(graph, other) == Some(operands))))
+}
+
+/// A product or attention finishes its results while they are in registers: bias, head norm, rope,
+/// cache write, activation, residual, encoding.
+pub fn epilogue(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    if !graph.node(node).operations.iter().any(|operation| matches!(operation.op, Op::Product | Op::Mix)) {
+        return Ok(Vec::new());
+    }
+    let users = rowwise_users(graph, node).map(|(_, user)| user);
+    Ok(pair_with(node, users.filter(|&user| !follows_lone_combine(graph, user))))
+}
+
+/// As [`row_chain`], but a norm of a value that has other readers, such as the residual, starts a
+/// chain of its own. Only such a chain can become a [`prologue`].
+pub fn row_chain_up_to_norm(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let starts_chain = |value: ValueId, user: NodeId| {
+        matches!(first_op(graph, user), Op::Norm { .. }) && graph.users(value).len() > 1
+    };
+    let users = chain_users(graph, node).filter(|&(value, user)| !starts_chain(value, user));
+    Ok(pair_with(node, users.map(|(_, user)| user)))
+}
+
+/// A product prepares its own input, where the chain that yields it serves nothing else.
+pub fn prologue(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let Some(&[input, ..]) = product_operands(graph, node) else { return Ok(Vec::new()) };
+    let chain = graph.producer(input).filter(|&chain| {
+        graph.node(chain).is_rowwise() && graph.outputs(chain) == [input] && graph.users(input) == [node]
+    });
+    Ok(pair_with(node, chain))
+}
+
+/// Row-wise operations that feed one another share a loop.
+pub fn row_chain(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    Ok(pair_with(node, chain_users(graph, node).map(|(_, user)| user)))
+}
+
+fn pair_with(node: NodeId, others: impl IntoIterator<Item = NodeId>) -> Vec<Patch> {
+    others.into_iter().map(|other| Patch::Merge(vec![node, other])).collect()
+}
+
+fn first_op(graph: &Graph, node: NodeId) -> &Op {
+    &graph.node(node).operations[0].op
+}
+
+/// The input that a node's products share, and their routing if they have one.
+fn product_operands(graph: &Graph, node: NodeId) -> Option<&[ValueId]> {
+    let product = graph.node(node).operations.iter().find(|operation| operation.op == Op::Product)?;
+    Some(&product.inputs[1..])
+}
+
+/// Each row-wise node that reads a result of this one, with that result.
+fn rowwise_users(graph: &Graph, node: NodeId) -> impl Iterator<Item = (ValueId, NodeId)> {
+    let results = graph.node(node).results();
+    let uses = results.flat_map(|value| graph.users(value).into_iter().map(move |user| (value, user)));
+    uses.filter(|&(_, user)| graph.node(user).is_rowwise())
+}
+
+/// Angles serve every layer, so they join the chain of none.
+fn chain_users(graph: &Graph, node: NodeId) -> impl Iterator<Item = (ValueId, NodeId)> {
+    let is_chain = graph.node(node).is_rowwise() && !matches!(first_op(graph, node), Op::Angles(_));
+    is_chain.then(|| rowwise_users(graph, node)).into_iter().flatten()
+}
+
+/// Such a `Combine` takes a launch anyway. The sums after it belong in its chain, which can then
+/// run on into the next norm.
+fn follows_lone_combine(graph: &Graph, node: NodeId) -> bool {
+    graph.predecessors(node).any(|source| *first_op(graph, source) == Op::Combine)
+}

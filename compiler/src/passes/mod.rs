@@ -1,0 +1,68 @@
+//! Rewrites an imported graph into the nodes of one program.
+//!
+//! A rule looks at one node and proposes patches. The [`driver`] alone changes the graph, and the
+//! verifier runs after each pass.
+
+mod driver;
+mod fusion;
+mod operands;
+mod order;
+mod outputs;
+
+use sinter_ir::{Encoding, Graph, Rows, Weight};
+use sinter_kernels::{Context, Task, Unsupported};
+
+pub use driver::NearMiss;
+use driver::{Driver, Rule};
+
+use crate::Result;
+
+/// What the rules ask of the kernel generators, for each device in one program.
+pub trait Generators {
+    fn max_tokens(&self) -> u32;
+    fn check(&self, device: u32, task: &Task) -> Result<(), Unsupported>;
+    fn input_encoding(&self, device: u32, weight: &Weight, rows: Rows) -> Result<Encoding, Unsupported>;
+    fn expert_tile(&self, device: u32, rows: Rows, experts: u32, used: u32) -> Option<u32>;
+}
+
+/// Each is one pass over the graph.
+const RULES: [Rule; 10] = [
+    Rule::new("drop_selection", outputs::drop_selection),
+    Rule::new("hoist_selection", outputs::hoist_selection),
+    Rule::new("encode_input", operands::encode_input),
+    Rule::new("tile_by_expert", operands::tile_by_expert),
+    Rule::new("tiled_attention", fusion::tiled_attention).required(),
+    Rule::new("joined_products", fusion::joined_products),
+    Rule::new("epilogue", fusion::epilogue),
+    Rule::new("row_chain", fusion::row_chain_up_to_norm),
+    Rule::new("prologue", fusion::prologue),
+    Rule::new("row_chain", fusion::row_chain),
+];
+
+/// Runs every pass. Returns the merges that no generator could take.
+pub fn rewrite(graph: &mut Graph, generators: &dyn Generators) -> Result<Vec<NearMiss>> {
+    let mut driver = Driver::new(graph, generators);
+    for rule in &RULES {
+        driver.run(rule)?;
+    }
+    Ok(driver.finish())
+}
+
+/// The context of each device.
+impl Generators for Vec<Context> {
+    fn max_tokens(&self) -> u32 {
+        self[0].max_tokens
+    }
+
+    fn check(&self, device: u32, task: &Task) -> Result<(), Unsupported> {
+        sinter_kernels::check(task, &self[device as usize])
+    }
+
+    fn input_encoding(&self, device: u32, weight: &Weight, rows: Rows) -> Result<Encoding, Unsupported> {
+        sinter_kernels::input_encoding(weight, rows, &self[device as usize])
+    }
+
+    fn expert_tile(&self, device: u32, rows: Rows, experts: u32, used: u32) -> Option<u32> {
+        sinter_kernels::expert_tile(rows, experts, used, &self[device as usize])
+    }
+}
