@@ -1,1 +1,49 @@
 //! Turns a Hugging Face model name into a local GGUF file.
+//!
+//! Files go to the hub's standard cache, which other tools share. A repository that has only
+//! safetensors is converted once, and the result is kept beside them.
+
+mod cache;
+mod client;
+mod convert;
+mod error;
+mod name;
+mod progress;
+mod repository;
+mod select;
+mod settings;
+
+pub use error::Error;
+pub use name::PREFIX;
+pub use settings::Settings;
+
+use std::path::PathBuf;
+
+use convert::Precision;
+use name::ModelName;
+use repository::Repository;
+
+/// The GGUF file for `hf:OWNER/REPO[:QUANT]`, with the settings of the environment. For a split
+/// model it is the first shard. Progress goes to standard error.
+pub fn resolve(name: &str) -> Result<PathBuf> {
+    resolve_with(name, &Settings::from_environment()?)
+}
+
+pub fn resolve_with(name: &str, settings: &Settings) -> Result<PathBuf> {
+    let name = ModelName::parse(name)?;
+    let repository = Repository::open(&name.repository, settings)?;
+    let has_safetensors = convert::has_weights(&repository);
+    match (select::choose(repository.files(), name.quant.as_deref()), has_safetensors) {
+        (Ok(shards), _) => {
+            let mut paths = shards.iter().map(|shard| repository.fetch(shard)).collect::<Result<Vec<_>>>()?;
+            Ok(paths.swap_remove(0))
+        }
+        (Err(miss), true) => match Precision::from_name(name.quant.as_deref().unwrap_or("F16")) {
+            Some(precision) if !miss.is_ambiguous => convert::convert(&repository, precision),
+            _ => Err(repository.refusal(miss.explain(Precision::NAMES))),
+        },
+        (Err(miss), false) => Err(repository.refusal(miss.explain(&[]))),
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;

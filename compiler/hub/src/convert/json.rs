@@ -1,0 +1,56 @@
+//! The JSON files of a repository, with errors that name the file and the key.
+
+use std::fs;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{Outcome, Refusal};
+use crate::repository::Repository;
+use crate::{Error, Result};
+
+pub struct Json {
+    file: &'static str,
+    pub value: Value,
+}
+
+const MOST_BYTES: u64 = 128 << 20;
+
+impl Json {
+    pub fn fetch(repository: &Repository, file: &'static str) -> Result<Self> {
+        let value = serde_json::from_str(&fetch_text(repository, file)?).map_err(|error| Error::Convert {
+            repository: repository.name.to_owned(),
+            reason: format!("{file} is not valid JSON: {error}"),
+        })?;
+        Ok(Self { file, value })
+    }
+
+    /// An absent file has no keys.
+    pub fn fetch_optional(repository: &Repository, file: &'static str) -> Result<Self> {
+        if repository.has(file) {
+            Self::fetch(repository, file)
+        } else {
+            Ok(Self { file, value: Value::Null })
+        }
+    }
+
+    /// The value at a path of keys with slashes between them. Null counts as absent.
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, path: &str) -> Outcome<Option<T>> {
+        let value = self.value.pointer(&format!("/{path}")).filter(|value| !value.is_null());
+        let parsed = value.map(T::deserialize).transpose();
+        parsed.map_err(|error| Refusal(format!("`{path}` in {} is unusable: {error}", self.file)))
+    }
+
+    pub fn require<'a, T: Deserialize<'a>>(&'a self, path: &str) -> Outcome<T> {
+        self.get(path)?.ok_or_else(|| Refusal(format!("{} has no `{path}`", self.file)))
+    }
+}
+
+pub fn fetch_text(repository: &Repository, file: &str) -> Result<String> {
+    let path = repository.fetch(file)?;
+    if fs::metadata(&path).map_err(Error::at(&path))?.len() > MOST_BYTES {
+        let reason = format!("{file} is past the limit of {} MiB", MOST_BYTES >> 20);
+        return Err(Error::Convert { repository: repository.name.to_owned(), reason });
+    }
+    fs::read_to_string(&path).map_err(Error::at(&path))
+}
