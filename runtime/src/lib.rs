@@ -1,5 +1,43 @@
 //! Loads and executes Sinter plans.
+//!
+//! An [`Engine`] runs one step at a time over [`Span`]s of several sequences. It keeps no record of
+//! sequences: each span brings its own position and cache pages. [`PageAllocator`] and [`Sequence`]
+//! do that bookkeeping for the common case.
+//!
+//! ```no_run
+//! use sinter_runtime::{Engine, Options, PageAllocator, PlanFile, Sequence};
+//!
+//! let plan = PlanFile::open("model.plan")?;
+//! let mut engine = Engine::load(&plan, &Options::default())?;
+//! let mut pages = PageAllocator::new(engine.pages());
+//! let mut sequence = Sequence::new();
+//! let logits = sequence.feed(&mut engine, &mut pages, &[1, 15043, 29892])?;
+//! println!("{} logits for the next token", logits.len());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+mod engine;
+mod error;
 mod executable;
+mod external;
+mod gpu;
+mod host;
+mod inputs;
+mod logits;
+mod machine;
+mod options;
+mod pipeline;
+mod profile;
+mod sequence;
 
+pub use engine::Engine;
+pub use error::{Error, InputError, Result};
 pub use executable::Executable;
+pub use gpu::{CudaCard, cuda_cards};
+pub use host::{check_host_code, default_threads};
+pub use inputs::{Span, check_tokens};
+pub use logits::Logits;
+pub use options::{MAX_THREADS, Options};
+pub use profile::KernelTime;
+pub use sequence::{PageAllocator, Sequence};
+pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile};

@@ -113,7 +113,7 @@ impl Manifest {
         let logits = program.logits;
         require!(
             logits.row_bytes >= 4 * u64::from(self.model.vocabulary)
-                && (logits.row_bytes | logits.offset) % 4 == 0,
+                && (logits.row_bytes | logits.offset).is_multiple_of(4),
             "its logits rows are too short or not aligned"
         );
         self.holds_rows(logits.device, logits.offset, outputs, logits.row_bytes)

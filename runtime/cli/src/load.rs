@@ -1,0 +1,101 @@
+//! The flags that every command shares, and loading a plan by them.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use sinter_runtime::{Engine, Limits, Options, PlanFile};
+
+#[derive(clap::Args)]
+pub struct PlanArguments {
+    /// The plan, from `sinter compile`
+    #[arg(required_unless_present = "model", conflicts_with = "model")]
+    plan: Option<PathBuf>,
+    /// The plan, in llama.cpp's spelling
+    #[arg(short, long, value_name = "PLAN")]
+    model: Option<PathBuf>,
+    /// Threads for host code [default: what affinity and the CPU quota allow]
+    #[arg(short, long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
+    threads: Option<i32>,
+    /// The model that a plan with external weights was compiled from [default: its name, beside the plan]
+    #[arg(long, value_name = "FILE")]
+    gguf: Option<PathBuf>,
+    /// Most tokens in a sequence, up to the plan's
+    #[arg(short, long, value_name = "N", alias = "context")]
+    ctx_size: Option<u32>,
+    /// Sequences at once, up to the plan's; also -np
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub parallel: u32,
+    /// Keep the host's weights from being paged out
+    #[arg(long)]
+    mlock: bool,
+    /// Read the host's weights into private memory instead of mapping them
+    #[arg(long)]
+    no_mmap: bool,
+    /// Read all weights in the plan and compare their hashes first
+    #[arg(long, alias = "check-tensors")]
+    check_weights: bool,
+    /// Have simulated GPUs also report races and reads of unwritten memory
+    #[arg(long)]
+    strict: bool,
+}
+
+/// A plan whose weights have not moved yet, so that bad input can be refused quickly.
+pub struct Opened {
+    pub plan: PlanFile,
+    pub limits: Limits,
+    pub options: Options,
+}
+
+impl PlanArguments {
+    pub fn open(&self) -> Result<Opened> {
+        let plan = PlanFile::open(self.plan.iter().chain(&self.model).next().expect("clap requires one"))?;
+        if self.gguf.is_some() && plan.manifest().external.is_none() {
+            crate::note("warning: --gguf is not used, since this plan holds its weights");
+        }
+        if self.check_weights {
+            plan.check_weights()?;
+        }
+        // As in llama.cpp, these values ask for the default.
+        let options = Options {
+            threads: self.threads.filter(|&threads| threads > 0).map(i32::cast_unsigned),
+            context: self.ctx_size.filter(|&context| context > 0),
+            sequences: Some(self.parallel),
+            gguf: self.gguf.clone(),
+            copy_weights: self.no_mmap,
+            lock_weights: self.mlock,
+            strict_simulation: self.strict,
+        };
+        Ok(Opened { limits: options.limits(plan.manifest().limits)?, plan, options })
+    }
+}
+
+impl Opened {
+    pub fn load(&self) -> Result<Engine> {
+        let bar = Progress::new("loading weights", "{bytes}/{total_bytes}");
+        Ok(Engine::load_with_progress(&self.plan, &self.options, &|done, total| bar.show(done, total))?)
+    }
+}
+
+/// A bar on standard error that appears only on a terminal, and only when the work turns out long.
+pub struct Progress {
+    bar: ProgressBar,
+    started: Instant,
+}
+
+impl Progress {
+    /// `count` is the part of indicatif's template that shows the amount.
+    pub fn new(what: &str, count: &str) -> Self {
+        let style = ProgressStyle::with_template(&format!("{what} {{wide_bar}} {count} {{eta}}"));
+        let bar = ProgressBar::no_length().with_style(style.expect("the template is well formed"));
+        Self { bar: bar.with_finish(ProgressFinish::AndClear), started: Instant::now() }
+    }
+
+    pub fn show(&self, done: u64, total: u64) {
+        if self.started.elapsed() > Duration::from_millis(300) {
+            self.bar.set_length(total);
+            self.bar.set_position(done);
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! `sinter-run logits`: the logits of given token ids, for comparison with other runners.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sinter_runtime::{Engine, Error, PageAllocator, Sequence, check_tokens};
+
+use crate::load::{PlanArguments, Progress};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    plan: PlanArguments,
+    /// Token ids, separated by white space or commas
+    #[arg(long, value_name = "FILE")]
+    ids: PathBuf,
+    /// Where to write the float32 array of [ids, vocabulary]
+    #[arg(short, long, value_name = "OUT.npy")]
+    output: PathBuf,
+    /// Tokens in each step; 1 runs the decode code [default: the plan's largest step]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    step: Option<u32>,
+    /// Write only the rows of the last N ids
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    last: Option<u32>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let opened = arguments.plan.open()?;
+    let ids = read_ids(&arguments.ids)
+        .with_context(|| format!("cannot read ids from {}", arguments.ids.display()))?;
+    check_tokens(&ids, 0, opened.limits.context, opened.plan.manifest().model.vocabulary)?;
+    let most = opened.limits.step_tokens;
+    let step = arguments.step.unwrap_or(most).min(ids.len() as u32);
+    ensure!(step <= most, "--step {step} is over this plan's limit of {most} tokens in a step (-ub)");
+    let rows = arguments.last.unwrap_or(u32::MAX).min(ids.len() as u32);
+
+    let mut engine = opened.load()?;
+    let path = &arguments.output;
+    let cannot_write = || format!("cannot write {}", path.display());
+    ensure!(
+        path.canonicalize().ok() != Some(opened.plan.path().canonicalize()?),
+        "{}: it is the plan",
+        cannot_write()
+    );
+    let mut output = BufWriter::new(File::create(path).with_context(cannot_write)?);
+    let mut write = |bytes: &[u8]| output.write_all(bytes).with_context(cannot_write);
+    let written = write(&array_header(rows, engine.vocabulary()))
+        .and_then(|()| write_rows(&mut engine, &ids, step, rows, write))
+        .and_then(|()| output.flush().with_context(cannot_write));
+    if written.is_err() && path.symlink_metadata().is_ok_and(|metadata| metadata.is_file()) {
+        fs::remove_file(path).ok();
+    }
+    written
+}
+
+fn write_rows(
+    engine: &mut Engine,
+    ids: &[u32],
+    step: u32,
+    rows: u32,
+    mut write: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let progress = Progress::new("logits", "{pos}/{len} tokens");
+    let (mut sequence, first_row) = (Sequence::new(), ids.len() as u32 - rows);
+    sequence.reserve(&mut PageAllocator::new(engine.pages()), ids.len() as u32)?;
+    let mut bytes = Vec::new();
+    for tokens in ids.chunks(step as usize) {
+        let count = tokens.len() as u32;
+        let outputs = (sequence.len() + count).saturating_sub(first_row).min(count);
+        let mut next = Some(engine.step(&[sequence.span(tokens, outputs)])?);
+        while let Some(logits) = next {
+            for (index, row) in logits.rows().enumerate() {
+                // The engine only samples the rows that come from a GPU.
+                let (span, position) = logits.origin(index);
+                ensure!(row.iter().all(|value| value.is_finite()), Error::NotFinite { span, position });
+                bytes.clear();
+                bytes.extend(row.iter().flat_map(|value| value.to_le_bytes()));
+                write(&bytes)?;
+                progress.show(position.into(), ids.len() as u64);
+            }
+            next = logits.next_rows()?;
+        }
+        sequence.advance(count);
+        progress.show(sequence.len().into(), ids.len() as u64);
+    }
+    Ok(())
+}
+
+fn read_ids(path: &Path) -> Result<Vec<u32>> {
+    let text = fs::read_to_string(path)?;
+    let words = text.split(|character: char| character.is_whitespace() || ",[]\u{feff}".contains(character));
+    let parse = |word: &str| {
+        word.parse().map_err(|_| anyhow!("{:?} is not a token id", word.chars().take(40).collect::<String>()))
+    };
+    let ids: Vec<u32> = words.filter(|word| !word.is_empty()).map(parse).collect::<Result<_>>()?;
+    ensure!(!ids.is_empty(), "it has none");
+    Ok(ids)
+}
+
+/// The start of a version 1.0 `.npy` file, padded so that the values are aligned.
+fn array_header(rows: u32, columns: u32) -> Vec<u8> {
+    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
+    const HEADER_BYTES: usize = 128;
+    let length = HEADER_BYTES - MAGIC.len() - size_of::<u16>();
+    let description = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
+    [MAGIC, &(length as u16).to_le_bytes(), format!("{description:<0$}\n", length - 1).as_bytes()].concat()
+}

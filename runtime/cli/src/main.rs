@@ -1,0 +1,59 @@
+//! The command that runs Sinter plans.
+
+mod arguments;
+mod bench;
+mod load;
+mod logits;
+mod profile;
+mod workload;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs a plan made by `sinter compile`.
+#[derive(Parser)]
+#[command(name = "sinter-run", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure tokens per second in prefill and decode
+    Bench(bench::Arguments),
+    /// Show the time spent in each kernel
+    Profile(profile::Arguments),
+    /// Write the logits of a list of token ids as a NumPy array
+    Logits(logits::Arguments),
+}
+
+fn main() -> ExitCode {
+    let result = match Arguments::parse_from(arguments::respell::<Arguments>(std::env::args_os())).command {
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Profile(arguments) => profile::run(&arguments),
+        Command::Logits(arguments) => logits::run(&arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wants, as with `| head`.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic when that is closed.
+fn note(line: impl std::fmt::Display) {
+    writeln!(io::stderr(), "{line}").ok();
+}

@@ -1,0 +1,81 @@
+//! The files that weights come from.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use sinter_plan::{ExternalFile, ExternalWeights, PlanFile};
+
+use crate::{Error, Result};
+
+/// The plan itself, or a shard of the GGUF that it was compiled from.
+pub(crate) struct WeightFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl WeightFile {
+    pub fn of_plan(plan: &PlanFile) -> Result<Self> {
+        let file = plan.file().try_clone().map_err(|error| refusal(plan.path(), error))?;
+        Ok(Self { path: plan.path().to_owned(), file })
+    }
+
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(into, offset).map_err(|error| refusal(&self.path, error))
+    }
+}
+
+/// Opens every shard, and checks that each has the header that the compiler read and is whole.
+pub(crate) fn bind(external: &ExternalWeights, plan: &Path, given: Option<&Path>) -> Result<Vec<WeightFile>> {
+    let open = |(index, expected): (usize, &ExternalFile)| {
+        let path = match given {
+            Some(given) if external.files.len() == 1 => given.to_owned(),
+            Some(given) => sibling(given, index).unwrap_or_else(|| given.with_file_name(&expected.name)),
+            None => plan.with_file_name(&expected.name),
+        };
+        let steps = external.steps.iter().filter(|step| step.file as usize == index);
+        let needed_bytes = steps.map(|step| step.source_offset + step.source_bytes).max().unwrap_or(0);
+        match open_checked(&path, expected, needed_bytes) {
+            Ok(file) => Ok(WeightFile { path, file }),
+            Err(reason) if given.is_none() => Err(refusal(
+                &path,
+                format!("{reason}; this plan's weights stay in the GGUF, which --gguf names"),
+            )),
+            Err(reason) => Err(refusal(&path, reason)),
+        }
+    };
+    external.files.iter().enumerate().map(open).collect()
+}
+
+fn open_checked(path: &Path, expected: &ExternalFile, needed_bytes: u64) -> Result<File, String> {
+    let metadata = path.metadata().map_err(|error| error.to_string())?;
+    if !metadata.is_file() {
+        return Err("it is not a regular file".into());
+    }
+    let file = File::open(path).map_err(|error| error.to_string())?;
+    let mut hasher = blake3::Hasher::new();
+    hasher.update_reader((&file).take(expected.header_bytes)).map_err(|error| error.to_string())?;
+    if hasher.finalize().to_hex().as_str() != expected.header_hash {
+        return Err(format!(
+            "its header differs from that of the {} that the plan was compiled from",
+            expected.name
+        ));
+    }
+    if metadata.len() < needed_bytes {
+        return Err(format!("it is cut off: it has {} bytes and needs {needed_bytes}", metadata.len()));
+    }
+    Ok(file)
+}
+
+/// Shard `index` of the split model that `shard`, named like `model-00002-of-00003.gguf`, is part of.
+fn sibling(shard: &Path, index: usize) -> Option<PathBuf> {
+    let (numbered, count) = shard.file_name()?.to_str()?.rsplit_once("-of-")?;
+    let (stem, number) = numbered.rsplit_once('-')?;
+    number.parse::<u32>().ok()?;
+    Some(shard.with_file_name(format!("{stem}-{:05}-of-{count}", index + 1)))
+}
+
+fn refusal(path: &Path, reason: impl ToString) -> Error {
+    Error::Weights { path: path.to_owned(), reason: reason.to_string() }
+}

@@ -1,0 +1,148 @@
+//! Finds the NVIDIA driver and its cards.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUdevice_attribute::*};
+
+use super::cuda;
+use crate::gpu::driver::DriverResult;
+use crate::{Error, Result};
+
+/// Older drivers lack calls that the runtime makes.
+const OLDEST_DRIVER: c_int = 12_000;
+
+/// An NVIDIA card of this machine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CudaCard {
+    /// The driver's number for it, after `CUDA_VISIBLE_DEVICES`.
+    pub ordinal: u32,
+    pub name: String,
+    /// 90 for sm_90.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    /// What is left once this process has a context on the card.
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// The local cards, at least one. It makes a context on each, which takes a few tenths of a second.
+pub fn cuda_cards() -> Result<Vec<CudaCard>> {
+    let describe = |ordinal| {
+        let card = Card::get(ordinal)?;
+        let (free_bytes, total_bytes) = card.context()?.memory()?;
+        let multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        Ok(CudaCard {
+            ordinal,
+            name: card.name()?,
+            capability: card.capability()?,
+            multiprocessors,
+            free_bytes,
+            total_bytes,
+        })
+    };
+    initialize().and_then(|system| (0..system.cards).map(describe).collect()).map_err(Error::Unsupported)
+}
+
+pub(super) struct System {
+    /// 12030 for CUDA 12.3.
+    pub version: c_int,
+    pub cards: u32,
+}
+
+/// Comes before any other call of the driver: the bindings panic on a missing library or symbol.
+pub(super) fn initialize() -> DriverResult<System> {
+    // SAFETY: this loads the system's driver library, and runs its initializers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err("the NVIDIA driver (libcuda.so.1) is not installed, or not on the library path".into());
+    }
+    let (mut version, mut cards) = (0, 0);
+    // SAFETY: each pointer is to a live integer, and the version may be read before `cuInit`.
+    unsafe {
+        cuda!(cuDriverGetVersion(&mut version))?;
+        if version < OLDEST_DRIVER {
+            let (major, minor) = (version / 1000, version % 1000 / 10);
+            return Err(format!(
+                "the NVIDIA driver is for CUDA {major}.{minor}, and 12.0 or later is needed"
+            ));
+        }
+        cuda!(cuInit(0)).map_err(|reason| format!("the NVIDIA driver does not start: {reason}"))?;
+        cuda!(cuDeviceGetCount(&mut cards))?;
+    }
+    if cards == 0 {
+        return Err("the NVIDIA driver finds no card".into());
+    }
+    Ok(System { version, cards: cards as u32 })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Card(sys::CUdevice);
+
+impl Card {
+    pub fn get(ordinal: u32) -> DriverResult<Self> {
+        let mut device = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { cuda!(cuDeviceGet(&mut device, ordinal as c_int)) }?;
+        Ok(Self(device))
+    }
+
+    pub fn name(self) -> DriverResult<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the buffer is longer than the length given.
+        unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.0)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub fn capability(self) -> DriverResult<u32> {
+        Ok(10 * self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
+    }
+
+    pub fn context(self) -> DriverResult<Context> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the device is the driver's, and the pointer is to a live handle.
+        unsafe {
+            // Spinning sees the end of a step soonest. Without it waits still work.
+            sys::cuDevicePrimaryCtxSetFlags_v2(self.0, sys::CUctx_flags::CU_CTX_SCHED_SPIN as u32);
+            cuda!(cuDevicePrimaryCtxRetain(&mut handle, self.0))?;
+        }
+        Ok(Context { card: self, handle })
+    }
+
+    fn attribute(self, attribute: sys::CUdevice_attribute) -> DriverResult<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, self.0)) }?;
+        Ok(value as u32)
+    }
+}
+
+/// A reference to a card's primary context, which logical devices on one card share.
+pub(super) struct Context {
+    card: Card,
+    handle: sys::CUcontext,
+}
+
+impl Context {
+    /// Makes it the calling thread's context. That costs nanoseconds, so every use starts with it.
+    pub fn enter(&self) -> DriverResult {
+        // SAFETY: the context is retained.
+        unsafe { cuda!(cuCtxSetCurrent(self.handle)) }
+    }
+
+    /// Free and total bytes.
+    pub fn memory(&self) -> DriverResult<(u64, u64)> {
+        self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { cuda!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok((free as u64, total as u64))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this releases the one reference that `Card::context` took.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.card.0) };
+    }
+}

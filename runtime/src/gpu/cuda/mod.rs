@@ -1,0 +1,360 @@
+//! NVIDIA's driver API behind the driver interface. The library is found at run time.
+
+mod card;
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr;
+use std::time::Duration;
+
+use cudarc::driver::{DriverError, sys};
+use sinter_plan::Kernel;
+
+pub use card::{CudaCard, cuda_cards};
+
+use self::card::{Card, Context};
+use super::driver::{Driver, DriverResult, Event, Graph, Graphs};
+
+/// The first capability whose kernels can start before the previous one has ended.
+const EARLY_START_CAPABILITY: u32 = 90;
+
+/// The first driver that keeps early starts in a recorded graph.
+const EARLY_START_DRIVER: c_int = 12_030;
+
+const RANGE_ALIGNMENT: u64 = 4096;
+
+/// Calls a function of the driver, and names it in the error.
+macro_rules! cuda {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::gpu::cuda::checked(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+use cuda;
+
+pub(super) struct Cuda {
+    stream: sys::CUstream,
+    starts_early: bool,
+    module: sys::CUmodule,
+    functions: Vec<Function>,
+    /// The address of each argument of the launch being made.
+    parameters: Vec<*mut c_void>,
+    allocations: Vec<u64>,
+    pinned: Vec<*mut u8>,
+    events: Vec<sys::CUevent>,
+    graphs: Vec<sys::CUgraphExec>,
+    context: Context,
+}
+
+struct Function {
+    handle: sys::CUfunction,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Cuda {
+    /// The error completes "this plan needs ..., but".
+    pub fn open(ordinal: u32, needed: u32, exact: bool) -> DriverResult<Self> {
+        let system = card::initialize()?;
+        if ordinal >= system.cards {
+            return Err(format!("there is no card {ordinal}: the NVIDIA driver finds {}", system.cards));
+        }
+        let card = Card::get(ordinal)?;
+        let capability = card.capability()?;
+        if capability < needed || exact && capability != needed {
+            return Err(format!(
+                "card {ordinal} ({}) is sm_{capability}; compile again with --target cuda",
+                card.name()?
+            ));
+        }
+        let context = card.context()?;
+        context.enter()?;
+        let mut stream = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(Self {
+            stream,
+            starts_early: capability >= EARLY_START_CAPABILITY && system.version >= EARLY_START_DRIVER,
+            module: ptr::null_mut(),
+            functions: Vec::new(),
+            parameters: Vec::with_capacity(64),
+            allocations: Vec::new(),
+            pinned: Vec::new(),
+            events: Vec::new(),
+            graphs: Vec::with_capacity(256),
+            context,
+        })
+    }
+
+    fn load_module(&mut self, code: &[u8]) -> DriverResult {
+        // PTX is read as a C string.
+        let image = [code, &[0]].concat();
+        let mut log = vec![0u8; 8192];
+        let mut options = [
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+        // SAFETY: there are two options with a value each, and the log is longer than its stated size.
+        let loaded = unsafe {
+            cuda!(cuModuleLoadDataEx(
+                &mut self.module,
+                image.as_ptr().cast(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr()
+            ))
+        };
+        loaded.map_err(|reason| {
+            self.module = ptr::null_mut();
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            format!("the driver rejects the plan's code: {reason}\n{log}").trim_end().to_owned()
+        })
+    }
+
+    fn function(&self, kernel: &Kernel) -> DriverResult<Function> {
+        let name = CString::new(kernel.name.as_str()).map_err(|error| error.to_string())?;
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the module is loaded, the name is a C string, and the handle is set before its use.
+        unsafe {
+            cuda!(cuModuleGetFunction(&mut handle, self.module, name.as_ptr()))?;
+            cuda!(cuFuncSetAttribute(handle, limit, kernel.local_bytes as c_int))
+                .map_err(|reason| format!("{} bytes of shared memory: {reason}", kernel.local_bytes))?;
+        }
+        Ok(Function { handle, threads: kernel.threads, shared_bytes: kernel.local_bytes })
+    }
+}
+
+impl Driver for Cuda {
+    fn free_bytes(&mut self) -> DriverResult<Option<u64>> {
+        Ok(Some(self.context.memory()?.0))
+    }
+
+    /// One allocation holds all ranges, since the driver rounds each up to 2 MiB.
+    fn allocate(&mut self, sizes: &[u64]) -> DriverResult<Vec<u64>> {
+        self.context.enter()?;
+        let sizes = sizes.iter().map(|bytes| bytes.next_multiple_of(RANGE_ALIGNMENT));
+        let bytes = sizes.clone().sum::<u64>().max(RANGE_ALIGNMENT);
+        let mut next = 0;
+        // SAFETY: the pointer is to a live integer.
+        unsafe { cuda!(cuMemAlloc_v2(&mut next, bytes as usize)) }
+            .map_err(|reason| format!("cannot allocate {} MiB: {reason}", bytes.div_ceil(1 << 20)))?;
+        self.allocations.push(next);
+        // Whatever a kernel reads past the rows in use is then the same in every run.
+        self.zero(next, bytes)?;
+        let take = |bytes| {
+            next += bytes;
+            next - bytes
+        };
+        Ok(sizes.map(take).collect())
+    }
+
+    fn free(&mut self, address: u64) -> DriverResult {
+        self.context.enter()?;
+        self.allocations.retain(|&other| other != address);
+        // SAFETY: a device address is no host pointer; the driver checks it.
+        unsafe { cuda!(cuMemFree_v2(address)) }
+    }
+
+    fn allocate_pinned(&mut self, bytes: u64) -> DriverResult<*mut u8> {
+        self.context.enter()?;
+        let mut memory = ptr::null_mut();
+        // SAFETY: the pointer is to a live pointer, and the memory that it then names has `bytes` bytes.
+        unsafe {
+            cuda!(cuMemHostAlloc(&mut memory, bytes as usize, sys::CU_MEMHOSTALLOC_PORTABLE)).map_err(
+                |reason| format!("cannot pin {} MiB of host memory: {reason}", bytes.div_ceil(1 << 20)),
+            )?;
+            memory.cast::<u8>().write_bytes(0, bytes as usize);
+        }
+        self.pinned.push(memory.cast());
+        Ok(memory.cast())
+    }
+
+    unsafe fn free_pinned(&mut self, memory: *mut u8) -> DriverResult {
+        self.context.enter()?;
+        self.pinned.retain(|&other| other != memory);
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemFreeHost(memory.cast())) }
+    }
+
+    fn load(&mut self, code: &[u8], kernels: &[Kernel]) -> DriverResult {
+        self.context.enter()?;
+        self.load_module(code)?;
+        let function = |kernel: &Kernel| {
+            self.function(kernel).map_err(|reason| format!("kernel {}: {reason}", kernel.name))
+        };
+        self.functions = kernels.iter().map(function).collect::<DriverResult<_>>()?;
+        Ok(())
+    }
+
+    fn zero(&mut self, address: u64, bytes: u64) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the stream is live, and no host memory is involved.
+        unsafe { cuda!(cuMemsetD8Async(address, 0, bytes as usize, self.stream)) }
+    }
+
+    unsafe fn upload(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes as usize, self.stream)) }
+    }
+
+    unsafe fn download(&mut self, to: *mut u8, from: u64, bytes: u64) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes as usize, self.stream)) }
+    }
+
+    fn launch(&mut self, kernel: u32, [x, y]: [u32; 2], arguments: &[u64], early: bool) -> DriverResult {
+        self.context.enter()?;
+        let function = &self.functions[kernel as usize];
+        self.parameters.clear();
+        self.parameters.extend(arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()));
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let early = early && self.starts_early;
+        let configuration = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            hStream: self.stream,
+            attrs: if early { &raw mut attribute } else { ptr::null_mut() },
+            numAttrs: early.into(),
+        };
+        // SAFETY: the plan gives one address for each parameter of the kernel, and the driver copies
+        // them and the attribute before it returns, also while recording.
+        unsafe {
+            cuda!(cuLaunchKernelEx(
+                &configuration,
+                function.handle,
+                self.parameters.as_mut_ptr(),
+                ptr::null_mut()
+            ))
+        }
+    }
+
+    fn synchronize(&mut self) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamSynchronize(self.stream)) }
+    }
+
+    fn create_event(&mut self, timed: bool) -> DriverResult<Event> {
+        self.context.enter()?;
+        let flags = if timed {
+            sys::CUevent_flags::CU_EVENT_DEFAULT
+        } else {
+            sys::CUevent_flags::CU_EVENT_DISABLE_TIMING
+        };
+        let mut event = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { cuda!(cuEventCreate(&mut event, flags as u32)) }?;
+        self.events.push(event);
+        Ok(Event(self.events.len() - 1))
+    }
+
+    fn record(&mut self, event: Event) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the event and the stream are live.
+        unsafe { cuda!(cuEventRecord(self.events[event.0], self.stream)) }
+    }
+
+    fn await_event(&mut self, event: Event) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the event is live.
+        unsafe { cuda!(cuEventSynchronize(self.events[event.0])) }
+    }
+
+    fn elapsed(&mut self, start: Event, end: Event) -> DriverResult<Duration> {
+        self.context.enter()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: the events are live, and the pointer is to a live float.
+        unsafe { cuda!(cuEventElapsedTime(&mut milliseconds, self.events[start.0], self.events[end.0])) }?;
+        Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
+    }
+
+    fn stall(&mut self, time: Duration) -> DriverResult {
+        unsafe extern "C" fn sleep(microseconds: *mut c_void) {
+            std::thread::sleep(Duration::from_micros(microseconds.addr() as u64));
+        }
+        self.context.enter()?;
+        let microseconds = ptr::without_provenance_mut(time.as_micros() as usize);
+        // SAFETY: the function calls nothing of the driver's, and does not follow its pointer.
+        unsafe { cuda!(cuLaunchHostFunc(self.stream, Some(sleep), microseconds)) }
+    }
+
+    fn graphs(&mut self) -> Option<&mut dyn Graphs> {
+        Some(self)
+    }
+}
+
+impl Graphs for Cuda {
+    fn begin(&mut self) -> DriverResult {
+        self.context.enter()?;
+        // Other threads of the process stay free to make any call meanwhile.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is live.
+        unsafe { cuda!(cuStreamBeginCapture_v2(self.stream, mode)) }
+    }
+
+    fn end(&mut self) -> DriverResult<Graph> {
+        self.context.enter()?;
+        let (mut recording, mut graph) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: each handle is set before its use, and an instance outlives its recording.
+        unsafe {
+            cuda!(cuStreamEndCapture(self.stream, &mut recording))?;
+            let instantiated = cuda!(cuGraphInstantiateWithFlags(&mut graph, recording, 0));
+            sys::cuGraphDestroy(recording);
+            instantiated?;
+            self.graphs.push(graph);
+            // Otherwise the first replay would do this.
+            cuda!(cuGraphUpload(graph, self.stream))?;
+        }
+        Ok(Graph(graph.expose_provenance()))
+    }
+
+    fn replay(&mut self, graph: Graph) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the graph is from `end`, and the host memory that it copies is pinned for as long.
+        unsafe { cuda!(cuGraphLaunch(ptr::with_exposed_provenance_mut(graph.0), self.stream)) }
+    }
+
+    fn destroy(&mut self, graph: Graph) -> DriverResult {
+        self.context.enter()?;
+        self.graphs.retain(|other| other.addr() != graph.0);
+        // SAFETY: the graph is from `end`. The driver lets a replay that is queued finish.
+        unsafe { cuda!(cuGraphExecDestroy(ptr::with_exposed_provenance_mut(graph.0))) }
+    }
+}
+
+impl Drop for Cuda {
+    /// Errors are ignored: after a fault in a kernel, every call repeats that fault.
+    fn drop(&mut self) {
+        self.synchronize().ok();
+        // SAFETY: the queue is idle, and each handle is live and freed once.
+        unsafe {
+            self.graphs.iter().for_each(|&graph| _ = sys::cuGraphExecDestroy(graph));
+            self.events.iter().for_each(|&event| _ = sys::cuEventDestroy_v2(event));
+            self.allocations.iter().for_each(|&address| _ = sys::cuMemFree_v2(address));
+            self.pinned.iter().for_each(|&memory| _ = sys::cuMemFreeHost(memory.cast()));
+            if !self.module.is_null() {
+                sys::cuModuleUnload(self.module);
+            }
+            sys::cuStreamDestroy_v2(self.stream);
+        }
+    }
+}
+
+fn checked(function: &str, status: sys::CUresult) -> DriverResult {
+    status.result().map_err(|error: DriverError| {
+        let description = error.error_string().map_or("unknown error".into(), CStr::to_string_lossy);
+        format!("{description} (error {} from {function})", status as u32)
+    })
+}

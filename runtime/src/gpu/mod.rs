@@ -1,0 +1,174 @@
+//! GPUs as devices, whatever their vendor.
+
+mod cuda;
+mod driver;
+mod simulated;
+mod stretch;
+mod weights;
+
+use sinter_plan::{Address, DeviceKind, Manifest, PlanFile, Region};
+
+pub use cuda::{CudaCard, cuda_cards};
+pub(crate) use stretch::{Length, Operation, Stretch};
+
+use self::cuda::Cuda;
+use self::driver::{Driver, DriverResult, Event, Graphs};
+use self::simulated::Simulated;
+use crate::machine::{Loading, SLACK_BYTES, total_bytes};
+use crate::{Error, Options, Result};
+
+pub(crate) struct Gpu {
+    driver: Box<dyn Driver>,
+    /// Its place in the plan's devices.
+    index: usize,
+    name: String,
+    kernels: Vec<sinter_plan::Kernel>,
+    /// The address of each region, at [`Region::index`].
+    regions: Vec<u64>,
+    /// Marks the end of the latest work that uses host memory which other devices use too.
+    fence: Event,
+    fence_is_set: bool,
+    /// Events for profiles, made when first needed.
+    stamps: Vec<Event>,
+}
+
+impl Gpu {
+    /// Checks the driver and the card, and takes no memory.
+    pub fn open(manifest: &Manifest, index: usize, options: &Options) -> Result<Self> {
+        let device = &manifest.devices[index];
+        let unsupported = |reason| {
+            Error::Unsupported(format!("this plan needs {} as {}, but {reason}", device.target, device.name))
+        };
+        let mut driver: Box<dyn Driver> = match device.kind {
+            DeviceKind::Cuda { ordinal, capability, exact } => {
+                Box::new(Cuda::open(ordinal, capability, exact).map_err(unsupported)?)
+            }
+            DeviceKind::Simulated { subgroup, .. } => {
+                Box::new(Simulated::open(subgroup, options.strict_simulation).map_err(unsupported)?)
+            }
+            DeviceKind::Cpu(_) => unreachable!("a checked manifest has a CPU only as its first device"),
+        };
+        Ok(Self {
+            fence: driver.create_event(false).map_err(unsupported)?,
+            driver,
+            index,
+            name: device.name.clone(),
+            kernels: device.kernels.clone(),
+            regions: Vec::new(),
+            fence_is_set: false,
+            stamps: Vec::new(),
+        })
+    }
+
+    /// Takes every region, after checking that they fit beside the staging for weights.
+    pub fn allocate(&mut self, loading: &Loading) -> Result<()> {
+        let manifest = loading.plan.manifest();
+        let device = &manifest.devices[self.index];
+        let mut sizes = vec![0; Region::Cache(0).index()];
+        sizes[Region::Weights.index()] = device.weights_bytes;
+        sizes[Region::Scratch.index()] = device.scratch_bytes;
+        sizes[Region::Step.index()] = 4 * u64::from(manifest.step.words);
+        sizes[Region::Counters.index()] = device.counters_bytes;
+        sizes.extend(loading.cache_bytes(device));
+        sizes.iter_mut().for_each(|size| *size = size.saturating_add(SLACK_BYTES));
+
+        let staging = weights::device_staging_bytes(&loading.steps(self.index));
+        let needed = total_bytes(sizes.iter().copied().chain([staging]));
+        let free = self.call(|driver| driver.free_bytes())?.unwrap_or(1 << 56);
+        if needed > free {
+            let cache = total_bytes(loading.cache_bytes(device));
+            return Err(Error::Memory { device: self.name.clone(), needed, free, cache });
+        }
+        self.check_copies()?;
+        self.regions = self.call(|driver| driver.allocate(&sizes))?;
+        for (index, &bytes) in sizes.iter().enumerate().filter(|&(index, _)| index != Region::Scratch.index())
+        {
+            let address = self.regions[index];
+            self.call(|driver| driver.zero(address, bytes))?;
+        }
+        Ok(())
+    }
+
+    pub fn allocate_pinned(&mut self, bytes: u64) -> Result<*mut u8> {
+        self.call(|driver| driver.allocate_pinned(bytes))
+    }
+
+    pub fn load_code(&mut self, plan: &PlanFile) -> Result<()> {
+        let device = &plan.manifest().devices[self.index];
+        match &device.code {
+            Some(code) if !device.kernels.is_empty() => {
+                self.call(|driver| driver.load(plan.bytes(code), &device.kernels))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn address(&self, address: Address) -> u64 {
+        self.regions[address.region.index()] + address.offset
+    }
+
+    pub fn set_fence(&mut self) -> Result<()> {
+        let fence = self.fence;
+        self.fence_is_set = true;
+        self.call(|driver| driver.record(fence))
+    }
+
+    pub fn await_fence(&mut self) -> Result<()> {
+        let fence = self.fence;
+        if std::mem::take(&mut self.fence_is_set) {
+            self.call(|driver| driver.await_event(fence))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.fence_is_set = false;
+        self.call(|driver| driver.synchronize())
+    }
+
+    fn launch(&mut self, kernel: u32, grid: [u32; 2], arguments: &[u64], after_launch: bool) -> Result<()> {
+        let described = &self.kernels[kernel as usize];
+        let launched = self.driver.launch(kernel, grid, arguments, after_launch && described.starts_early);
+        launched.map_err(|reason| {
+            self.error(format!("kernel {}, {} by {} blocks: {reason}", described.name, grid[0], grid[1]))
+        })
+    }
+
+    /// Sends a pattern to the device and back, since a faulty bus or IOMMU corrupts copies silently.
+    fn check_copies(&mut self) -> Result<()> {
+        const BYTES: usize = 64 << 10;
+        let pattern = |index: usize| (index % 251) as u8 + 1;
+        let host = self.allocate_pinned(2 * BYTES as u64)?;
+        let intact = self.call(|driver| {
+            let device = driver.allocate(&[BYTES as u64])?[0];
+            // SAFETY: each half of the buffer is used by one copy, and read once the queue is idle.
+            unsafe {
+                (0..BYTES).for_each(|index| host.add(index).write(pattern(index)));
+                driver.upload(device, host, BYTES as u64)?;
+                driver.download(host.add(BYTES), device, BYTES as u64)?;
+                driver.synchronize()?;
+                let intact = (0..BYTES).all(|index| host.add(BYTES + index).read() == pattern(index));
+                driver.free_pinned(host)?;
+                driver.free(device).map(|()| intact)
+            }
+        })?;
+        if intact {
+            Ok(())
+        } else {
+            Err(self.error("a test pattern came back changed from the device's memory".into()))
+        }
+    }
+
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Driver) -> DriverResult<T>) -> Result<T> {
+        call(&mut *self.driver).map_err(|message| self.error(message))
+    }
+
+    fn call_graphs<T>(&mut self, call: impl FnOnce(&mut dyn Graphs) -> DriverResult<T>) -> Result<T> {
+        self.call(|driver| call(driver.graphs().ok_or("the driver has no graphs")?))
+    }
+
+    fn error(&self, message: String) -> Error {
+        Error::Driver { device: self.name.clone(), message }
+    }
+}

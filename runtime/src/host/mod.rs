@@ -1,0 +1,118 @@
+//! The CPU as a device: its memory, code and threads.
+
+mod backoff;
+mod call;
+mod features;
+mod mapping;
+mod pool;
+mod resources;
+mod weights;
+
+use std::time::Duration;
+
+use sinter_plan::{Command, Region, abi};
+
+pub use features::check_host_code;
+pub use resources::default_threads;
+
+use self::call::CallSizes;
+use self::mapping::Mapping;
+use self::pool::Pool;
+use crate::machine::{Loading, SLACK_BYTES, total_bytes};
+use crate::{Error, Executable, Result};
+
+pub(crate) struct Host {
+    /// Dropped first: a late thread may still be in the code.
+    pool: Pool,
+    code: Executable,
+    regions: Vec<*mut u8>,
+    _memory: [Mapping; 2],
+}
+
+impl Host {
+    /// Mapped weights are left out: the system can drop and reread them.
+    pub fn check_memory(loading: &Loading) -> Result<()> {
+        let device = &loading.plan.manifest().devices[0];
+        let cache = total_bytes(loading.cache_bytes(device));
+        let needed = total_bytes([
+            weights::private_bytes(loading),
+            device.scratch_bytes,
+            device.counters_bytes,
+            cache,
+        ]);
+        let free = resources::free_bytes().unwrap_or(1 << 56);
+        if needed > free {
+            return Err(Error::Memory { device: device.name.clone(), needed, free, cache });
+        }
+        Ok(())
+    }
+
+    /// `pinned_scratch` stands in for the scratch region, and must outlive every call of `run`.
+    pub fn load(loading: &Loading, pinned_scratch: Option<*mut u8>) -> Result<Self> {
+        let manifest = loading.plan.manifest();
+        let device = &manifest.devices[0];
+        let code = Executable::new(device.code.as_ref().map_or(&[], |code| loading.plan.bytes(code)))
+            .map_err(Error::system("map the plan's code as executable"))?;
+
+        // One mapping for all writable regions, so that they share huge pages.
+        let scratch_bytes = if pinned_scratch.is_some() { 0 } else { device.scratch_bytes };
+        let sizes = [(Region::Scratch, scratch_bytes), (Region::Counters, device.counters_bytes)];
+        let mut offsets = Vec::new();
+        let mut end = 0;
+        for (region, bytes) in
+            sizes.into_iter().chain((0..).map(Region::Cache).zip(loading.cache_bytes(device)))
+        {
+            offsets.push((region, end as usize));
+            end += bytes.next_multiple_of(SLACK_BYTES) + SLACK_BYTES;
+        }
+        let state = Mapping::zeroed(end).map_err(Error::system("allocate the host's scratch and caches"))?;
+        loading.in_parallel(state.parts(), |(), part| {
+            state.populate(part).map_err(Error::system("fill host memory"))
+        })?;
+        let weights = weights::load(loading, &code)?;
+
+        let mut regions = vec![std::ptr::null_mut(); Region::Cache(device.caches.len() as u32).index()];
+        regions[Region::Weights.index()] = weights.start();
+        for (region, offset) in offsets {
+            regions[region.index()] = state.start().wrapping_add(offset);
+        }
+        if let Some(scratch) = pinned_scratch {
+            regions[Region::Scratch.index()] = scratch;
+        }
+
+        let commands = manifest.programs.iter().flat_map(|program| program.body.iter().chain(&program.head));
+        let launches = commands.filter_map(|command| match command {
+            Command::Host { launches, .. } => Some(launches.len()),
+            _ => None,
+        });
+        let launches = launches.max();
+        let sizes = CallSizes {
+            threads: if launches.is_some() { loading.threads } else { 1 },
+            launches: launches.unwrap_or(0),
+            step_words: manifest.step.words as usize,
+        };
+        let local_bytes = device.kernels.iter().map(|kernel| kernel.local_bytes).max().unwrap_or(0);
+        let pool =
+            Pool::new(sizes, local_bytes, &regions).map_err(Error::system("start the worker threads"))?;
+        Ok(Self { pool, code, regions, _memory: [weights, state] })
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.pool.threads()
+    }
+
+    pub fn region(&self, region: Region) -> *mut u8 {
+        self.regions[region.index()]
+    }
+
+    pub fn program(&self, entry: u64) -> abi::Program {
+        self.code.program(entry)
+    }
+
+    /// Runs one of this host's programs. With `timed`, returns the time of each launch.
+    pub fn run(&mut self, program: abi::Program, launches: usize, step: &[u32], timed: bool) -> &[Duration] {
+        // SAFETY: the pool was sized for this plan's programs, the step's inputs were checked, and
+        // the code and the regions outlive the pool.
+        unsafe { self.pool.run(program, launches, step, timed) }
+    }
+}

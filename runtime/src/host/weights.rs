@@ -1,0 +1,85 @@
+//! Puts the host's weights in memory.
+
+use sinter_plan::{Blob, LoadStep};
+
+use super::mapping::Mapping;
+use super::resources;
+use crate::external::WeightFile;
+use crate::machine::Loading;
+use crate::{Error, Executable, Result};
+
+/// The bytes of weights that other processes cannot share.
+pub(super) fn private_bytes(loading: &Loading) -> u64 {
+    let device = &loading.plan.manifest().devices[0];
+    if device.weights.is_none() || loading.options.copy_weights { device.weights_bytes } else { 0 }
+}
+
+pub(super) fn load(loading: &Loading, code: &Executable) -> Result<Mapping> {
+    let weights = match &loading.plan.manifest().devices[0].weights {
+        Some(blob) if loading.options.copy_weights => copy(loading, blob)?,
+        Some(blob) => map(loading, blob)?,
+        None => repack(loading, code)?,
+    };
+    if loading.options.lock_weights {
+        weights.lock().map_err(Error::system("lock the weights in memory (`ulimit -l` gives the limit)"))?;
+    }
+    Ok(weights)
+}
+
+fn map(loading: &Loading, blob: &Blob) -> Result<Mapping> {
+    let weights = Mapping::of_file(loading.plan.file(), blob.offset, blob.bytes)
+        .map_err(Error::system("map the weights"))?;
+    // Where weights exceed memory, reading the last would only evict the first.
+    let fits = resources::free_bytes().is_none_or(|free| blob.bytes <= free);
+    loading.in_parallel(weights.parts(), |(), part| {
+        if fits {
+            weights.populate(part.clone()).map_err(Error::system("read the weights"))?;
+        }
+        loading.report(part.len() as u64);
+        Ok(())
+    })?;
+    Ok(weights)
+}
+
+fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {
+    let (file, weights) = (WeightFile::of_plan(loading.plan)?, allocate(blob.bytes)?);
+    loading.in_parallel(weights.parts(), |(), part| {
+        // SAFETY: parts are inside the mapping and disjoint, and each goes to one thread.
+        let into = unsafe { std::slice::from_raw_parts_mut(weights.start().add(part.start), part.len()) };
+        file.read(blob.offset + part.start as u64, into)?;
+        loading.report(part.len() as u64);
+        Ok(())
+    })?;
+    Ok(weights)
+}
+
+fn repack(loading: &Loading, code: &Executable) -> Result<Mapping> {
+    let device = &loading.plan.manifest().devices[0];
+    let weights = allocate(device.weights_bytes)?;
+    let steps = loading.steps(0);
+    let source_bytes = steps.iter().map(|step| step.source_bytes).max().unwrap_or(0);
+    let local_bytes = device.kernels.iter().map(|kernel| kernel.local_bytes).max().unwrap_or(0);
+    // Reading into a buffer, not mapping the GGUF, keeps it out of this process's resident memory.
+    loading.in_parallel(steps, |buffers: &mut Option<[Mapping; 2]>, step: LoadStep| {
+        let [source, local] = match buffers {
+            Some(buffers) => buffers,
+            None => buffers.insert([allocate(source_bytes)?, allocate(local_bytes.into())?]),
+        };
+        // SAFETY: the buffer is this thread's own, and holds the largest step's source.
+        let into = unsafe { std::slice::from_raw_parts_mut(source.start(), step.source_bytes as usize) };
+        loading.files[step.file as usize].read(step.source_offset, into)?;
+        let kernel = code.kernel(device.kernels[step.kernel as usize].entry);
+        let arguments = [source.start(), weights.start().wrapping_add(step.weights_offset as usize)];
+        for block in 0..step.blocks {
+            // SAFETY: this is the call that the plan asks for, and steps write disjoint ranges.
+            unsafe { kernel(arguments.as_ptr(), local.start(), block, 0, u32::from(block == 0)) };
+        }
+        loading.report(step.source_bytes);
+        Ok(())
+    })?;
+    Ok(weights)
+}
+
+fn allocate(bytes: u64) -> Result<Mapping> {
+    Mapping::zeroed(bytes).map_err(Error::system("allocate memory for the weights"))
+}

@@ -1,0 +1,170 @@
+//! Checks the spans of a step and writes them in the form that kernels read.
+
+use std::ops::Range;
+
+use sinter_plan::{Limits, PAGE_POSITIONS, StepCounts, StepLayout};
+
+use crate::InputError;
+
+/// Tokens at consecutive positions of one sequence. A sequence has at most one span in a step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span<'a> {
+    pub tokens: &'a [u32],
+    /// The position of the first token. The cache must hold every earlier position.
+    pub position: u32,
+    /// The sequence's cache pages in order of position, at least up to the last token's. Sequences
+    /// may share the pages that they only read.
+    pub pages: &'a [u32],
+    /// Logits are wanted for this many tokens at the end of the span.
+    pub outputs: u32,
+}
+
+/// The host's copy of [`Region::Step`](sinter_plan::Region::Step).
+pub(crate) struct StepInputs {
+    layout: StepLayout,
+    limits: Limits,
+    vocabulary: u32,
+    words: Vec<u32>,
+    /// The index in the step of each token whose logits are wanted.
+    outputs: Vec<u32>,
+    /// For each page, the last step that wrote it.
+    last_writer: Vec<u64>,
+    step_number: u64,
+}
+
+impl StepInputs {
+    pub fn new(layout: StepLayout, limits: Limits, vocabulary: u32, pages: u32) -> Self {
+        Self {
+            layout,
+            limits,
+            vocabulary,
+            words: vec![0; layout.words as usize],
+            outputs: Vec::with_capacity(limits.step_tokens as usize),
+            last_writer: vec![0; pages as usize],
+            step_number: 0,
+        }
+    }
+
+    /// Takes a new step, with no outputs selected yet.
+    pub fn fill(&mut self, spans: &[Span]) -> Result<(), InputError> {
+        self.check(spans)?;
+        let (layout, words) = (self.layout, &mut self.words);
+        let mut set = |field: u32, index: u32, value: u32| words[(field + index) as usize] = value;
+        self.outputs.clear();
+        let mut token = 0;
+        for (index, span) in (0..).zip(spans) {
+            let length = span.tokens.len() as u32;
+            set(layout.spans, 2 * index, token);
+            set(layout.spans, 2 * index + 1, length);
+            for (place, &page) in (0..(span.position + length).div_ceil(PAGE_POSITIONS)).zip(span.pages) {
+                set(layout.page_tables, index * layout.pages_per_sequence + place, page);
+            }
+            for (&id, position) in span.tokens.iter().zip(span.position..) {
+                let page = span.pages[(position / PAGE_POSITIONS) as usize];
+                set(layout.ids, token, id);
+                set(layout.positions, token, position);
+                set(layout.slots, token, page * PAGE_POSITIONS + position % PAGE_POSITIONS);
+                set(layout.token_spans, token, index);
+                token += 1;
+            }
+            self.outputs.extend(token - span.outputs..token);
+        }
+        set(StepLayout::TOKEN_COUNT, 0, token);
+        set(StepLayout::OUTPUT_COUNT, 0, 0);
+        set(StepLayout::SPAN_COUNT, 0, spans.len() as u32);
+        Ok(())
+    }
+
+    /// Selects as many outputs, from `first` on, as one run of a head takes.
+    pub fn select_outputs(&mut self, first: usize) -> Range<usize> {
+        let selected = first..self.outputs.len().min(first + self.limits.sequences as usize);
+        self.words[StepLayout::OUTPUT_COUNT as usize] = selected.len() as u32;
+        self.words[self.layout.outputs as usize..][..selected.len()]
+            .copy_from_slice(&self.outputs[selected.clone()]);
+        selected
+    }
+
+    /// Selects the first token, for a program that yields logits whether or not they are wanted.
+    pub fn select_unwanted_output(&mut self) {
+        self.words[StepLayout::OUTPUT_COUNT as usize] = 1;
+        self.words[self.layout.outputs as usize] = 0;
+    }
+
+    /// The span and the position of a wanted output.
+    pub fn origin(&self, output: usize) -> (usize, u32) {
+        let token = self.outputs[output];
+        (self.word(self.layout.token_spans + token) as usize, self.word(self.layout.positions + token))
+    }
+
+    pub fn counts(&self) -> StepCounts {
+        StepCounts {
+            tokens: self.word(StepLayout::TOKEN_COUNT),
+            outputs: self.word(StepLayout::OUTPUT_COUNT),
+            spans: self.word(StepLayout::SPAN_COUNT),
+        }
+    }
+
+    /// The part of the region that this step's kernels may read.
+    pub fn words(&self) -> &[u32] {
+        &self.words[..used_words(self.layout, self.word(StepLayout::SPAN_COUNT))]
+    }
+
+    fn word(&self, index: u32) -> u32 {
+        self.words[index as usize]
+    }
+
+    fn check(&mut self, spans: &[Span]) -> Result<(), InputError> {
+        let Limits { sequences, step_tokens, .. } = self.limits;
+        let tokens = spans.iter().map(|span| span.tokens.len()).sum();
+        if tokens == 0 {
+            return Err(InputError::Empty);
+        }
+        if spans.len() > sequences as usize {
+            return Err(InputError::Sequences { spans: spans.len(), most: sequences });
+        }
+        if tokens > step_tokens as usize {
+            return Err(InputError::StepTokens { tokens, most: step_tokens });
+        }
+        self.step_number += 1;
+        spans.iter().try_for_each(|span| self.check_span(span))
+    }
+
+    fn check_span(&mut self, span: &Span) -> Result<(), InputError> {
+        check_tokens(span.tokens, span.position, self.limits.context, self.vocabulary)?;
+        if span.outputs as usize > span.tokens.len() {
+            return Err(InputError::Outputs { outputs: span.outputs, tokens: span.tokens.len() });
+        }
+        let needed = (span.position as usize + span.tokens.len()).div_ceil(PAGE_POSITIONS as usize);
+        let Some(pages) = span.pages.get(..needed) else {
+            return Err(InputError::MissingPages { needed, listed: span.pages.len() });
+        };
+        if let Some(&page) = pages.iter().find(|&&page| page as usize >= self.last_writer.len()) {
+            return Err(InputError::Page { page, pages: self.last_writer.len() });
+        }
+        for &page in &pages[(span.position / PAGE_POSITIONS) as usize..] {
+            if std::mem::replace(&mut self.last_writer[page as usize], self.step_number) == self.step_number {
+                return Err(InputError::SharedPage { page });
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether these tokens can follow `position` earlier ones. It needs no loaded engine.
+pub fn check_tokens(tokens: &[u32], position: u32, context: u32, vocabulary: u32) -> Result<(), InputError> {
+    let end = u64::from(position) + tokens.len() as u64;
+    if tokens.is_empty() {
+        Err(InputError::Empty)
+    } else if end > context.into() {
+        Err(InputError::Context { tokens: end, context })
+    } else if let Some(&id) = tokens.iter().find(|&&id| id >= vocabulary) {
+        Err(InputError::Token { id, vocabulary })
+    } else {
+        Ok(())
+    }
+}
+
+/// The page tables come last, so a step with few spans uses a prefix of the region.
+pub(crate) fn used_words(layout: StepLayout, spans: u32) -> usize {
+    (layout.page_tables + spans * layout.pages_per_sequence) as usize
+}
