@@ -1,0 +1,69 @@
+//! What target names mean, and how bad ones are refused.
+
+use sinter_codegen::{CpuCodegen, Machine};
+use sinter_kernels::{Cpu, Dot, Target};
+
+use crate::harness::features;
+
+fn parse(spec: &str) -> Machine {
+    Machine::parse(spec, CpuCodegen::Auto).unwrap()
+}
+
+#[test]
+fn processors_have_their_width_and_product() {
+    for (name, lanes, registers, dot) in [
+        ("x86-64-v2", 4, 16, Dot::Pairs),
+        ("haswell", 8, 16, Dot::Pairs),
+        ("alderlake", 8, 16, Dot::Quads),
+        ("x86-64-v4", 16, 32, Dot::Pairs),
+        ("emeraldrapids", 16, 32, Dot::Quads),
+    ] {
+        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot });
+        let widest = if cfg!(feature = "llvm") { Target::Cpu(Cpu { lanes, registers, dot }) } else { narrow };
+        let spec = format!("cpu:{name}");
+        assert_eq!(parse(&spec).target(), widest, "{name}");
+        assert_eq!(Machine::parse(&spec, CpuCodegen::Cranelift).unwrap().target(), narrow, "{name}");
+    }
+}
+
+#[test]
+fn a_portable_host_asks_for_no_avx() {
+    let features = features(&Machine::portable_host(CpuCodegen::Auto).unwrap());
+    assert_eq!(features, ["sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"]);
+}
+
+#[test]
+fn only_sm_90_has_wide_products() {
+    for (name, wide_products, early_launch) in
+        [("sm_80", false, false), ("sm_90", true, true), ("sm_120", false, true)]
+    {
+        let Target::Gpu(gpu) = parse(&format!("sim:{name}")).target() else { panic!("{name} is a GPU") };
+        assert_eq!((gpu.wide_products, gpu.early_launch), (wide_products, early_launch), "{name}");
+        #[cfg(feature = "llvm")]
+        {
+            let (card, capability) = (parse(&format!("cuda:{name}")), name[3..].parse().unwrap());
+            assert_eq!(card.target(), Target::Gpu(gpu));
+            assert_eq!(
+                card.device_kind(),
+                sinter_plan::DeviceKind::Cuda { ordinal: 0, capability, exact: wide_products }
+            );
+        }
+    }
+}
+
+#[test]
+fn a_refusal_names_the_target_and_the_cause() {
+    for (spec, cause) in [
+        ("", "expected cpu"),
+        ("tpu:v5", "expected cpu"),
+        ("cpu:pentium4", "not a supported processor"),
+        ("sim", "expected sm_75"),
+        ("sim:sm_61", "oldest supported"),
+        ("sim:sm_83", "expected sm_75"),
+        ("sim:sm_99999999999", "expected sm_75"),
+        ("cuda:h100", if cfg!(feature = "llvm") { "expected sm_75" } else { "needs LLVM" }),
+    ] {
+        let message = Machine::parse(spec, CpuCodegen::Auto).unwrap_err().to_string();
+        assert!(message.contains(&format!("`{spec}`")) && message.contains(cause), "{message}");
+    }
+}
