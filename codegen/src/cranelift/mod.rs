@@ -1,23 +1,77 @@
 //! Lowering through Cranelift.
+//!
+//! Cranelift's optimizer stays off. It would move every pure operation down to its first use, which
+//! undoes the order that a generator chose to fit the registers. [`kernel`] does the little that
+//! generators leave to a back end: it shares address arithmetic and places constants.
+
+mod arithmetic;
+mod emitter;
+mod halves;
+mod isa;
+mod kernel;
+mod link;
+mod memory;
+mod program;
+mod simulated;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::{HostCode, Launch};
 
 use crate::Result;
+use isa::Isa;
+use link::Object;
 
-pub(crate) fn lower_kernels(_host: &HostCode, _kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
-    todo!()
+/// The code of CPU kernels, and the entry of each.
+pub(crate) fn lower_kernels(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
+    let isa = Isa::new(host)?;
+    let mut code = Vec::new();
+    let entries = append_all(&mut code, kernels, |kernel| kernel::compile_for_cpu(&isa, kernel))?;
+    Ok((code, entries))
 }
 
-pub(crate) fn lower_simulated(_host: &HostCode, _kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
-    todo!()
+/// The code of GPU kernels for the simulator, and the entry of each.
+pub(crate) fn lower_simulated(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
+    let isa = Isa::new(host)?;
+    let mut code = sinter_plan::simulated::HEADER.to_vec();
+    let check = simulated::compile_check(&isa)?.append_to(&mut code)?;
+    let entries =
+        append_all(&mut code, kernels, |kernel| kernel::compile_for_simulator(&isa, kernel, check))?;
+    Ok((code, entries))
 }
 
+/// Adds programs to the code of their kernels, and gives the entry of each.
 pub(crate) fn append_programs(
-    _host: &HostCode,
-    _code: &mut Vec<u8>,
-    _kernel_entries: &[u64],
-    _programs: &[Vec<Launch>],
+    host: &HostCode,
+    code: &mut Vec<u8>,
+    kernel_entries: &[u64],
+    programs: &[Vec<Launch>],
 ) -> Result<Vec<u64>> {
-    todo!()
+    let isa = Isa::new(host)?;
+    let dispatch = program::compile_dispatch(&isa)?.append_to(code)?;
+    append_all(code, programs, |launches| program::compile(&isa, launches, kernel_entries, dispatch))
+}
+
+/// Compiles on every core, and appends in order.
+fn append_all<T: Sync>(
+    code: &mut Vec<u8>,
+    sources: &[T],
+    compile: impl Fn(&T) -> Result<Object> + Sync,
+) -> Result<Vec<u64>> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        claims.map_while(|index| Some((index, compile(sources.get(index)?)))).collect::<Vec<_>>()
+    };
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get());
+    let mut objects: Vec<_> = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..cores.min(sources.len())).map(|_| scope.spawn(work)).collect();
+        let results = workers.into_iter().map(|worker| worker.join());
+        results.flat_map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect()
+    });
+    objects.sort_by_key(|(index, _)| *index);
+    objects.into_iter().map(|(_, object)| object?.append_to(code)).collect()
 }
