@@ -42,9 +42,12 @@ const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings) -> Self {
+        // rustls deprecates ring for its lack of post-quantum key exchange, which the hub does not require.
+        #[allow(deprecated)]
+        let provider = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
+            .unversioned_rustls_crypto_provider(provider.into());
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("sinter/", env!("CARGO_PKG_VERSION")))
