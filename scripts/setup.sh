@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# Set-up that the other scripts share. Source it; it installs nothing until a function is called.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+target=${CARGO_TARGET_DIR:-$root/target}
+
+say() { printf '%s\n' "$*" >&2; }
+fail() { say "error: $*"; exit 1; }
+have() { command -v "$1" >/dev/null 2>&1; }
+
+# Installs Debian packages. Says why and returns non-zero where it cannot.
+install_packages() {
+    local as_root=()
+    have apt-get || { say "There is no apt-get here to install $*."; return 1; }
+    if [ "$(id -u)" != 0 ]; then
+        have sudo || { say "Installing $* needs root, and there is no sudo."; return 1; }
+        as_root=(sudo)
+    fi
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+    say "Installing $*"
+    # One unreachable source fails the update, while the others may still have the packages.
+    "${apt[@]}" update >&2 || true
+    "${apt[@]}" install -y --no-install-recommends "$@" >&2
+}
+
+ensure_build_tools() {
+    have cargo || PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+    have cargo || fail "Rust is not installed; see https://rustup.rs"
+    have cc && [ -e /etc/ssl/certs ] || install_packages build-essential ca-certificates ||
+        have cc || fail "a C compiler is needed to link Rust programs"
+}
+
+# Looks where the llvm-sys crate looks. Debian ships llvm-config apart from the headers that it needs.
+have_llvm() {
+    local config
+    for config in "${LLVM_SYS_221_PREFIX:+$LLVM_SYS_221_PREFIX/bin/llvm-config}" llvm-config-22 llvm-config; do
+        if have "$config" && [[ $("$config" --version) == 22.* ]] &&
+            [ -e "$("$config" --includedir)/llvm-c/Core.h" ]; then
+            return 0
+        fi
+    done
+    return 1
+}
+
+ensure_llvm() {
+    have_llvm || { install_packages llvm-22-dev && have_llvm; }
+}
+
+# Sets `features` to the cargo flags for the most complete build that this machine allows.
+choose_features() {
+    ensure_build_tools
+    features=()
+    if ! ensure_llvm; then
+        say "LLVM 22 could not be installed (where the distribution lacks it, https://apt.llvm.org has it)."
+        say "Going on with Cranelift alone: CPU plans run slower, and there are no plans for real GPUs."
+        features=(--no-default-features)
+    fi
+}
+
+build_commands() {
+    choose_features
+    (cd "$root" && cargo build --release --locked "${features[@]}")
+}
+
+# ensure_venv FOLDER REQUIREMENTS...: a Python environment that is filled again when the requirements change.
+ensure_venv() {
+    local folder=$1 file arguments=()
+    shift
+    if cat "$@" | cmp -s - "$folder/installed.txt"; then
+        return 0
+    fi
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3 python3-venv ||
+        fail "Python 3.11 or later is needed, with its venv module"
+    for file in "$@"; do
+        arguments+=(--requirement "$file")
+    done
+    python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check "${arguments[@]}" >&2
+    cat "$@" >"$folder/installed.txt"
+}
