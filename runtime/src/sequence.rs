@@ -3,7 +3,7 @@
 use sinter_plan::PAGE_POSITIONS;
 
 use crate::inputs::check_tokens;
-use crate::{Engine, InputError, Result, Span};
+use crate::{Engine, InputError, Logits, Result, Span};
 
 /// Hands out an engine's cache pages, and counts the holders of each so that prefixes can be shared.
 #[derive(Clone, Debug)]
@@ -80,18 +80,17 @@ impl Sequence {
         allocator: &mut PageAllocator,
         tokens: &[u32],
     ) -> Result<&'engine [f32]> {
-        let limits = engine.limits();
-        check_tokens(tokens, self.length, limits.context, engine.vocabulary())?;
-        self.reserve(allocator, tokens.len() as u32)?;
-        let step_tokens = limits.step_tokens as usize;
-        let (earlier, last) = tokens.split_at((tokens.len() - 1) / step_tokens * step_tokens);
-        for tokens in earlier.chunks(step_tokens) {
-            engine.step(&[self.span(tokens, 0)])?;
-            self.advance(tokens.len() as u32);
-        }
-        let logits = engine.step(&[self.span(last, 1)])?;
-        self.advance(last.len() as u32);
-        Ok(logits.into_row(0))
+        Ok(self.run(engine, allocator, tokens, 1)?.into_row(0))
+    }
+
+    /// As [`feed`](Self::feed), without computing logits.
+    pub fn extend(
+        &mut self,
+        engine: &mut Engine,
+        allocator: &mut PageAllocator,
+        tokens: &[u32],
+    ) -> Result<()> {
+        self.run(engine, allocator, tokens, 0).map(drop)
     }
 
     /// Takes the pages for `tokens` more positions: all of them, or none.
@@ -136,5 +135,26 @@ impl Sequence {
         let pages = &self.pages[..(self.length.min(length) / PAGE_POSITIONS) as usize];
         pages.iter().for_each(|&page| allocator.share(page));
         Self { pages: pages.to_vec(), length: pages.len() as u32 * PAGE_POSITIONS }
+    }
+
+    fn run<'engine>(
+        &mut self,
+        engine: &'engine mut Engine,
+        allocator: &mut PageAllocator,
+        tokens: &[u32],
+        outputs: u32,
+    ) -> Result<Logits<'engine>> {
+        let limits = engine.limits();
+        check_tokens(tokens, self.length, limits.context, engine.vocabulary())?;
+        self.reserve(allocator, tokens.len() as u32)?;
+        let step_tokens = limits.step_tokens as usize;
+        let (earlier, last) = tokens.split_at((tokens.len() - 1) / step_tokens * step_tokens);
+        for tokens in earlier.chunks(step_tokens) {
+            engine.step(&[self.span(tokens, 0)])?;
+            self.advance(tokens.len() as u32);
+        }
+        let logits = engine.step(&[self.span(last, outputs)])?;
+        self.advance(last.len() as u32);
+        Ok(logits)
     }
 }

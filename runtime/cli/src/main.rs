@@ -2,9 +2,11 @@
 
 mod arguments;
 mod bench;
+mod generate;
 mod load;
 mod logits;
 mod profile;
+mod sampling;
 mod workload;
 
 use std::io::{self, Write};
@@ -22,6 +24,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Continue a prompt, and print the new text
+    Generate(generate::Arguments),
     /// Measure tokens per second in prefill and decode
     Bench(bench::Arguments),
     /// Show the time spent in each kernel
@@ -32,6 +36,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Arguments::parse_from(arguments::respell::<Arguments>(std::env::args_os())).command {
+        Command::Generate(arguments) => generate::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
         Command::Logits(arguments) => logits::run(&arguments),
