@@ -29,11 +29,6 @@ use crate::{Error, Result};
 use builder::Builder;
 use primitives::Primitives;
 
-/// Generators unroll, vectorize and order their own code. These passes only put variables in
-/// registers and tidy the address arithmetic.
-const PASSES: &str = "mem2reg,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
-                      loop-mssa(loop-rotate,licm),loop(indvars),early-cse,simplifycfg,adce";
-
 /// LLVM recurses along chains of operations, and unrolled kernels have long ones.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -98,7 +93,13 @@ fn compile_one(target: &impl Primitives, kernel: &Kernel) -> Result<Vec<u8>> {
         .map_err(|reason| Error::Unsupported { kernel: kernel.name.clone(), reason })?;
     let module = &builder.module;
     module.verify().map_err(|error| internal(kernel, error))?;
-    let passes = format!("function({}{PASSES}),globaldce", setup.first_passes);
+    // Generators unroll, vectorize and order their own code. These passes only put variables in
+    // registers and tidy the address arithmetic.
+    let passes = format!(
+        "function(mem2reg,early-cse,{},simplifycfg,loop-mssa(loop-rotate,licm),loop(indvars),\
+         early-cse,simplifycfg,adce),globaldce",
+        setup.peephole_passes
+    );
     module
         .run_passes(&passes, &machine, PassBuilderOptions::create())
         .map_err(|error| internal(kernel, error))?;

@@ -86,8 +86,8 @@ impl Primitives for Nvptx {
             triple: "nvptx64-nvidia-cuda",
             processor: self.architecture(),
             features: format!("+ptx{}{}", PTX_VERSION.0, PTX_VERSION.1),
-            // This gives thread and block indices their ranges.
-            first_passes: "nvvm-intr-range,",
+            // Knowing the ranges of thread and block indices shortens address arithmetic.
+            peephole_passes: "nvvm-intr-range,instcombine<no-verify-fixpoint>",
             output: FileType::Assembly,
             lanes: 4,
             global_space: GLOBAL_SPACE.into(),

@@ -16,8 +16,8 @@ pub struct Setup {
     pub triple: &'static str,
     pub processor: String,
     pub features: String,
-    /// Function passes to run before the common ones, each followed by a comma.
-    pub first_passes: &'static str,
+    /// The function passes that simplify instructions.
+    pub peephole_passes: &'static str,
     pub output: FileType,
     /// The lanes of the widest vector.
     pub lanes: u32,

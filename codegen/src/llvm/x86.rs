@@ -49,7 +49,8 @@ impl Primitives for X86 {
             triple: "x86_64-unknown-linux-gnu",
             processor: format!("x86-64-v{level}"),
             features,
-            first_passes: "",
+            // `instcombine` takes seconds on long chains of vector sums.
+            peephole_passes: "instsimplify",
             output: FileType::Object,
             lanes: self.features.cpu().lanes,
             global_space: AddressSpace::default(),

@@ -21,7 +21,7 @@ pub fn runners() -> Vec<Runner> {
     let available = features(&Machine::host(CpuCodegen::Auto).unwrap());
     let mut runners: Vec<Runner> = Vec::new();
     for name in ["x86-64-v2", "x86-64-v3", "alderlake", "x86-64-v4", "cascadelake", "znver5"] {
-        for codegen in [CpuCodegen::Auto] {
+        for codegen in [CpuCodegen::Auto, CpuCodegen::Cranelift] {
             let machine = Machine::parse(&format!("cpu:{name}"), codegen).unwrap();
             let Target::Cpu(cpu) = machine.target() else { panic!("{machine} is a CPU") };
             let label = format!("{machine} through {}", machine.generator());

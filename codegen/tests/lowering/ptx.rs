@@ -62,7 +62,9 @@ fn kernels_share_one_module() {
             mine(0).store(I32, entry + shared.at(block_x(), 4).load_int());
         })
     };
-    for (card, target) in [("sm_75", "sm_75"), ("sm_86", "sm_86"), ("sm_90", "sm_90a"), ("sm_120", "sm_90")] {
+    for (card, target) in
+        [("sm_75", "sm_75"), ("sm_86", "sm_86"), ("sm_87", "sm_87"), ("sm_90", "sm_90a"), ("sm_120", "sm_90")]
+    {
         let text = lower(card, &[kernel("first"), kernel("second")]);
         assert_eq!(text.matches(".target").count(), 1);
         let target = format!(".target {target}\n");
@@ -193,7 +195,7 @@ fn wide_loop() -> Kernel {
         rows.at(thread(), 16).store(I32, mine(2).load(I32, 4));
         signal(GpuOp::WidePublish);
         barrier();
-        repeat(block_x(), |step| {
+        let group = |step: Val| {
             let a = [0, 1, 2, 3].map(|part| mine(1).at(step, 8192).at(part, 2048).load(I32, 4) & 0x0f0f_0f0f);
             signal(GpuOp::WideFence);
             let started = (0u32..).zip(a).fold(current(), |sums, (part, a)| {
@@ -205,7 +207,9 @@ fn wide_loop() -> Kernel {
             });
             signal(GpuOp::WideCommit);
             sums.iter().zip(wide_wait(1, &started)).for_each(|(sum, value)| sum.set(value));
-        });
+        };
+        // With two groups in the body, neither overwrites its own operands while they are in use.
+        repeat(block_x(), |pair| [pair * 2, pair * 2 + 1].into_iter().for_each(group));
         store_all(F32, &wide_wait(0, &current()));
     })
 }
