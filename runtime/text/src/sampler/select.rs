@@ -41,7 +41,15 @@ impl Selector {
     pub fn scan(&mut self, logits: &[f32]) -> f32 {
         let (blocks, rest) = logits.as_chunks::<BLOCK>();
         self.block_maxima.clear();
-        self.block_maxima.extend(blocks.iter().map(|block| maximum(block)));
+        self.block_maxima.resize(blocks.len(), 0.0);
+        with_wide_vectors(
+            #[inline(always)]
+            || {
+                for (slot, block) in self.block_maxima.iter_mut().zip(blocks) {
+                    *slot = maximum(block);
+                }
+            },
+        );
         self.block_maxima.extend((!rest.is_empty()).then(|| maximum(rest)));
         maximum(&self.block_maxima)
     }
@@ -65,49 +73,91 @@ impl Selector {
     pub fn at_least(&mut self, logits: &[f32], floor: f32) -> &mut [Candidate] {
         let floor = floor.max(f32::MIN);
         self.candidates.clear();
-        for (index, _) in self.block_maxima.iter().enumerate().filter(|&(_, &maximum)| maximum >= floor) {
-            let block = logits[index * BLOCK..].iter().take(BLOCK);
-            for (token, &logit) in ((index * BLOCK) as u32..).zip(block) {
-                if logit >= floor {
-                    self.candidates.push(Candidate { token, logit });
+        let (blocks, rest) = logits.as_chunks::<BLOCK>();
+        let mut last_block = [f32::NEG_INFINITY; BLOCK];
+        last_block[..rest.len()].copy_from_slice(rest);
+        with_wide_vectors(
+            #[inline(always)]
+            || {
+                for (index, _) in
+                    self.block_maxima.iter().enumerate().filter(|&(_, &maximum)| maximum >= floor)
+                {
+                    let block = blocks.get(index).unwrap_or(&last_block);
+                    let mut hits = positions_at_least(block, floor);
+                    while hits != 0 {
+                        let at = hits.trailing_zeros() as usize;
+                        self.candidates
+                            .push(Candidate { token: (index * BLOCK + at) as u32, logit: block[at] });
+                        hits &= hits - 1;
+                    }
                 }
-            }
-        }
+            },
+        );
         &mut self.candidates
     }
 }
 
 /// The sum of `exp(logit - maximum)`: the denominator of the softmax.
 pub fn total_weight(logits: &[f32], maximum: f32) -> f64 {
-    let block_weight = |block: &[f32]| {
-        let (rows, rest) = block.as_chunks::<LANES>();
-        let mut sums = [0.0; LANES];
-        for row in rows {
-            for lane in 0..LANES {
-                sums[lane] += exp_of_negative(row[lane] - maximum);
+    let (rows, rest) = logits.as_chunks::<LANES>();
+    let mut total = rest.iter().map(|logit| f64::from(exp_of_negative(logit - maximum))).sum();
+    with_wide_vectors(
+        #[inline(always)]
+        || {
+            // Short sums in f32 are exact enough, and twice as fast.
+            for rows in rows.chunks(64) {
+                let mut sums = [0.0; LANES];
+                for row in rows {
+                    for lane in 0..LANES {
+                        sums[lane] += exp_of_negative(row[lane] - maximum);
+                    }
+                }
+                total += sums.map(f64::from).iter().sum::<f64>();
             }
-        }
-        sums.into_iter()
-            .chain(rest.iter().map(|logit| exp_of_negative(logit - maximum)))
-            .map(f64::from)
-            .sum::<f64>()
-    };
-    logits.chunks(8 * BLOCK).map(block_weight).sum()
+        },
+    );
+    total
 }
 
+/// Runs `work`, which must be inlined, as AVX2 code where the CPU has that. The results are the same.
+#[inline(always)]
+fn with_wide_vectors(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2(work: impl FnOnce()) {
+            work();
+        }
+        // SAFETY: this CPU has AVX2.
+        return unsafe { with_avx2(work) };
+    }
+    work();
+}
+
+/// One bit for each logit. It has no branch to mispredict.
+#[inline(always)]
+fn positions_at_least(block: &[f32; BLOCK], floor: f32) -> u128 {
+    let mut positions = 0;
+    for (index, part) in block.as_chunks::<32>().0.iter().enumerate() {
+        let mut word = 0;
+        for (bit, &logit) in part.iter().enumerate() {
+            word |= u32::from(logit >= floor) << bit;
+        }
+        positions |= u128::from(word) << (32 * index);
+    }
+    positions
+}
+
+/// Ignores NaN. It compares integers that sort as the floats do, since only that reduction vectorizes well.
 #[inline(always)]
 fn maximum(values: &[f32]) -> f32 {
-    let (rows, rest) = values.as_chunks::<LANES>();
-    let mut maxima = [f32::NEG_INFINITY; LANES];
-    for row in rows {
-        for lane in 0..LANES {
-            maxima[lane] = larger(maxima[lane], row[lane]);
-        }
+    let flip_negative = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let key = |value: f32| flip_negative(larger(f32::NEG_INFINITY, value).to_bits() as i32);
+    let mut largest = key(f32::NEG_INFINITY);
+    for &value in values {
+        largest = largest.max(key(value));
     }
-    let quarter: [f32; 4] = std::array::from_fn(|lane| {
-        larger(larger(maxima[lane], maxima[lane + 4]), larger(maxima[lane + 8], maxima[lane + 12]))
-    });
-    rest.iter().copied().fold(larger(larger(quarter[0], quarter[2]), larger(quarter[1], quarter[3])), larger)
+    f32::from_bits(flip_negative(largest) as u32)
 }
 
 /// Ignores a NaN in `new`. Unlike `f32::max`, this is one instruction on x86.

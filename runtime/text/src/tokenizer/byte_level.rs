@@ -21,17 +21,23 @@ impl ByteLevel {
         pre_tokenizer: &'static PreTokenizer,
     ) -> Self {
         let mut merges = HashMap::with_capacity(merge_list.len());
-        let mut joined = Vec::new();
+        let (mut joined, mut last_made) = (Vec::new(), 0);
         for (rank, line) in (0..).zip(merge_list.iter()) {
             let Some(space) = line.iter().skip(1).position(|&byte| byte == b' ') else { continue };
             let (left, right) = (&line[..space + 1], &line[space + 2..]);
             joined.clear();
             joined.extend_from_slice(left);
             joined.extend_from_slice(right);
-            if let [Some(left), Some(right), Some(token)] =
-                [left, right, &joined].map(|text| vocabulary.find(text))
+            // Merges come in the order of the tokens that they make, which spares the lookup that misses the cache.
+            let is_made =
+                |&token: &u32| (token as usize) < vocabulary.len() && vocabulary.spelling(token) == joined;
+            let made =
+                [last_made + 1, last_made].into_iter().find(is_made).or_else(|| vocabulary.find(&joined));
+            if let (Some(left), Some(right), Some(token)) =
+                (vocabulary.find(left), vocabulary.find(right), made)
             {
                 merges.entry((left, right)).or_insert(Merge { rank, token });
+                last_made = token;
             }
         }
         let byte_tokens =
@@ -77,7 +83,7 @@ pub fn decode(mut spelling: &[u8], bytes: &mut Vec<u8>) {
 }
 
 /// Printable Latin-1 bytes stand for themselves, and the others take the code points from 256 on.
-pub const STAND_INS: [char; 256] = {
+const STAND_INS: [char; 256] = {
     let mut stand_ins = ['\0'; 256];
     let (mut byte, mut spare) = (0, 256);
     while byte < 256 {

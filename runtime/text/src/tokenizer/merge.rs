@@ -1,7 +1,7 @@
 //! The loop that byte-level BPE and SentencePiece share: join the best pair of neighbours until none is left.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
 /// Longer runs must be cut before they are merged, since positions are 32 bits.
@@ -19,8 +19,7 @@ pub struct Merge {
 pub struct Merger {
     /// A linked list, indexed by the byte at which each symbol starts.
     symbols: Vec<Symbol>,
-    /// Rank above position, so that one comparison orders both.
-    queue: BinaryHeap<Reverse<u64>>,
+    queue: Queue,
 }
 
 impl Merger {
@@ -34,6 +33,7 @@ impl Merger {
         first_symbol: impl Fn(usize) -> (usize, Option<u32>),
         find_merge: impl Fn(Option<u32>, Option<u32>, Range<usize>) -> Option<Merge>,
     ) -> impl Iterator<Item = (Range<usize>, Option<u32>)> {
+        self.queue.start(length);
         self.symbols.clear();
         self.symbols.resize(length, Symbol { token: NONE, previous: NONE, end: 0, merge: NO_MERGE });
         let (mut previous, mut at) = (NONE, 0);
@@ -46,8 +46,7 @@ impl Merger {
             (previous, at) = (at as u32, end);
         }
 
-        while let Some(Reverse(key)) = self.queue.pop() {
-            let (rank, at) = ((key >> 32) as u32, key as u32);
+        while let Some((rank, at)) = self.queue.pop() {
             let left = self.symbols[at as usize];
             if left.merge.token == NONE || left.merge.rank != rank {
                 continue; // One of the two has joined another since this was queued.
@@ -83,7 +82,7 @@ impl Merger {
         let merge = find_merge(left.token(), right.token(), at as usize..right.end as usize);
         self.symbols[at as usize].merge = merge.unwrap_or(NO_MERGE);
         if let Some(merge) = merge {
-            self.queue.push(Reverse(u64::from(merge.rank) << 32 | u64::from(at)));
+            self.queue.push(merge.rank, at);
         }
     }
 }
@@ -103,5 +102,87 @@ struct Symbol {
 impl Symbol {
     fn token(self) -> Option<u32> {
         (self.token != NONE).then_some(self.token)
+    }
+}
+
+/// Yields merges by rank, then by position.
+///
+/// A short run uses the heap alone. In a long one the heap would grow with the text, so merges wait in one list
+/// for each rank, and the heap holds only those that arrive while their rank or a later one is being served.
+#[derive(Default)]
+struct Queue {
+    waiting: BTreeMap<u32, Vec<u32>>,
+    serving_rank: u32,
+    /// Positions, descending.
+    serving: Vec<u32>,
+    heap: BinaryHeap<Reverse<(u32, u32)>>,
+}
+
+impl Queue {
+    const LONG_RUN: usize = 1024;
+
+    fn start(&mut self, run_length: usize) {
+        self.serving_rank = if run_length < Self::LONG_RUN { u32::MAX } else { 0 };
+    }
+
+    #[inline]
+    fn push(&mut self, rank: u32, at: u32) {
+        if rank <= self.serving_rank {
+            self.heap.push(Reverse((rank, at)));
+        } else {
+            self.waiting.entry(rank).or_default().push(at);
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<(u32, u32)> {
+        if self.heap.is_empty() && self.serving.is_empty() {
+            (self.serving_rank, self.serving) = self.waiting.pop_first()?;
+            // The list is a few ascending stretches, which this sort joins in linear time.
+            self.serving.sort();
+            self.serving.reverse();
+        }
+        let served = self.serving.last().map(|&at| (self.serving_rank, at));
+        if served.is_some_and(|served| self.heap.peek().is_none_or(|&Reverse(urgent)| served < urgent)) {
+            self.serving.pop();
+            return served;
+        }
+        self.heap.pop().map(|Reverse(urgent)| urgent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    /// Ranks are arbitrary here, so ties occur, and a merge can make way for a better one.
+    #[test]
+    fn short_and_long_runs_merge_as_the_definition_says() {
+        let mut random = StdRng::seed_from_u64(3);
+        let mut merger = Merger::default();
+        for length in [1, 2, 7, 100, Queue::LONG_RUN, 1500, 30].repeat(6) {
+            let mut merge = |_| Merge { rank: random.random_range(0..12), token: random.random_range(0..6) };
+            let table: Vec<Option<Merge>> =
+                (0..36).map(|pair| Some(merge(pair)).filter(|it| it.rank < 6)).collect();
+            let find = |left: u32, right: u32| table[(left * 6 + right) as usize];
+            let units: Vec<u32> = (0..length).map(|_| random.random_range(0..6)).collect();
+
+            let mut expected = units.clone();
+            let best = |tokens: &[u32]| {
+                let merges = tokens
+                    .windows(2)
+                    .enumerate()
+                    .filter_map(|(at, pair)| Some((at, find(pair[0], pair[1])?)));
+                merges.min_by_key(|(_, merge)| merge.rank)
+            };
+            while let Some((at, merge)) = best(&expected) {
+                expected.splice(at..at + 2, [merge.token]);
+            }
+
+            let symbols = merger.run(length, |at| (1, Some(units[at])), |left, right, _| find(left?, right?));
+            assert_eq!(symbols.map(|(_, token)| token.unwrap()).collect::<Vec<_>>(), expected);
+        }
     }
 }

@@ -342,3 +342,49 @@ impl Rest<'_> {
         found
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The words of `text`, with a bar at each cut.
+    fn cuts(name: &str, text: &str) -> String {
+        let mut words = Vec::new();
+        let mut collect = |word: &[u8]| words.push(String::from_utf8(word.into()).unwrap());
+        PreTokenizer::named(name).unwrap().split(text.as_bytes(), &mut collect);
+        words.join("|")
+    }
+
+    #[test]
+    fn each_pre_tokenizer_cuts_where_llama_cpp_does() {
+        let cases = [
+            ("gpt-2", "I|'m| WE|'|RE|  | 12345|(|x|)!|\n|\n|y|  "),
+            ("default", "I|'|m| |123|45| a|+=|b| `"),
+            ("smollm", "a|  |1|2| b|'s"),
+            ("llama-bpe", "WE|'RE| |123|45|(x|)!\n\n| \n| | y|\tz"),
+            ("qwen2", "WE|'RE| |1|2|(x|)!\n\n|e|\u{301}t"),
+            ("deepseek-llm", "a|\n|\n| b| (|é|)|中文|123|。|  "),
+            ("deepseek-coder", "a|\n|\tb| !?|1|2| +|x|中文"),
+            ("deepseek-v3", "a|.com| |123|4|中文かな| e\u{301}t| +!\n|(|é"),
+            ("kimi-k2", "camelCase's|中文|かな| |漢|123|4"),
+            ("tekken", "camel|Case|'s| HTTPServer| Aé|BC|1|2|!\n/|\u{301}|AB"),
+            ("gpt-4o", "camel|Case's| WE'RE|123|4|!\n/|x"),
+        ];
+        for (name, expected) in cases {
+            assert_eq!(cuts(name, &expected.replace('|', "")), expected, "{name}");
+        }
+    }
+
+    /// A scanner that took quadratic time or recursed for each character would not finish.
+    #[test]
+    fn long_runs_are_cut_without_loss() {
+        for unit in [" ", "A", "1", "\n ", "\u{301}", "éA"] {
+            let text = unit.repeat(200_000) + "\0";
+            for pre_tokenizer in PRE_TOKENIZERS {
+                let mut joined = Vec::new();
+                pre_tokenizer.split(text.as_bytes(), &mut |word| joined.extend_from_slice(word));
+                assert!(joined == text.as_bytes(), "{unit:?} with {}", pre_tokenizer.names[0]);
+            }
+        }
+    }
+}
