@@ -50,8 +50,9 @@ WORDS = [
 ALPHABETS = [
     "abcdelmrstvz", "ABDELMRSTVZ", "0123456789", " ", " ", " \t\n\r", "\n", "/", "<>|_",
     "!\"#$%&'()*+,-./:;<=>?@[\\]^_`{|}~", "\x00\x04\x1c\x1f\x7f\xad\u200b\u200d\ufeff\ufffd\ue000",
-    "\x0b\x0c\x85\xa0\u1680\u2003\u2028\u202f\u3000", "éßÀñµǅʰªſİ", "абвЖЯ", "αβΩ", "العربية", "हिन्दी", "ภาษาไทย",
-    "中文字一龥龦㐀𠀀々〇", "ひらカナー・", "한국어", "\u0301\u0308\u20dd\ufe0f", "²½٣५Ⅷ１", "、。！？‘’“”…—·«",  # noqa: RUF001
+    "\x0b\x0c\x85\xa0\u1680\u2003\u2028\u202f\u3000", "éßÀñµǅʰªſİ", "абвЖЯ", "αβΩ", "العربية", "हिन्दी",
+    "ภาษาไทย", "中文字一龥龦㐀𠀀々〇", "ひらカナー・", "한국어", "\u0301\u0308\u20dd\ufe0f",
+    "²½٣५Ⅷ１", "、。！？‘’“”…—·«",  # noqa: RUF001
     "€©±→▁", "🦙😀👍🏽",
 ]  # fmt: skip
 NOT_UTF8 = [b"\x80", b"\xff", b"\xc3", b"\xc0\xaf", b"\xe4\xb8", b"\xed\xa0\x80", b"\xf4\x90\x80\x80"]
@@ -90,13 +91,18 @@ class Checker:
         assert vocabulary
         buffer = (llama_cpp.llama_token * (3 * len(text) + 8))()
         for special in (True, False):
-            count = llama_cpp.llama_tokenize(vocabulary, text, len(text), buffer, len(buffer), special, special)
+            count = llama_cpp.llama_tokenize(
+                vocabulary, text, len(text), buffer, len(buffer), special, special
+            )
             theirs, ours = buffer[:count], self.tokenize(model, text, special)
             if ours != theirs:
                 at = next(i for i, (a, b) in enumerate(itertools.zip_longest(ours, theirs)) if a != b)
                 near = slice(max(at - 4, 0), at + 4)
                 spelled = [
-                    [llama_cpp.llama_vocab_get_text(vocabulary, token).decode(errors="replace") for token in ids[near]]
+                    [
+                        llama_cpp.llama_vocab_get_text(vocabulary, token).decode(errors="replace")
+                        for token in ids[near]
+                    ]
                     for ids in (ours, theirs)
                 ]
                 self.fail(f"{name}: token {at} differs: ours {spelled[0]}, llama.cpp {spelled[1]}")

@@ -10,7 +10,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use super::guard::GuardedText;
 use super::{ChatError, LONGEST_PROMPT, python};
 
-/// Instructions for one prompt. Common templates take about a hundred for each message.
+/// Instructions for one prompt: enough for thousands of messages.
 const FUEL: u64 = 20_000_000;
 const NAME: &str = "chat template";
 
