@@ -266,6 +266,9 @@ pub enum GpuOp {
     /// `b` is 16 half floats from each of `columns` rows of 128 bytes. The rows start at a multiple
     /// of 1,024, and the 16-byte piece `p` of row `r` lies in place `p ^ (r % 8)`. The pointer is
     /// the start of the rows plus 0, 32, 64 or 96, for the pieces that it would name unswizzled.
+    ///
+    /// A loop that leaves a group unfinished must start at least two in its body, each with its own
+    /// `a`: the assembler otherwise reuses the registers of the one in flight.
     WideProduct { columns: u32 },
     /// Comes between writing registers and the wide products that read them.
     WideFence,

@@ -55,6 +55,11 @@ impl Ptr {
         }
     }
 
+    /// This address if the condition holds, and otherwise the other.
+    pub fn if_else(self, condition: Val, other: Ptr) -> Ptr {
+        Ptr { base: condition.select(self.address(), other.address()), offset: 0 }
+    }
+
     pub fn load(self, element: Element, lanes: u32) -> Val {
         self.load_as(element, lanes, Access::Plain)
     }

@@ -84,6 +84,11 @@ impl Val {
         self.ty.lanes
     }
 
+    /// Its bits, if tracing knows them.
+    pub fn constant(self) -> Option<u32> {
+        self.known
+    }
+
     pub fn splat(self, lanes: u32) -> Val {
         if self.ty.lanes == lanes {
             return self;

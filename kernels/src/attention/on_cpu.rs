@@ -1,0 +1,246 @@
+//! Attention on a CPU, a page at a time.
+//!
+//! A page's keys are staged as floats and transposed, so that scores are a small matrix product
+//! whose lanes are positions. Mixing the values is the same product with lanes along the head.
+//! Every sum runs in order of column or of position, and a page that a row cannot see changes
+//! nothing, so a row's result does not depend on the rows beside it.
+
+use sinter_plan::PAGE_POSITIONS;
+
+use super::{Attention, NO_SCORE, Queries};
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::storage::CacheRows;
+use crate::{Cpu, Generated};
+
+/// The most rows of a register tile.
+const TILE_ROWS: u32 = 6;
+const SCORE_ROW_BYTES: u32 = 4 * PAGE_POSITIONS;
+
+pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
+    let (key_size, value_size) = (attention.key_size(), attention.value_size());
+    let decodes = attention.context.max_tokens <= 8;
+    let heads = attention.heads_per_block(32);
+    let tokens = if decodes { 1 } else { (120 / heads).max(1) };
+    let tile_rows = (heads * tokens).div_ceil((heads * tokens).div_ceil(TILE_ROWS));
+    let rows = (heads * tokens).next_multiple_of(tile_rows);
+
+    let grid = attention.grid(heads, 1, tokens);
+    Frame::trace("attention", (attention.task, attention.context), 1, grid, |frame| {
+        attention.with_queries(frame, (block_x(), block_y()), (heads, tokens), |queries| {
+            let block = Block {
+                attention,
+                frame,
+                cpu,
+                queries,
+                tile_rows,
+                rows: queries.rows().div_ceil(tile_rows) * tile_rows,
+                scaled_queries: local(rows * 4 * key_size),
+                staged: local(key_size.max(value_size) * SCORE_ROW_BYTES),
+                scores: local(rows * SCORE_ROW_BYTES),
+                mixed: local(rows * 4 * value_size),
+                softmax: local(rows * 128),
+            };
+            block.start();
+            repeat_range(0, queries.positions(), PAGE_POSITIONS, |first| block.add_page(first));
+            repeat(block.rows, |row| {
+                let sums = block.softmax(row).sums;
+                sums.store(F32, float(1.0) / sums.load(F32, cpu.lanes).reduce(|a, b| a + b));
+            });
+            attention.finish(frame, queries, &|row, column| {
+                block.mixed.at(row * value_size + column, 4).load(F32, cpu.lanes)
+                    * block.softmax(row).sums.load_float()
+            });
+        });
+    })
+}
+
+struct Block<'a> {
+    attention: &'a Attention<'a>,
+    frame: &'a Frame<'a>,
+    cpu: Cpu,
+    queries: &'a Queries,
+    tile_rows: u32,
+    /// The queries' rows, filled up to whole tiles.
+    rows: Val,
+    scaled_queries: Ptr,
+    /// A page's transposed keys, and then its values.
+    staged: Ptr,
+    scores: Ptr,
+    mixed: Ptr,
+    softmax: Ptr,
+}
+
+/// A row's running softmax.
+struct Softmax {
+    /// A vector of partial sums.
+    sums: Ptr,
+    maximum: Ptr,
+    /// What the latest page's maximum did to the earlier pages' weights.
+    decay: Ptr,
+}
+
+impl Block<'_> {
+    fn softmax(&self, row: Val) -> Softmax {
+        let sums = self.softmax.at(row, 128);
+        Softmax { sums, maximum: sums.plus(64), decay: sums.plus(68) }
+    }
+
+    fn start(&self) {
+        let Self { attention, frame, .. } = *self;
+        let (lanes, value_size) = (self.cpu.lanes, attention.value_size());
+        repeat(self.rows, |row| {
+            for (queries, _, cache, first) in attention.key_parts() {
+                let from = self.queries.head_of(frame, queries, cache.head_size, row);
+                let to = self.scaled_queries.at(row, 4 * attention.key_size()).plus(4 * first);
+                repeat_range(0, cache.head_size, lanes, |i| {
+                    to.at(i, 4).store(F32, from.at(i, 4).load(F32, lanes) * attention.scale)
+                });
+            }
+            let zeros = float(0.0).splat(lanes);
+            repeat_range(0, value_size, lanes, |i| self.mixed.at(row * value_size + i, 4).store(F32, zeros));
+            self.softmax(row).sums.store(F32, zeros);
+            self.softmax(row).maximum.store(F32, NO_SCORE);
+        });
+    }
+
+    fn add_page(&self, first: Val) {
+        let Self { attention, frame, queries, .. } = *self;
+        let (key_size, value_size, lanes) = (attention.key_size(), attention.value_size(), self.cpu.lanes);
+        let page = queries.page(frame, first);
+        let next_page = queries.page(frame, (first + PAGE_POSITIONS).min(queries.positions() - 1));
+        for (_, keys, _, column) in attention.key_parts() {
+            let [now, next] = [page, next_page].map(|page| queries.cache_rows(frame, keys, page));
+            self.stage_keys(now, next, self.staged.plus(column * SCORE_ROW_BYTES));
+        }
+        self.multiply((self.scaled_queries, key_size), int(key_size), (self.scores, PAGE_POSITIONS), None);
+        repeat(self.rows, |row| self.weigh(row, queries.position(row) - first));
+
+        let [values, next] = [page, next_page].map(|page| queries.cache_rows(frame, attention.values, page));
+        let seen = (queries.positions() - first).min(PAGE_POSITIONS);
+        repeat(seen, |position| {
+            for column in (0..value_size).step_by(lanes as usize) {
+                if column.is_multiple_of(32) {
+                    next.skip(position).number(int(column)).prefetch_far();
+                }
+                self.staged
+                    .at(position, 4 * value_size)
+                    .plus(4 * column)
+                    .store(F32, values.skip(position).load(int(column), lanes));
+            }
+        });
+        self.multiply(
+            (self.scores, PAGE_POSITIONS),
+            seen,
+            (self.mixed, value_size),
+            Some(&|row| self.softmax(row).decay.load_float()),
+        );
+    }
+
+    fn stage_keys(&self, keys: CacheRows, next: CacheRows, to: Ptr) {
+        let lanes = self.cpu.lanes;
+        repeat_range(0, PAGE_POSITIONS, lanes, |position| {
+            repeat_range(0, keys.cache.head_size, lanes, |column| {
+                (0..lanes).step_by(1).for_each(|i| next.skip(position).skip(i).number(column).prefetch_far());
+                let square = (0..lanes).map(|i| keys.skip(position).skip(i).load(column, lanes)).collect();
+                for (i, vector) in (0..).zip(transposed(square)) {
+                    to.at(column, SCORE_ROW_BYTES)
+                        .at(position, 4)
+                        .plus(i * SCORE_ROW_BYTES)
+                        .store(F32, vector);
+                }
+            });
+        });
+    }
+
+    /// Turns a row's scores into weights. `last` is the last position of the page that it sees.
+    fn weigh(&self, row: Val, last: Val) {
+        let (lanes, softmax) = (self.cpu.lanes, self.softmax(row));
+        let places: Vec<Ptr> = (0..PAGE_POSITIONS / lanes)
+            .map(|i| self.scores.at(row, SCORE_ROW_BYTES).plus(4 * lanes * i))
+            .collect();
+        when(last.lt(PAGE_POSITIONS - 1), || {
+            for (i, place) in (0..).zip(&places) {
+                let positions = vector(&(i * lanes..(i + 1) * lanes).map(int).collect::<Vec<_>>());
+                place.store(F32, positions.le(last).select(place.load(F32, lanes), f32::NEG_INFINITY));
+            }
+        });
+        let scores: Vec<Val> = places.iter().map(|place| place.load(F32, lanes)).collect();
+        let before = softmax.maximum.load_float();
+        let maximum = scores
+            .iter()
+            .copied()
+            .reduce(Val::max)
+            .expect("a page has positions")
+            .reduce(Val::max)
+            .max(before);
+        let decay = math::exp2(before - maximum);
+        let mut sums = softmax.sums.load(F32, lanes) * decay;
+        for (place, score) in places.iter().zip(scores) {
+            let weight = math::exp2(score - maximum);
+            place.store(F32, weight);
+            sums = sums + weight;
+        }
+        softmax.sums.store(F32, sums);
+        softmax.maximum.store(F32, maximum);
+        softmax.decay.store(F32, decay);
+    }
+
+    /// Multiplies the first `depth` columns of `left` with the staged matrix, and adds the result to
+    /// `out` times `keep` of its row, if given. Matrices come with their number of columns.
+    fn multiply(
+        &self,
+        (left, left_columns): (Ptr, u32),
+        depth: Val,
+        (out, columns): (Ptr, u32),
+        keep: Option<&dyn Fn(Val) -> Val>,
+    ) {
+        let lanes = self.cpu.lanes;
+        let most = ((self.cpu.registers - 2) / (self.tile_rows + 1)).min(8);
+        let vectors = (1..=most).rfind(|vectors| columns.is_multiple_of(vectors * lanes)).unwrap_or(1);
+        repeat_range(0, columns, vectors * lanes, |column| {
+            repeat_range(0, self.rows, self.tile_rows, |first| {
+                let place = |row: u32, vector: u32| {
+                    out.at(first * columns + column, 4).plus(4 * (row * columns + vector * lanes))
+                };
+                let start = |row: u32, vector: u32| match keep {
+                    Some(keep) => place(row, vector).load(F32, lanes) * keep(first + row),
+                    None => float(0.0).splat(lanes),
+                };
+                let sums: Vec<Vec<Var>> = (0..self.tile_rows)
+                    .map(|row| (0..vectors).map(|v| Var::new(start(row, v))).collect())
+                    .collect();
+                let (left, right) = (left.at(first, 4 * left_columns), self.staged.at(column, 4));
+                repeat(depth, |k| {
+                    let right: Vec<Val> = (0..vectors)
+                        .map(|v| right.at(k, 4 * columns).plus(4 * lanes * v).load(F32, lanes))
+                        .collect();
+                    for (row, sums) in (0..).zip(&sums) {
+                        let factor = left.at(k, 4).plus(4 * row * left_columns).load_float();
+                        sums.iter()
+                            .zip(&right)
+                            .for_each(|(sum, vector)| sum.update(|sum| vector.mul_add(factor, sum)));
+                    }
+                });
+                for (row, sums) in (0..).zip(&sums) {
+                    (0..).zip(sums).for_each(|(vector, sum)| place(row, vector).store(F32, sum.get()));
+                }
+            });
+        });
+    }
+}
+
+/// Transposes a square of vectors, by swapping ever smaller blocks across its diagonal.
+fn transposed(mut square: Vec<Val>) -> Vec<Val> {
+    let lanes = square.len() as u32;
+    for size in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
+        for upper in (0..lanes).filter(|row| row & size == 0) {
+            let (a, b) = (square[upper as usize], square[(upper + size) as usize]);
+            square[upper as usize] =
+                a.shuffle_with(b, |lane| if lane & size == 0 { lane } else { lanes + lane - size });
+            square[(upper + size) as usize] =
+                a.shuffle_with(b, |lane| if lane & size == 0 { lane + size } else { lanes + lane });
+        }
+    }
+    square
+}

@@ -1,0 +1,413 @@
+//! Attention on a GPU's matrix units.
+//!
+//! Keys and values pass through local memory in *stages* of up to a page. A subgroup takes 16 rows
+//! of queries and a slice of the value head; subgroups with the same rows work out the same scores,
+//! which costs less than exchanging them. When there are few queries, several blocks take turns at
+//! the stages, and the last to finish merges their results in order.
+
+use sinter_ir::{CacheFormat, ValueId};
+use sinter_plan::PAGE_POSITIONS;
+
+use super::{Attention, NO_SCORE, Queries};
+use crate::frame::Frame;
+use crate::lang::ir::{Access, GpuOp};
+use crate::lang::*;
+use crate::{Argument, Generated, Gpu, Unsupported, knob};
+
+const TILE_ROWS: u32 = 16;
+/// Added to each row in local memory, so that the rows of a tile lie in different banks.
+const ROW_PADDING: u32 = 16;
+
+#[derive(Clone, Copy)]
+struct Shape {
+    heads: u32,
+    tokens: u32,
+    row_tiles: u32,
+    slices: u32,
+    positions: u32,
+    splits: u32,
+    /// The bytes of a row of queries or keys, and of a row of values unless those are the keys.
+    key_stride: u32,
+    value_stride: Option<u32>,
+    /// A result row: the head, then the maximum and the sum of its softmax.
+    result_stride: u32,
+}
+
+impl Shape {
+    fn choose(attention: &Attention, gpu: Gpu) -> Result<Self, Unsupported> {
+        let (context, value_size) = (attention.context, attention.value_size());
+        let decodes = context.max_tokens <= 32;
+        let wanted_slices = if decodes { 4 } else { value_size.div_ceil(128) };
+        let slices = (1..=wanted_slices).rfind(|slices| value_size.is_multiple_of(16 * slices)).unwrap_or(1);
+        let most_row_tiles = if decodes { 1 } else { (knob("ATT_TILES", 4)).min(8 / slices).max(1) };
+        let shapes = (1..=most_row_tiles)
+            .rev()
+            .flat_map(|row_tiles| [64, 32, 16].map(|positions| (row_tiles, positions)));
+        let shape = |(row_tiles, positions)| {
+            let heads = attention.heads_per_block(TILE_ROWS * row_tiles);
+            let blocks = attention.cache_heads * attention.group / heads * context.max_tokens;
+            let splits = (knob("ATT_BLOCKS", 2) * gpu.processors / blocks)
+                .min(context.limits.context / (2 * positions))
+                .clamp(1, 32);
+            Self {
+                heads,
+                tokens: if decodes { 1 } else { TILE_ROWS * row_tiles / heads },
+                row_tiles,
+                slices,
+                positions,
+                splits: if decodes { splits } else { 1 },
+                key_stride: 2 * attention.key_size() + ROW_PADDING,
+                value_stride: (attention.parts[0].1 != attention.values)
+                    .then_some(2 * value_size + ROW_PADDING),
+                result_stride: 4 * value_size + 16,
+            }
+        };
+        let fitting = shapes.map(shape).find(|shape| shape.local_bytes() + 1024 <= gpu.local_bytes);
+        fitting.ok_or_else(|| {
+            Unsupported(format!("heads of {} do not fit the GPU's shared memory", attention.key_size()))
+        })
+    }
+
+    fn rows(&self) -> u32 {
+        TILE_ROWS * self.row_tiles
+    }
+
+    fn stage_bytes(&self) -> u32 {
+        self.positions * (self.key_stride + self.value_stride.unwrap_or(0))
+    }
+
+    /// Two stages and the queries, and afterwards the results.
+    fn local_bytes(&self) -> u32 {
+        (2 * self.stage_bytes() + self.rows() * self.key_stride).max(self.rows() * self.result_stride)
+    }
+}
+
+pub(super) fn generate(attention: &Attention, gpu: Gpu) -> Result<Generated, Unsupported> {
+    let shape = Shape::choose(attention, gpu)?;
+    let grid = attention.grid(shape.heads, shape.splits, shape.tokens);
+    let threads = 32 * shape.row_tiles * shape.slices;
+    Ok(Frame::trace("attention", (attention.task, attention.context), threads, grid, |frame| {
+        let memory = local(shape.local_bytes());
+        let head_blocks = grid.x / shape.splits;
+        let (across, split) =
+            (block_x() % head_blocks, if shape.splits == 1 { int(0) } else { block_x() / head_blocks });
+        // The last tokens have the most work, so they start first.
+        let down = match shape.tokens {
+            1 => block_y(),
+            tokens => {
+                let spans = frame.step_word(sinter_plan::StepLayout::SPAN_COUNT, 0);
+                frame.row_count(sinter_ir::Rows::Tokens).div_ceil(tokens) + spans - 2 - block_y()
+            }
+        };
+        attention.with_queries(frame, (across, down), (shape.heads, shape.tokens), |queries| {
+            let stages = queries.positions().div_ceil(shape.positions);
+            // Merging costs about as much as a stage, so a block takes at least two.
+            let active = if shape.splits == 1 { int(1) } else { stages.div_ceil(2).min(shape.splits) };
+            when(split.lt(active), || {
+                let block = Block { attention, frame, shape, queries, memory };
+                block.attend(split, active, stages);
+                let finish = || {
+                    attention.finish(frame, queries, &|row, column| {
+                        let result = block.result(row);
+                        result.at(column, 4).load(F32, 4)
+                            * gpu::reciprocal(block.softmax(result).plus(4).load_float())
+                    });
+                };
+                let group = (down * head_blocks + across, head_blocks * attention.context.max_tokens);
+                branch(active.equals(1), finish, || block.merge_splits(group, (split, active), finish));
+            });
+        });
+    }))
+}
+
+struct Block<'a> {
+    attention: &'a Attention<'a>,
+    frame: &'a Frame<'a>,
+    shape: Shape,
+    queries: &'a Queries,
+    memory: Ptr,
+}
+
+/// A thread's running softmax and sums, for its two rows.
+struct Running {
+    maximum: [Var; 2],
+    /// Over this thread's positions only.
+    total: [Var; 2],
+    /// For every eight columns of its slice.
+    mixed: Vec<[Var; 4]>,
+}
+
+impl Block<'_> {
+    /// Leaves the unnormalized results of stages `first`, `first + step` and so on in local memory.
+    fn attend(&self, first: Val, step: Val, stages: Val) {
+        let Self { attention, frame, shape, queries, .. } = *self;
+        let page = |stage: Val| queries.page(frame, stage.min(stages - 1) * shape.positions);
+        let pages = [page(first), page(first + step)];
+        if shape.tokens == 1 {
+            self.prefetch(pages);
+        }
+        frame.await_inputs();
+        for (place, page) in (0..).zip(pages) {
+            let stage = first + step * place;
+            when(stage.lt(stages), || self.fill_stage(int(place), stage, page));
+            gpu::signal(GpuOp::CopyCommit);
+        }
+        self.stage_queries();
+        gpu::barrier();
+        let steps = attention.key_size() / 16;
+        let kept: Option<Vec<[Val; 4]>> =
+            (steps <= 8).then(|| (0..steps).map(|step| self.query_tiles(step)).collect());
+
+        let zeros = |_| [0.0; 4].map(Var::new);
+        let mixed = (0..attention.value_size() / shape.slices / 8).map(zeros).collect();
+        let running = Running { maximum: [NO_SCORE; 2].map(Var::new), total: [0.0; 2].map(Var::new), mixed };
+        let (stage, place) = (Var::new(first), Var::new(0));
+        repeat_while(
+            || stage.get().lt(stages),
+            || {
+                let later = stage.get() + step * 2;
+                let later_page = page(later);
+                gpu::signal(GpuOp::CopyWait(1));
+                gpu::barrier();
+                let keys = self.memory.at(place.get(), shape.stage_bytes());
+                let scores = self.scores(keys, stage.get() * shape.positions, kept.as_deref());
+                self.mix(keys, &running, self.weigh(&running, scores));
+                gpu::barrier();
+                when(later.lt(stages), || self.fill_stage(place.get(), later, later_page));
+                gpu::signal(GpuOp::CopyCommit);
+                place.update(|place| place ^ 1);
+                stage.update(|stage| stage + step);
+            },
+        );
+        self.store_results(&running);
+    }
+
+    /// Each cache with its place in a stage and the bytes of its rows there.
+    fn staged_caches(&self) -> Vec<(ValueId, u32, u32)> {
+        let Shape { key_stride, value_stride, positions, .. } = self.shape;
+        let keys = self.attention.key_parts().map(|(_, keys, _, column)| (keys, 2 * column, key_stride));
+        keys.chain(value_stride.map(|stride| (self.attention.values, positions * key_stride, stride)))
+            .collect()
+    }
+
+    /// Brings the first pages nearer while the previous launch is still running.
+    fn prefetch(&self, pages: [Val; 2]) {
+        when(gpu::thread().equals(0), || {
+            for (cache, ..) in self.staged_caches() {
+                for page in pages {
+                    let rows = self.queries.cache_rows(self.frame, cache, page);
+                    gpu::prefetch_range(
+                        rows.number(int(0)),
+                        int(crate::storage::CacheRows::bytes(rows.cache)),
+                    );
+                }
+            }
+        });
+    }
+
+    fn fill_stage(&self, place: Val, stage: Val, page: Val) {
+        let Self { frame, shape, .. } = *self;
+        for (cache, offset, stride) in self.staged_caches() {
+            let rows =
+                self.queries.cache_rows(frame, cache, page).skip(stage * shape.positions % PAGE_POSITIONS);
+            let to = self.memory.at(place, shape.stage_bytes()).plus(offset);
+            self.each_piece(shape.positions, rows.cache.head_size / 8, |position, piece| {
+                let (to, from) = (to.at(position, stride).at(piece, 16), rows.skip(position));
+                match rows.cache.format {
+                    CacheFormat::F16 => gpu::copy_start(to, from.number(piece * 8)),
+                    _ => to.store(I32, eight_halves([0, 4].map(|column| from.load(piece * 8 + column, 4)))),
+                }
+            });
+        }
+    }
+
+    fn stage_queries(&self) {
+        let Self { attention, frame, shape, .. } = *self;
+        for (queries, _, cache, first) in attention.key_parts() {
+            self.each_piece(shape.rows(), cache.head_size / 8, |row, piece| {
+                let from = self.queries.head_of(frame, queries, cache.head_size, row).at(piece, 32);
+                let to = self.staged_queries().at(row, shape.key_stride).at(piece, 16).plus(2 * first);
+                to.store(I32, eight_halves([from, from.plus(16)].map(|place| place.load(F32, 4))));
+            });
+        }
+    }
+
+    /// Deals the pieces of some rows to the threads.
+    fn each_piece(&self, rows: u32, pieces: u32, body: impl Fn(Val, Val)) {
+        let (thread, threads) = (gpu::thread(), self.frame.threads);
+        if threads.is_multiple_of(pieces) && (rows * pieces).is_multiple_of(threads) {
+            let (row, piece) = (thread / pieces, thread % pieces);
+            return (0..rows).step_by((threads / pieces) as usize).for_each(|first| body(row + first, piece));
+        }
+        self.frame.share(rows * pieces, |index| body(index / pieces, index % pieces));
+    }
+
+    fn staged_queries(&self) -> Ptr {
+        self.memory.plus(2 * self.shape.stage_bytes())
+    }
+
+    /// The first row and the slice of this thread's subgroup.
+    fn subgroup(&self) -> (Val, Val) {
+        let subgroup = gpu::thread() / 32;
+        (subgroup / self.shape.slices * TILE_ROWS, subgroup % self.shape.slices)
+    }
+
+    /// The upper and lower rows of this thread.
+    fn own_rows(&self) -> [Val; 2] {
+        [0, 8].map(|offset| self.subgroup().0 + gpu::thread() % 32 / 4 + offset)
+    }
+
+    fn query_tiles(&self, step: u32) -> [Val; 4] {
+        let lane = gpu::thread() % 32;
+        let row = self.staged_queries().at(self.subgroup().0 + lane % 16, self.shape.key_stride);
+        gpu::load_tiles(row.at(lane / 16, 16).plus(32 * step), false)
+    }
+
+    /// For every eight positions of a stage, this thread's four exponents.
+    fn scores(&self, keys: Ptr, first_position: Val, kept: Option<&[[Val; 4]]>) -> Vec<[Val; 4]> {
+        let (shape, lane) = (self.shape, gpu::thread() % 32);
+        let keys = keys.at(lane % 8 + lane / 16 * 8, shape.key_stride).at(lane / 8 % 2, 16);
+        let mut scores = vec![[float(0.0); 4]; shape.positions as usize / 8];
+        for step in 0..self.attention.key_size() / 16 {
+            let queries = kept.map_or_else(|| self.query_tiles(step), |kept| kept[step as usize]);
+            for (sixteen, scores) in (0..).zip(scores.chunks_mut(2)) {
+                let tiles = gpu::load_tiles(keys.plus(sixteen * 16 * shape.key_stride + 32 * step), false);
+                scores[0] = gpu::tile_product(queries, [tiles[0], tiles[1]], scores[0]);
+                scores[1] = gpu::tile_product(queries, [tiles[2], tiles[3]], scores[1]);
+            }
+        }
+        let scores: Vec<[Var; 4]> =
+            scores.into_iter().map(|four| four.map(|score| Var::new(score * self.attention.scale))).collect();
+        when((first_position + (shape.positions - 1)).gt(self.queries.first_position), || {
+            let last = self.own_rows().map(|row| self.queries.position(row) - first_position - lane % 4 * 2);
+            for (eight, four) in (0..).zip(&scores) {
+                for (i, score) in (0..).zip(four) {
+                    score.update(|score| {
+                        last[i as usize / 2].ge(8 * eight + i % 2).select(score, f32::NEG_INFINITY)
+                    });
+                }
+            }
+        });
+        scores.into_iter().map(|four| four.map(Var::get)).collect()
+    }
+
+    /// Turns exponents into weights, and scales down what earlier stages gave.
+    fn weigh(&self, running: &Running, mut scores: Vec<[Val; 4]>) -> Vec<[Val; 4]> {
+        for row in 0..2 {
+            let own = 2 * row..2 * row + 2;
+            let before = running.maximum[row].get();
+            let highest = scores
+                .iter()
+                .flat_map(|four| &four[own.clone()])
+                .fold(before, |highest, &score| highest.max(score));
+            let maximum = gpu::reduce(highest, 4, Val::max);
+            let decay = gpu::exp2(before - maximum);
+            let mut total = running.total[row].get() * decay;
+            for score in scores.iter_mut().flat_map(|four| &mut four[own.clone()]) {
+                *score = gpu::exp2(*score - maximum);
+                total = total + *score;
+            }
+            running.maximum[row].set(maximum);
+            running.total[row].set(total);
+            running
+                .mixed
+                .iter()
+                .flat_map(|four| &four[own.clone()])
+                .for_each(|sum| sum.update(|sum| sum * decay));
+        }
+        scores
+    }
+
+    fn mix(&self, keys: Ptr, running: &Running, weights: Vec<[Val; 4]>) {
+        let (shape, lane) = (self.shape, gpu::thread() % 32);
+        let (values, stride) = match shape.value_stride {
+            Some(stride) => (keys.plus(shape.positions * shape.key_stride), stride),
+            None => (keys, shape.key_stride),
+        };
+        let values =
+            values.at(lane % 16, stride).at(lane / 16 + self.subgroup().1 * running.mixed.len() as u32, 16);
+        for (sixteen, weights) in (0..).zip(weights.chunks(2)) {
+            let weights = [0, 1, 2, 3]
+                .map(|i| gpu::pack_halves(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]));
+            for (columns, sums) in (0..).zip(running.mixed.chunks(2)) {
+                let tiles = gpu::load_tiles(values.plus(sixteen * 16 * stride + 32 * columns), true);
+                for (sums, tiles) in sums.iter().zip(tiles.chunks(2)) {
+                    let new = gpu::tile_product(weights, [tiles[0], tiles[1]], sums.map(Var::get));
+                    sums.iter().zip(new).for_each(|(sum, value)| sum.set(value));
+                }
+            }
+        }
+    }
+
+    fn result(&self, row: Val) -> Ptr {
+        self.memory.at(row, self.shape.result_stride)
+    }
+
+    fn softmax(&self, result: Ptr) -> Ptr {
+        result.plus(4 * self.attention.value_size())
+    }
+
+    fn store_results(&self, running: &Running) {
+        let (slice, quarter) = (self.subgroup().1, gpu::thread() % 4);
+        for (half, row) in self.own_rows().into_iter().enumerate() {
+            let first = self.result(row).at(slice * (4 * running.mixed.len() as u32) + quarter, 8);
+            for (eight, four) in (0..).zip(&running.mixed) {
+                first.plus(32 * eight).store(F32, vector(&[four[2 * half].get(), four[2 * half + 1].get()]));
+            }
+            let total = gpu::reduce(running.total[half].get(), 4, |a, b| a + b);
+            let softmax = vector(&[running.maximum[half].get(), total, total, total]);
+            when((slice | quarter).equals(0), || self.softmax(self.result(row)).store(F32, softmax));
+        }
+        gpu::barrier();
+    }
+
+    /// Publishes this block's results. The last block of the group replaces its own by the total, and goes on.
+    fn merge_splits(&self, (group, groups): (Val, u32), (split, active): (Val, Val), finish: impl FnOnce()) {
+        let Self { frame, shape, .. } = *self;
+        let part_bytes = shape.heads * shape.result_stride;
+        let bytes = u64::from(groups * shape.splits) * u64::from(part_bytes);
+        let parts = frame.argument(Argument::Temporary { bytes }).at(group, shape.splits * part_bytes);
+        frame.share(part_bytes / 16, |i| {
+            parts.at(split, part_bytes).at(i, 16).store(F32, self.memory.at(i, 16).load(F32, 4))
+        });
+        when(frame.arrives_last(groups, group, active), || {
+            let pieces = self.attention.value_size() / 4;
+            frame.share(shape.heads * pieces, |index| {
+                let (row, piece) = (index / pieces, index % pieces);
+                let (maximum, total, mixed) =
+                    (Var::new(NO_SCORE), Var::new(0.0), Var::new(float(0.0).splat(4)));
+                // Several parts at a time, so that their loads overlap.
+                let together = shape.splits.min(8);
+                repeat_range(0, active, together, |first| {
+                    let load = |i: u32| {
+                        let part =
+                            parts.at((first + i).min(active - 1), part_bytes).at(row, shape.result_stride);
+                        let softmax = self.softmax(part).load_as(F32, 2, Access::Coherent);
+                        let highest = (first + i).lt(active).select(softmax.lane(0), f32::NEG_INFINITY);
+                        (highest, softmax.lane(1), part.at(piece, 16).load_as(F32, 4, Access::Coherent))
+                    };
+                    let loaded: Vec<_> = (0..together).map(load).collect();
+                    let highest = loaded.iter().fold(maximum.get(), |highest, part| highest.max(part.0));
+                    let decay = gpu::exp2(maximum.get() - highest);
+                    maximum.set(highest);
+                    [total, mixed].iter().for_each(|sum| sum.update(|sum| sum * decay));
+                    for (part_maximum, part_total, part_mixed) in loaded {
+                        let weight = gpu::exp2(part_maximum - highest);
+                        total.update(|sum| part_total.mul_add(weight, sum));
+                        mixed.update(|sum| part_mixed.mul_add(weight, sum));
+                    }
+                });
+                self.result(row).at(piece, 16).store(F32, mixed.get());
+                when(piece.equals(0), || self.softmax(self.result(row)).plus(4).store(F32, total.get()));
+            });
+            gpu::barrier();
+            finish();
+        });
+    }
+}
+
+fn eight_halves(floats: [Val; 2]) -> Val {
+    vector(&[0, 1, 2, 3].map(|i| {
+        gpu::pack_halves(floats[i as usize / 2].lane(i % 2 * 2), floats[i as usize / 2].lane(i % 2 * 2 + 1))
+    }))
+}

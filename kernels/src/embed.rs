@@ -1,0 +1,62 @@
+//! Looks up a row of a repacked matrix, so that a table which is also a product's weight is stored once.
+
+use sinter_ir::{EmbedIndex, Operation, Type};
+use sinter_plan::{Grid, RowCount};
+
+use crate::format::{GROUP, Layout, PANEL_ROWS};
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::{Context, Generated, Target, Task, Unsupported};
+
+/// A block for each token, in which a thread decodes one lane of a unit at a time.
+pub(crate) fn generate(
+    task: &Task,
+    context: &Context,
+    operation: &Operation,
+    index: EmbedIndex,
+) -> Result<Generated, Unsupported> {
+    let Type::Weight(weight) = task.ty(operation.inputs[0]) else {
+        unreachable!("a verified table is a weight")
+    };
+    let (layout, columns) = (Layout::of_weight(weight, &context.target)?, task.width(operation.result));
+    let threads = if matches!(context.target, Target::Gpu(_)) { 128 } else { 1 };
+    let name = format!("embed_{}", layout.format.name.to_lowercase());
+    Ok(Frame::trace(&name, (task, context), threads, Grid::tiled(1, RowCount::Tokens, 1), |frame| {
+        let indices = if index == EmbedIndex::Token { frame.step.ids } else { frame.step.positions };
+        let row = frame.step_word(indices, block_y());
+        let panel = frame.value(operation.inputs[0]).at(row / PANEL_ROWS, layout.panel_bytes(columns));
+        let (runs, result) = (layout.runs(), frame.row(operation.result, block_y()));
+        frame.await_inputs();
+        frame.share(layout.units(columns) * layout.lanes_per_row, |item| {
+            let (unit, lane) = (item / layout.lanes_per_row, item % layout.lanes_per_row);
+            let start = panel.at(unit, layout.unit_bytes());
+            let words = runs.iter().flat_map(|run| {
+                let first = start.at(row % layout.lane_rows(), run.row_stride).at(lane, run.lane_stride);
+                (0..run.words).map(move |word| first.plus(run.offset + 4 * word).load_int())
+            });
+            let words: Vec<Val> = words.collect();
+            let words = layout.words(|word| words[word as usize]);
+            for lane_row in 0..layout.rows_per_lane {
+                for own in 0..layout.groups_per_lane() {
+                    let group = unit * layout.groups + own * layout.lanes_per_row + lane;
+                    when(
+                        (row % PANEL_ROWS / layout.lane_rows()).equals(lane_row) & group.lt(columns / GROUP),
+                        || {
+                            for (i, four) in
+                                (0..).zip(layout.format.floats(&words.group(lane_row, own)).chunks(4))
+                            {
+                                let place = result.at(group, 4 * GROUP).plus(16 * i);
+                                match frame.is_gpu() {
+                                    true => place.store(F32, vector(four)),
+                                    false => (0..)
+                                        .zip(four)
+                                        .for_each(|(i, &weight)| place.plus(4 * i).store(F32, weight)),
+                                }
+                            }
+                        },
+                    );
+                }
+            }
+        });
+    }))
+}

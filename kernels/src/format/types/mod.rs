@@ -1,0 +1,42 @@
+//! The weight formats. Each is one file, and one name in the list below.
+
+use super::Source::{Computed, Packed, Placed};
+use super::codebook::{BIAS, Codebook, even_signs, parse, signed_levels, split};
+use super::places::{six_bit_pairs, stacked, strided};
+use super::{Decoder, Field, Format, Integers};
+use crate::lang::{Ptr, U8, Val};
+
+macro_rules! formats {
+    ($($name:ident,)*) => {
+        $(mod $name;)*
+        pub static ALL: &[&Format] = &[$(&$name::FORMAT),*];
+    };
+}
+
+formats! {
+    f32,
+    f16,
+    bf16,
+    q4_0,
+    q4_1,
+    q5_0,
+    q5_1,
+    q8_0,
+    q2_k,
+    q3_k,
+    q4_k,
+    q5_k,
+    q6_k,
+    iq4_nl,
+    iq4_xs,
+    mxfp4,
+    tq2_0,
+    tq1_0,
+    iq2_xxs,
+    iq2_xs,
+    iq2_s,
+    iq3_xxs,
+    iq3_s,
+    iq1_s,
+    iq1_m,
+}

@@ -1,0 +1,149 @@
+//! What every generator needs while it traces a kernel: arguments, step inputs and threads.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use sinter_ir::{Rows, ValueId};
+use sinter_plan::{Grid, StepLayout};
+
+use crate::lang::ir::GpuOp;
+use crate::lang::*;
+use crate::storage::row_bytes;
+use crate::{Argument, Context, Generated, Target, Task};
+
+pub(crate) struct Frame<'a> {
+    pub task: &'a Task,
+    pub context: &'a Context,
+    pub step: StepLayout,
+    /// Threads in a block.
+    pub threads: u32,
+    arguments: RefCell<Vec<Argument>>,
+    locals: RefCell<HashMap<ValueId, Ptr>>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn trace(
+        name: &str,
+        (task, context): (&'a Task, &'a Context),
+        threads: u32,
+        grid: Grid,
+        body: impl FnOnce(&Frame<'a>),
+    ) -> Generated {
+        let step = StepLayout::new(context.limits);
+        let frame =
+            Self { task, context, step, threads, arguments: RefCell::default(), locals: RefCell::default() };
+        let kernel = trace(name, threads, || {
+            frame.signal_early_launch(GpuOp::AdmitNext);
+            body(&frame);
+        });
+        Generated { kernel, grid, arguments: frame.arguments.into_inner() }
+    }
+
+    /// Every block calls this before it touches anything but weights and the step's inputs.
+    pub fn await_inputs(&self) {
+        self.signal_early_launch(GpuOp::AwaitPrevious);
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.context.target, Target::Gpu(_))
+    }
+
+    /// The columns that a thread handles at once.
+    pub fn lanes(&self) -> u32 {
+        match self.context.target {
+            Target::Cpu(cpu) => cpu.lanes,
+            Target::Gpu(_) => 4,
+        }
+    }
+
+    pub fn thread(&self) -> Val {
+        if self.is_gpu() { gpu::thread() } else { int(0) }
+    }
+
+    pub fn barrier(&self) {
+        if self.is_gpu() {
+            gpu::barrier();
+        }
+    }
+
+    /// Deals `0..count` to the block's threads.
+    pub fn share(&self, count: impl Operand, item: impl FnOnce(Val)) {
+        repeat_range(self.thread(), count, self.threads, item);
+    }
+
+    pub fn exp2(&self, x: Val) -> Val {
+        if self.is_gpu() { each_lane(x, gpu::exp2) } else { math::exp2(x) }
+    }
+
+    pub fn reciprocal(&self, x: Val) -> Val {
+        if self.is_gpu() { each_lane(x, gpu::reciprocal) } else { float(1.0) / x }
+    }
+
+    pub fn sigmoid(&self, x: Val) -> Val {
+        self.reciprocal(self.exp2(x * -std::f32::consts::LOG2_E) + 1.0)
+    }
+
+    pub fn argument(&self, wanted: Argument) -> Ptr {
+        let mut arguments = self.arguments.borrow_mut();
+        let index = arguments.iter().position(|&known| known == wanted).unwrap_or_else(|| {
+            arguments.push(wanted);
+            arguments.len() - 1
+        });
+        argument(index as u32)
+    }
+
+    pub fn value(&self, value: ValueId) -> Ptr {
+        self.argument(Argument::Value(value))
+    }
+
+    /// Gives an activation of one row a place in local memory.
+    pub fn keep_local(&self, value: ValueId) {
+        self.locals.borrow_mut().insert(value, local(row_bytes(self.task.activation(value))));
+    }
+
+    pub fn row(&self, activation: ValueId, row: Val) -> Ptr {
+        let kept = self.locals.borrow().get(&activation).copied();
+        kept.unwrap_or_else(|| self.value(activation).at(row, row_bytes(self.task.activation(activation))))
+    }
+
+    /// An entry of one of the [`StepLayout`]'s arrays.
+    pub fn step_word(&self, array: u32, index: impl Operand) -> Val {
+        self.argument(Argument::Step).plus(4 * array).at(index, 4).load_int()
+    }
+
+    pub fn row_count(&self, rows: Rows) -> Val {
+        match rows {
+            _ if self.context.max_rows(rows) == 1 => int(1),
+            Rows::Tokens => self.step_word(StepLayout::TOKEN_COUNT, 0),
+            Rows::Outputs => self.step_word(StepLayout::OUTPUT_COUNT, 0),
+        }
+    }
+
+    /// Counts this block among `expected` that share a counter, and tells its threads whether it is
+    /// the last. That one sees the others' writes through coherent loads.
+    pub fn arrives_last(&self, counters: u32, index: Val, expected: Val) -> Val {
+        let counter = self.argument(Argument::Counters { bytes: 4 * u64::from(counters) }).at(index, 4);
+        let arrived = local(4);
+        gpu::barrier();
+        when(gpu::thread().equals(0), || {
+            let count = gpu::atomic_add(counter, int(1)) + 1;
+            arrived.store(I32, count);
+            when(count.equals(expected), || counter.store(I32, 0));
+        });
+        gpu::barrier();
+        arrived.load_int().equals(expected)
+    }
+
+    fn signal_early_launch(&self, op: GpuOp) {
+        if matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch) {
+            gpu::signal(op);
+        }
+    }
+}
+
+fn each_lane(x: Val, function: fn(Val) -> Val) -> Val {
+    if x.lanes() == 1 {
+        return function(x);
+    }
+    vector(&(0..x.lanes()).map(|lane| function(x.lane(lane))).collect::<Vec<_>>())
+}

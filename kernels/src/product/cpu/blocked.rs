@@ -1,0 +1,176 @@
+//! The product with many rows, whose speed is that of the multipliers.
+//!
+//! A stretch of the strip's columns is decoded to bytes and float scales that fit the first cache
+//! level. Register tiles of activations then sweep over it.
+
+use super::Strip;
+use super::tile::Tile;
+use crate::format::{Decoder, GROUP, Integers};
+use crate::lang::*;
+use crate::product::integer::{Decoded, Weights};
+use crate::storage::column_bytes;
+
+pub(super) const VECTORS: u32 = 2;
+pub(super) const STAGING_BYTES: u32 = 24 << 10;
+
+/// The decoded weights of one group. Each of its *entries* has a vector for each of the strip's:
+/// eight quads, then scales, then offsets; or 32 floats.
+#[derive(Clone, Copy)]
+struct Staged {
+    start: Ptr,
+    lanes: u32,
+    spans: u32,
+}
+
+pub(super) fn multiply(strip: &Strip, staging: Ptr) {
+    let (layout, columns) = (strip.layout, strip.product.columns);
+    let entries = layout
+        .format
+        .integers()
+        .map_or(GROUP, |integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some())));
+    let group_bytes = entries * VECTORS * 4 * strip.cpu.lanes;
+    let stretch = STAGING_BYTES / group_bytes / layout.groups * layout.columns();
+    let stretch = columns.div_ceil(columns.div_ceil(stretch)).next_multiple_of(layout.columns());
+    let run = |index: Val, columns: u32| {
+        let stretch = Stretch { strip, staging, group_bytes, first: index * stretch, columns };
+        stretch.decode();
+        stretch.sweep();
+    };
+    repeat(columns / stretch, |index| run(index, stretch));
+    if !columns.is_multiple_of(stretch) {
+        run(int(columns / stretch), columns % stretch);
+    }
+}
+
+struct Stretch<'a> {
+    strip: &'a Strip<'a>,
+    staging: Ptr,
+    group_bytes: u32,
+    first: Val,
+    columns: u32,
+}
+
+impl Stretch<'_> {
+    fn staged(&self, group: Val, vector: u32) -> Staged {
+        let (lanes, format) = (self.strip.cpu.lanes, self.strip.layout.format);
+        let spans = format.integers().map_or(0, |integers| GROUP / integers.span);
+        Staged { start: self.staging.at(group, self.group_bytes).plus(4 * lanes * vector), lanes, spans }
+    }
+
+    fn packed(&self, vector: usize) -> Ptr {
+        let layout = self.strip.layout;
+        self.strip.weights[vector].at(self.first / layout.columns(), layout.unit_bytes())
+    }
+
+    fn decode(&self) {
+        let (layout, lanes) = (self.strip.layout, self.strip.cpu.lanes);
+        repeat(VECTORS, |vector| {
+            let packed = self.packed(0).if_else(vector.equals(0), self.packed(1));
+            self.strip.each_unit(self.columns, |unit, groups| {
+                let start = packed.at(unit, layout.unit_bytes());
+                let words = layout.words(|word| start.plus(64 * word).load(I32, lanes));
+                let first = self.staged(unit * layout.groups, 0);
+                let first = first.start.at(vector, 4 * lanes);
+                for index in 0..groups {
+                    let staged =
+                        Staged { start: first.plus(index * self.group_bytes), ..self.staged(int(0), 0) };
+                    let group = words.group(0, index);
+                    match &layout.format.decoder {
+                        Decoder::Integers(integers) => staged.store(integers, &Decoded::new(integers, group)),
+                        Decoder::Floats(weight) => {
+                            (0..GROUP).for_each(|i| staged.entry(i).store(F32, weight(&group, i)))
+                        }
+                    }
+                }
+            });
+        });
+    }
+
+    fn sweep(&self) {
+        let (cpu, count) = (self.strip.cpu, self.strip.batch.count);
+        let rows = crate::knob("ROWS", if cpu.registers >= 32 { 6 } else { 4 });
+        let row = Var::new(0);
+        // Full tiles, then small ones where a full one would be mostly waste.
+        for (rows, least) in [(rows, rows - 1), (2, 1)] {
+            repeat_while(
+                || (row.get() + least).le(count),
+                || {
+                    self.prefetch_weights(row.get(), rows);
+                    self.multiply_tile(row.get(), rows);
+                    row.update(|row| row + rows);
+                },
+            );
+        }
+    }
+
+    /// Fetches the next stretch's packed weights a little at a time.
+    fn prefetch_weights(&self, row: Val, rows: u32) {
+        let layout = self.strip.layout;
+        let bytes = layout.panel_bytes(self.columns);
+        let expected_rows = if self.strip.product.choice.is_some() { 12 } else { 64 };
+        let lines_per_row = (bytes / 64).div_ceil(expected_rows);
+        when(row.lt(expected_rows), || {
+            for vector in (0..VECTORS as usize).step_by((16 / self.strip.cpu.lanes) as usize) {
+                let start = self.packed(vector).plus(bytes).at(row, 64 * lines_per_row);
+                (0..rows * lines_per_row).for_each(|line| start.plus(64 * line).prefetch_far());
+            }
+        });
+    }
+
+    fn multiply_tile(&self, row: Val, rows: u32) {
+        let (strip, format) = (self.strip, self.strip.layout.format);
+        let block_bytes = column_bytes(strip.product.encoding, format.block);
+        let at_stretch = |input: Ptr| input.at(self.first / format.block, block_bytes);
+        let inputs: Vec<Ptr> = strip.inputs(row, rows).into_iter().map(at_stretch).collect();
+        let tile = Tile::open(strip, row, rows, self.first.equals(0));
+        repeat(self.columns / format.block, |block| {
+            let blocks: Vec<Ptr> = inputs.iter().map(|input| input.at(block, block_bytes)).collect();
+            let first = self.staged(block * (format.block / GROUP), 0);
+            let staged = |group: u32| -> Vec<Staged> {
+                let start = |vector| first.start.plus(group * self.group_bytes + 4 * first.lanes * vector);
+                (0..VECTORS).map(|vector| Staged { start: start(vector), ..first }).collect()
+            };
+            match format.integers() {
+                Some(integers) => tile.add_block(strip, integers, &blocks, |sums, group, activations| {
+                    sums.add(0, &staged(group), activations);
+                }),
+                None => (0..GROUP).for_each(|column| {
+                    let weights: Vec<Val> =
+                        staged(0).iter().map(|staged| staged.entry(column).load(F32, first.lanes)).collect();
+                    tile.add_column(&weights, blocks.iter().map(|block| block.plus(4 * column)));
+                }),
+            }
+        });
+        tile.close();
+    }
+}
+
+impl Staged {
+    fn entry(&self, index: u32) -> Ptr {
+        self.start.plus(index * VECTORS * 4 * self.lanes)
+    }
+
+    fn store(&self, integers: &Integers, weights: &Decoded) {
+        (0..8).for_each(|quad| self.entry(quad).store(I32, weights.quad(quad)));
+        for span in 0..self.spans {
+            self.entry(8 + span).store(F32, weights.scale(span));
+            if integers.offset.is_some() {
+                self.entry(8 + self.spans + span).store(F32, weights.offset(span));
+            }
+        }
+    }
+}
+
+impl Weights for Staged {
+    fn quad(&self, index: u32) -> Val {
+        self.entry(index).load(I32, self.lanes)
+    }
+
+    fn scale(&self, span: u32) -> Val {
+        self.entry(8 + span).load(F32, self.lanes)
+    }
+
+    fn offset(&self, span: u32) -> Val {
+        self.entry(8 + self.spans + span).load(F32, self.lanes)
+    }
+}

@@ -1,0 +1,81 @@
+//! The sums of a register tile: a few vectors of matrix rows by a few rows of activations.
+
+use sinter_ir::Encoding;
+
+use super::Strip;
+use crate::format::{GROUP, Integers};
+use crate::lang::*;
+use crate::product::integer::{Activations, Unscaled};
+use crate::storage::Int8Block;
+
+pub(super) struct Tile {
+    places: Vec<Vec<Ptr>>,
+    /// Sums that change only once in a long block stay in memory, and leave the registers to it.
+    registers: Option<Vec<Vec<Var>>>,
+    lanes: u32,
+}
+
+impl Tile {
+    /// Picks up the results of `rows` rows from `first`, or starts them at zero if `fresh`.
+    pub fn open(strip: &Strip, first: Val, rows: u32, fresh: Val) -> Self {
+        let (lanes, start) = (strip.cpu.lanes, strip.results.at(first, strip.result_stride));
+        let row_places = |vector: u32| {
+            (0..rows).map(|row| start.plus(row * strip.result_stride + 4 * vector * lanes)).collect()
+        };
+        let places: Vec<Vec<Ptr>> = (0..strip.weights.len() as u32).map(row_places).collect();
+        when(fresh, || places.iter().flatten().for_each(|place| place.store(F32, float(0.0).splat(lanes))));
+        let in_registers = !matches!(strip.product.encoding, Encoding::Int8 { block } if block > GROUP);
+        let load = |places: &Vec<Ptr>| places.iter().map(|place| Var::new(place.load(F32, lanes))).collect();
+        Self { registers: in_registers.then(|| places.iter().map(load).collect()), places, lanes }
+    }
+
+    pub fn close(self) {
+        for (sum, place) in self.registers.iter().flatten().flatten().zip(self.places.iter().flatten()) {
+            place.store(F32, sum.get());
+        }
+    }
+
+    /// Adds one block of activations from each input. `add_group` adds the products of one of
+    /// the block's groups.
+    pub fn add_block(
+        &self,
+        strip: &Strip,
+        integers: &Integers,
+        blocks: &[Ptr],
+        add_group: impl Fn(&mut Unscaled, u32, &[Activations]),
+    ) {
+        let block = Int8Block(strip.layout.format.block);
+        let activations = |group: u32| -> Vec<Activations> {
+            let read = |&start: &Ptr| Activations {
+                block,
+                group,
+                word: Box::new(move |word| start.plus(4 * word).load_int()),
+            };
+            blocks.iter().map(read).collect()
+        };
+        let mut unscaled = Unscaled::new(integers, strip.cpu.dot, self.places.len(), blocks.len());
+        for group in 0..block.0 / GROUP {
+            add_group(&mut unscaled, group, &activations(group));
+        }
+        for (row, activations) in activations(0).iter().enumerate() {
+            let scale = activations.scale();
+            (0..self.places.len()).for_each(|vector| self.add(vector, row, unscaled.get(vector, row), scale));
+        }
+    }
+
+    /// Adds one column: a vector of float weights times a float from each input.
+    pub fn add_column(&self, weights: &[Val], inputs: impl Iterator<Item = Ptr>) {
+        for (row, input) in inputs.enumerate() {
+            let x = input.load_float();
+            weights.iter().enumerate().for_each(|(vector, &weight)| self.add(vector, row, weight, x));
+        }
+    }
+
+    fn add(&self, vector: usize, row: usize, a: Val, b: Val) {
+        let place = self.places[vector][row];
+        match &self.registers {
+            Some(registers) => registers[vector][row].update(|sum| a.mul_add(b, sum)),
+            None => place.store(F32, a.mul_add(b, place.load(F32, self.lanes))),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The product with one row on a GPU, whose speed is that of memory.
+//!
+//! A block takes a few consecutive panels, which are one range of memory, and deals their units to
+//! its subgroups in turn. Each keeps several units in flight, and asks for the first of them before
+//! the previous launch has ended. A subgroup adds its results up in local memory, where the
+//! epilogue sums over the subgroups.
+
+use sinter_ir::Encoding;
+
+use super::integer::{Activations, Decoded, Unscaled};
+use super::{Batch, Product, Segment};
+use crate::format::{Decoder, GROUP, Layout, PANEL_ROWS, Words};
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::storage::{Int8Block, column_bytes};
+use crate::{Dot, Generated, Gpu, knob};
+
+/// Bounds the local memory of a block's results.
+const MOST_PANELS: u32 = 32;
+
+pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
+    let subgroups = knob("WARPS", 8);
+    let all_panels: u32 =
+        product.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
+    let fair_share =
+        (all_panels * product.slots).div_ceil(knob("BLOCKS", 2) * gpu.processors).min(MOST_PANELS);
+    let block_panels = |segment: &Segment| {
+        let least = fair_share.div_ceil(segment.matrices.len() as u32).min(segment.panels());
+        let step = segment.epilogue.granule / PANEL_ROWS;
+        // A slot's last block must not run into the next slot's columns.
+        let fits = |panels: &u32| {
+            panels.is_multiple_of(step) && (product.slots == 1 || segment.panels().is_multiple_of(*panels))
+        };
+        (least..).find(fits).expect("all of a slot's panels fit")
+    };
+    let blocks = |segment: &Segment| segment.panels().div_ceil(block_panels(segment));
+    let all_blocks = product.segments.iter().map(blocks).sum();
+
+    let grid = product.grid(all_blocks, 1);
+    Frame::trace(&product.name("matvec"), (product.task, product.context), 32 * subgroups, grid, |frame| {
+        gpu::keep_resident(knob("RESIDENT", 3));
+        let input = match product.prologue {
+            Some(_) => {
+                frame.keep_local(product.input);
+                None
+            }
+            None => Some(local(column_bytes(product.encoding, product.columns))),
+        };
+        let most_panels = product.segments.iter().map(block_panels).max().unwrap_or(0);
+        let sums = local(most_panels * subgroups * 4 * PANEL_ROWS);
+        frame.share(most_panels * subgroups * 4, |index| sums.at(index, 16).store(F32, float(0.0).splat(4)));
+        if product.choice.is_some() {
+            frame.await_inputs();
+        }
+        let slot = if product.slots == 1 { int(0) } else { block_x() / all_blocks };
+        product.with_batch(frame, (slot, block_y()), 1, |batch| {
+            product.each_segment(block_x() % all_blocks, blocks, |segment, index| {
+                let panels = block_panels(segment);
+                Block {
+                    product,
+                    frame,
+                    segment,
+                    batch,
+                    first_panel: index * panels,
+                    panels,
+                    subgroups,
+                    sums,
+                }
+                .run(input);
+            });
+        });
+    })
+}
+
+struct Block<'a> {
+    product: &'a Product<'a>,
+    frame: &'a Frame<'a>,
+    segment: &'a Segment<'a>,
+    batch: &'a Batch,
+    first_panel: Val,
+    panels: u32,
+    subgroups: u32,
+    /// For each panel and subgroup, 16 floats.
+    sums: Ptr,
+}
+
+impl Block<'_> {
+    fn run(&self, copy_to: Option<Ptr>) {
+        let Self { product, frame, segment, .. } = *self;
+        let layout = segment.matrices[0].layout;
+        let (units, unit_bytes) = (layout.units(product.columns), layout.unit_bytes());
+        // With two matrices, each has half of the subgroups.
+        let team = self.subgroups / segment.matrices.len() as u32;
+        let subgroup = gpu::thread() / 32;
+        let weights = segment.start_for(frame, self.batch, product.columns, subgroup / team);
+        let weights = weights.at(self.first_panel, units * unit_bytes);
+        let count = match segment.panels() % self.panels {
+            0 => int(self.panels * units),
+            _ => (int(segment.panels()) - self.first_panel).min(self.panels) * units,
+        };
+
+        let rounds = (self.panels * units).div_ceil(team);
+        let depth = (knob("FLIGHT", 5000) / unit_bytes).clamp(1, rounds);
+        let first = subgroup % team;
+        let load = |index: Val| layout.load_unit(weights.at(index, unit_bytes));
+        let start =
+            |slot: u32| load((first + slot * team).min(count - 1)).into_iter().map(Var::new).collect();
+        let buffers: Vec<Vec<Var>> = (0..depth).map(start).collect();
+        let ahead = (knob("L2", 0) << 10) / self.subgroups / unit_bytes;
+        if ahead > 0 && rounds > depth {
+            let index = first + (gpu::thread() % 32 + depth) * team;
+            when(index.lt(count) & (gpu::thread() % 32).lt(ahead), || {
+                gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes))
+            });
+        }
+        let input = self.fetch_input(copy_to);
+
+        repeat_range(0, rounds, depth, |round| {
+            for (slot, buffer) in (0..).zip(&buffers) {
+                let index = first + (round + slot) * team;
+                when(index.lt(count), || {
+                    let words = layout.words(|word| buffer[word as usize].get());
+                    let sums = self.multiply(&layout, &words, input, index % units);
+                    if rounds > depth {
+                        let next = index + depth * team;
+                        when(next.lt(count), || {
+                            buffer.iter().zip(load(next)).for_each(|(word, value)| word.set(value))
+                        });
+                    }
+                    self.add_up(index / units, subgroup, sums);
+                });
+            }
+        });
+        gpu::barrier();
+        let columns = (self.first_panel * PANEL_ROWS, self.panels * PANEL_ROWS);
+        segment.finish(frame, self.batch, columns, &|matrix, _, column| {
+            let first = self.place(column / PANEL_ROWS, int(matrix * team)).at(column % PANEL_ROWS, 4);
+            let parts = (0..team).map(|member| first.plus(member * 4 * PANEL_ROWS).load(F32, 4));
+            parts.reduce(|a, b| a + b).expect("a team has members")
+        });
+    }
+
+    /// Waits for the input and brings it to local memory.
+    fn fetch_input(&self, copy_to: Option<Ptr>) -> Ptr {
+        let Self { product, frame, .. } = *self;
+        product
+            .prologue
+            .iter()
+            .chain([&self.segment.epilogue])
+            .for_each(|chain| chain.prefetch_weights(frame));
+        if product.choice.is_none() {
+            frame.await_inputs();
+        }
+        product.run_prologue(frame);
+        let row = product.input_row(frame, self.batch, int(0));
+        if let Some(copy) = copy_to {
+            let pieces = column_bytes(product.encoding, product.columns) / 16;
+            frame.share(pieces, |piece| gpu::copy_start(copy.at(piece, 16), row.at(piece, 16)));
+            gpu::signal(ir::GpuOp::CopyCommit);
+            gpu::signal(ir::GpuOp::CopyWait(0));
+        }
+        gpu::barrier();
+        copy_to.unwrap_or(row)
+    }
+
+    /// This thread's share of a unit's products, for its two rows.
+    fn multiply(&self, layout: &Layout, words: &Words, input: Ptr, unit: Val) -> [Val; 2] {
+        let (columns, encoding) = (self.product.columns, self.product.encoding);
+        let mut sums = [float(0.0); 2];
+        for own in 0..layout.groups_per_lane() {
+            let group = unit * layout.groups + own * layout.lanes_per_row + gpu::thread() % 4;
+            // Weights past the end of a row are zero.
+            let group =
+                if columns.is_multiple_of(layout.columns()) { group } else { group.min(columns / GROUP - 1) };
+            let group_bytes = column_bytes(encoding, GROUP);
+            let element = if encoding == Encoding::F32 { F32 } else { I32 };
+            let pieces: Vec<Val> = (0..group_bytes / 16)
+                .map(|i| input.at(group, group_bytes).plus(16 * i).load(element, 4))
+                .collect();
+            let x = |index: u32| pieces[index as usize / 4].lane(index % 4);
+            match &layout.format.decoder {
+                Decoder::Floats(weight) => {
+                    for (row, sum) in (0..).zip(&mut sums) {
+                        *sum = (0..GROUP)
+                            .fold(*sum, |sum, i| weight(&words.group(row, own), i).mul_add(x(i), sum));
+                    }
+                }
+                Decoder::Integers(integers) => {
+                    let activations = [Activations { block: Int8Block(GROUP), group: 0, word: Box::new(x) }];
+                    let mut unscaled = Unscaled::new(integers, Dot::Quads, 2, 1);
+                    unscaled.add(
+                        0,
+                        &[0, 1].map(|row| Decoded::new(integers, words.group(row, own))),
+                        &activations,
+                    );
+                    sums = [0, 1].map(|row| unscaled.get(row, 0).mul_add(activations[0].scale(), sums[row]));
+                }
+            }
+        }
+        sums
+    }
+
+    /// Sums over the four threads of a row. Even ones collect the upper row and odd ones the lower.
+    fn add_up(&self, panel: Val, subgroup: Val, [upper, lower]: [Val; 2]) {
+        let lane = gpu::thread() % 32;
+        let even = (lane % 2).equals(0);
+        let pair = even.select(upper, lower) + gpu::shuffle_xor(even.select(lower, upper), 1);
+        let sum = pair + gpu::shuffle_xor(pair, 2);
+        let place = self.place(panel, subgroup).at(lane / 4 + lane % 2 * 8, 4);
+        when((lane % 4).lt(2), || place.store(F32, place.load_float() + sum));
+    }
+
+    fn place(&self, panel: Val, subgroup: Val) -> Ptr {
+        self.sums.at(panel * self.subgroups + subgroup, 4 * PANEL_ROWS)
+    }
+}

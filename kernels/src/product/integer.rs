@@ -1,0 +1,166 @@
+//! The product of a group of integer weights with a group of 8-bit activations.
+//!
+//! Every kernel that multiplies integers does so here, which is why a CPU's results do not depend
+//! on the kernel that a step size selects.
+
+use crate::Dot;
+use crate::format::{GROUP, Group, Integers};
+use crate::lang::*;
+use crate::storage::Int8Block;
+
+/// A group of weights for each lane.
+pub(super) trait Weights {
+    fn quad(&self, index: u32) -> Val;
+    fn scale(&self, span: u32) -> Val;
+    fn offset(&self, span: u32) -> Val;
+}
+
+/// Weights straight from their decoder.
+pub(super) struct Decoded<'a> {
+    integers: &'a Integers,
+    group: Group<'a>,
+    quads: [Val; 8],
+}
+
+/// One group of a block of activations.
+pub(super) struct Activations<'a> {
+    pub block: Int8Block,
+    pub group: u32,
+    pub word: Box<dyn Fn(u32) -> Val + 'a>,
+}
+
+/// Sums for a tile of weights by activations, still to be multiplied by the activations' scales.
+pub(super) struct Unscaled<'a> {
+    integers: &'a Integers,
+    dot: Dot,
+    sums: Vec<Vec<Option<Val>>>,
+}
+
+impl<'a> Decoded<'a> {
+    pub fn new(integers: &'a Integers, group: Group<'a>) -> Self {
+        Self { integers, quads: (integers.quads)(&group), group }
+    }
+}
+
+impl Weights for Decoded<'_> {
+    fn quad(&self, index: u32) -> Val {
+        self.quads[index as usize]
+    }
+
+    fn scale(&self, span: u32) -> Val {
+        (self.integers.scale)(&self.group, span)
+    }
+
+    fn offset(&self, span: u32) -> Val {
+        self.integers.offset.expect("the format has offsets")(&self.group, span)
+    }
+}
+
+impl Activations<'_> {
+    pub fn scale(&self) -> Val {
+        (self.word)(self.block.scale()).bits_to_float()
+    }
+
+    fn quad(&self, index: u32) -> Val {
+        (self.word)(self.group * GROUP / 4 + index)
+    }
+
+    fn negated_sum(&self, span: u32, index: u32) -> Val {
+        if self.block.0 == GROUP && index == 1 {
+            return self.negated_sum(GROUP, 0) - self.negated_sum(span, 0);
+        }
+        (self.word)(self.block.negated_sums(span) + self.group * GROUP / span + index)
+    }
+
+    fn float_sum(&self, span: u32, index: u32) -> Val {
+        if self.block.0 == GROUP && span < GROUP {
+            return (-self.negated_sum(span, index)).to_float();
+        }
+        (self.word)(self.block.float_sums(span) + self.group * GROUP / span + index).bits_to_float()
+    }
+}
+
+impl<'a> Unscaled<'a> {
+    pub fn new(integers: &'a Integers, dot: Dot, weights: usize, activations: usize) -> Self {
+        Self { integers, dot, sums: vec![vec![None; activations]; weights] }
+    }
+
+    pub fn get(&self, weights: usize, activations: usize) -> Val {
+        self.sums[weights][activations].expect("a group was added")
+    }
+
+    /// Adds a group's products to the rows of the tile from `first` on.
+    pub fn add(&mut self, first: usize, weights: &[impl Weights], activations: &[Activations]) {
+        let Integers { span, offset, .. } = *self.integers;
+        for index in 0..GROUP / span {
+            let dots = self.dots(weights, activations, index);
+            for ((weights, dots), sums) in weights.iter().zip(dots).zip(&mut self.sums[first..]) {
+                let scale = weights.scale(index);
+                for (dot, sum) in dots.into_iter().zip(sums.iter_mut()) {
+                    *sum = Some(
+                        sum.map_or_else(|| dot.to_float() * scale, |sum| dot.to_float().mul_add(scale, sum)),
+                    );
+                }
+            }
+            if offset.is_some() {
+                let offsets: Vec<Val> = weights.iter().map(|weights| weights.offset(index)).collect();
+                for (column, activations) in activations.iter().enumerate() {
+                    let total = activations.float_sum(span, index);
+                    for (offset, sums) in offsets.iter().zip(&mut self.sums[first..]) {
+                        sums[column] = sums[column].map(|sum| offset.mul_add(total, sum));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The exact products of one span, less its bias.
+    fn dots(&self, weights: &[impl Weights], activations: &[Activations], index: u32) -> Vec<Vec<Val>> {
+        let Integers { span, bias, max, .. } = *self.integers;
+        let quads: Vec<u32> = (index * span / 4..(index + 1) * span / 4).collect();
+        let sweep = |quads: &[u32], sums: &mut Vec<Vec<Val>>, part: &dyn Fn(Val) -> Val| {
+            for &quad in quads {
+                let unsigned: Vec<Val> = weights.iter().map(|weights| part(weights.quad(quad))).collect();
+                for (column, activations) in activations.iter().enumerate() {
+                    let signed = activations.quad(quad);
+                    for (sums, &unsigned) in sums.iter_mut().zip(&unsigned) {
+                        sums[column] = match self.dot {
+                            Dot::Quads => sums[column].dot4(unsigned, signed),
+                            Dot::Pairs => sums[column].dot_pairs(unsigned, signed),
+                        };
+                    }
+                }
+            }
+        };
+        let start = |activations: &Activations| {
+            if bias == 0 { int(0) } else { activations.negated_sum(span, index) * bias }
+        };
+        if self.dot == Dot::Quads {
+            let mut sums = vec![activations.iter().map(start).collect(); weights.len()];
+            sweep(&quads, &mut sums, &|quad| quad);
+            return sums;
+        }
+
+        // 16-bit sums take as many quads as cannot overflow. Bytes too large for even one go by
+        // their halves.
+        let fitting = |max: u32| (i16::MAX as u32 / (2 * 127 * max)) as usize;
+        let (shifts, run): (&[u32], _) =
+            if fitting(max) == 0 { (&[0, 4], fitting(15)) } else { (&[0], fitting(max)) };
+        let mut sums = vec![vec![int(0); activations.len()]; weights.len()];
+        for &shift in shifts {
+            for quads in quads.chunks(run) {
+                let mut pairs = vec![vec![int(0); activations.len()]; weights.len()];
+                sweep(quads, &mut pairs, &|quad| {
+                    if shifts.len() == 1 { quad } else { (quad >> shift) & 0x0f0f_0f0f }
+                });
+                for (sum, pairs) in sums.iter_mut().flatten().zip(pairs.into_iter().flatten()) {
+                    *sum = *sum + (pairs.add_halves() << shift);
+                }
+            }
+        }
+        let starts: Vec<Val> = activations.iter().map(start).collect();
+        sums.into_iter()
+            .map(|sums| sums.into_iter().zip(&starts).map(|(sum, &start)| sum + start).collect())
+            .collect()
+    }
+}

@@ -1,0 +1,322 @@
+//! Products of activations and weight matrices, with their prologues and epilogues.
+
+mod cpu;
+mod gpu_matmul;
+mod gpu_matvec;
+mod integer;
+mod schedule;
+
+pub use schedule::{expert_tile, input_encoding, step_classes};
+use sinter_ir::{Encoding, Op, Operation, Rows, Type, ValueId, WeightShape};
+use sinter_plan::Grid;
+
+use crate::format::{GROUP, Layout, PANEL_ROWS};
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::row::{Area, Chain};
+use crate::storage::{ExpertTiles, RoutingRow, column_bytes};
+use crate::task::row_count;
+use crate::{Context, Generated, Target, Task, Unsupported};
+
+/// Products that share an input.
+///
+/// A *slot* is one of the results that lie side by side in a row: a head's, or a chosen expert's.
+pub(crate) struct Product<'a> {
+    task: &'a Task,
+    context: &'a Context,
+    input: ValueId,
+    encoding: Encoding,
+    /// The columns of every matrix.
+    columns: u32,
+    rows: Rows,
+    slots: u32,
+    /// A routing or expert tiles. Without one, slot `i` uses matrix `i`.
+    choice: Option<ValueId>,
+    prologue: Option<Chain<'a>>,
+    segments: Vec<Segment<'a>>,
+}
+
+/// Matrices whose results meet in one epilogue, as gate and up do.
+struct Segment<'a> {
+    matrices: Vec<Matrix>,
+    /// The rows of each matrix, and so the columns of one slot's result.
+    width: u32,
+    epilogue: Chain<'a>,
+}
+
+#[derive(Clone, Copy)]
+struct Matrix {
+    weight: ValueId,
+    layout: Layout,
+}
+
+/// The rows that one block multiplies with one matrix.
+struct Batch {
+    count: Val,
+    matrix: Val,
+    first: Val,
+    members: Members,
+}
+
+enum Members {
+    Consecutive { slot: Val },
+    Chosen { choices: Ptr, used: u32 },
+}
+
+impl<'a> Product<'a> {
+    pub fn new(task: &'a Task, context: &'a Context) -> Result<Self, Unsupported> {
+        let refuse = |reason: &str| Err(Unsupported(reason.to_owned()));
+        let (products, others): (Vec<&Operation>, Vec<_>) =
+            task.operations.iter().partition(|operation| operation.op == Op::Product);
+        let (input, choice) = (products[0].inputs[1], products[0].inputs.get(2).copied());
+        let shape = |product: &Operation| match task.ty(product.inputs[0]) {
+            Type::Weight(weight) => match weight.shape {
+                WeightShape::Matrices { count, rows, columns } => (weight, count, rows, columns),
+                WeightShape::Vector { .. } => unreachable!("a verified product has a matrix"),
+            },
+            _ => unreachable!("a verified product has a weight"),
+        };
+        let (_, count, first_width, columns) = shape(products[0]);
+        if products
+            .iter()
+            .any(|product| product.inputs[1..] != products[0].inputs[1..] || shape(product).1 != count)
+        {
+            return refuse("the products have different inputs");
+        }
+        if others.iter().any(|operation| !operation.op.is_rowwise()) {
+            return refuse("only row-wise operations can join a product");
+        }
+
+        let activation = task.activation(input);
+        let (before, after) = split_prologue(others, input);
+        let made_before = |value: &ValueId| before.iter().any(|operation| operation.result == *value);
+        if task.outputs.iter().chain(after.iter().flat_map(|operation| &operation.inputs)).any(made_before) {
+            return refuse("a result of the prologue has a second user");
+        }
+        if !before.is_empty() && context.max_rows(activation.rows) > 1 {
+            return refuse("every block would repeat the prologue for many rows");
+        }
+        if before.iter().any(|operation| operation.op == Op::Combine)
+            && matches!(context.target, Target::Gpu(_))
+        {
+            return refuse("every block would read every expert's output");
+        }
+        let prologue = Chain::find(task, &before, &[], &[input])?.pop();
+
+        let anchors: Vec<ValueId> = products.iter().map(|product| product.result).collect();
+        let mut segments = Vec::new();
+        for epilogue in Chain::find(task, &after, &anchors, &task.outputs)? {
+            let (mut matrices, mut width) = (Vec::new(), 0);
+            for &anchor in &epilogue.anchors {
+                let product = task.producer(anchor).expect("an anchor is a product's result");
+                let (weight, _, rows, _) = shape(product);
+                if input_encoding(weight, activation.rows, context)? != activation.encoding {
+                    return refuse("the weight's type wants its input in another encoding");
+                }
+                matrices.push(Matrix {
+                    weight: product.inputs[0],
+                    layout: Layout::of_weight(weight, &context.target)?,
+                });
+                width = rows;
+            }
+            if matrices.is_empty() {
+                return refuse("an operation does not depend on the products");
+            }
+            segments.push(Segment { matrices, width, epilogue });
+        }
+        let slots = task.width(anchors[0]) / first_width;
+        let (encoding, rows) = (activation.encoding, activation.rows);
+        let product =
+            Self { task, context, input, encoding, columns, rows, slots, choice, prologue, segments };
+        product.segments.iter().try_for_each(|segment| product.check_epilogue(segment))?;
+        Ok(product)
+    }
+
+    pub fn generate(&self) -> Generated {
+        match (self.context.target, self.encoding) {
+            (Target::Cpu(cpu), _) => cpu::generate(self, cpu),
+            (Target::Gpu(gpu), Encoding::F16 { .. }) => gpu_matmul::generate(self, gpu),
+            (Target::Gpu(gpu), _) => gpu_matvec::generate(self, gpu),
+        }
+    }
+
+    /// An epilogue sees only the columns of its own block.
+    fn check_epilogue(&self, segment: &Segment) -> Result<(), Unsupported> {
+        let on_gpu = matches!(self.context.target, Target::Gpu(_));
+        let format = |matrix: &Matrix| matrix.layout.format.name;
+        if segment.matrices.len() > 2 {
+            return Err(Unsupported("an epilogue combines at most two products".into()));
+        }
+        if on_gpu && segment.matrices.iter().any(|matrix| format(matrix) != format(&segment.matrices[0])) {
+            return Err(Unsupported("the matrices have different weight types".into()));
+        }
+        let columns = match self.encoding {
+            _ if !on_gpu => cpu::WIDEST_TILE,
+            Encoding::F16 { .. } => gpu_matmul::block_columns(self, segment),
+            _ => GROUP,
+        };
+        let granule = segment.epilogue.granule;
+        if !columns.is_multiple_of(granule) || (self.slots > 1 && !segment.width.is_multiple_of(granule)) {
+            return Err(Unsupported(format!(
+                "the epilogue needs {granule} columns at once, and a block has {columns}"
+            )));
+        }
+        Ok(())
+    }
+
+    fn max_rows(&self) -> u32 {
+        self.context.max_rows(self.rows)
+    }
+
+    /// The kind of kernel, then its weight types and the shape of its matrices together.
+    fn name(&self, kind: &str) -> String {
+        let mut words = vec![if self.choice.is_some() { format!("expert_{kind}") } else { kind.to_owned() }];
+        let matrices = self.segments.iter().flat_map(|segment| &segment.matrices);
+        words.extend(matrices.map(|matrix| matrix.layout.format.name.to_lowercase()));
+        words.dedup();
+        let rows: u32 =
+            self.segments.iter().map(|segment| segment.width * segment.matrices.len() as u32).sum();
+        format!("{}_{rows}x{}", words.join("_"), self.columns)
+    }
+
+    /// The tile and the number of experts, if the rows come sorted by expert.
+    fn expert_tiles(&self) -> Option<(u32, u32)> {
+        match *self.task.ty(self.choice?) {
+            Type::ExpertTiles { tile, experts, .. } => Some((tile, experts)),
+            _ => None,
+        }
+    }
+
+    /// The slots that have blocks of their own across the grid.
+    fn grid_slots(&self) -> u32 {
+        if self.expert_tiles().is_some() { 1 } else { self.slots }
+    }
+
+    /// A grid with `blocks` for each batch of up to `tile` rows.
+    fn grid(&self, blocks: u32, tile: u32) -> Grid {
+        let grid = Grid::tiled(blocks * self.grid_slots(), row_count(self.rows), tile);
+        self.expert_tiles().map_or(grid, |(_, experts)| Grid { per_row: self.slots, extra: experts, ..grid })
+    }
+
+    /// Runs `body` on a batch of [`Self::grid`], unless it is past the last. A routing is an
+    /// input, so with one the inputs must be ready.
+    fn with_batch(&self, frame: &Frame, (slot, index): (Val, Val), tile: u32, body: impl FnOnce(&Batch)) {
+        let Some(choice) = self.choice else {
+            let first = if self.max_rows() <= tile { int(0) } else { index * tile };
+            let count = if tile == 1 { int(1) } else { (frame.row_count(self.rows) - first).min(tile) };
+            return body(&Batch { count, matrix: slot, first, members: Members::Consecutive { slot } });
+        };
+        if self.expert_tiles().is_none() {
+            let matrix = RoutingRow::new(frame.value(choice), self.slots, index).expert(slot).load_int();
+            return body(&Batch {
+                count: int(1),
+                matrix,
+                first: index,
+                members: Members::Consecutive { slot },
+            });
+        }
+        let tiles = ExpertTiles::new(frame.value(choice), self.task.ty(choice), self.context);
+        when(index.lt(tiles.count.load_int()), || {
+            let [matrix, first, count] = tiles.tile(index).map(Ptr::load_int);
+            body(&Batch {
+                count,
+                matrix,
+                first,
+                members: Members::Chosen { choices: tiles.choices, used: self.slots },
+            });
+        });
+    }
+
+    /// The columns that a row of a batch gives to its matrix.
+    fn input_row(&self, frame: &Frame, batch: &Batch, index: Val) -> Ptr {
+        let (row, slot) = batch.member(index);
+        let start = frame.row(self.input, row);
+        let sliced = self.task.width(self.input) != self.columns;
+        if sliced { start.at(slot, column_bytes(self.encoding, self.columns)) } else { start }
+    }
+
+    /// Leaves the input in local memory, where [`Frame::keep_local`] has given it a place.
+    fn run_prologue(&self, frame: &Frame) {
+        if let Some(chain) = &self.prologue {
+            chain.run(
+                frame,
+                &Area { rows: None, columns: chain.width, place: &|_| (int(0), int(0)), anchor: None },
+            );
+        }
+    }
+
+    /// Deals blocks to the segments in order, and gives `body` a block's index in its segment.
+    fn each_segment(&self, block: Val, blocks: impl Fn(&Segment) -> u32, body: impl Fn(&Segment, Val)) {
+        let mut first = 0;
+        for segment in &self.segments {
+            let index = block - first;
+            first += blocks(segment);
+            let inside = if self.segments.len() == 1 { true.val() } else { index.ge(0) & block.lt(first) };
+            when(inside, || body(segment, index));
+        }
+    }
+}
+
+/// Separates the operations that lead to `input` from the rest.
+fn split_prologue(operations: Vec<&Operation>, input: ValueId) -> (Vec<&Operation>, Vec<&Operation>) {
+    let mut needed = vec![input];
+    for operation in operations.iter().rev() {
+        if needed.contains(&operation.result) {
+            needed.extend(&operation.inputs);
+        }
+    }
+    operations.into_iter().partition(|operation| needed.contains(&operation.result))
+}
+
+impl Segment<'_> {
+    fn panels(&self) -> u32 {
+        self.width.div_ceil(PANEL_ROWS)
+    }
+
+    /// The start of the first or second matrix, which have one format.
+    fn start_for(&self, frame: &Frame, batch: &Batch, columns: u32, index: Val) -> Ptr {
+        let starts = self.matrices.iter().map(|matrix| matrix.start(frame, batch, self.width, columns));
+        starts.reduce(|first, second| first.if_else(index.equals(0), second)).expect("a segment has a matrix")
+    }
+
+    /// Runs the epilogue on `columns` columns from `first` of each row of a batch. `result` reads a
+    /// vector, given the matrix's index, the row in the batch and the column from `first`.
+    fn finish(
+        &self,
+        frame: &Frame,
+        batch: &Batch,
+        (first, columns): (Val, u32),
+        result: &dyn Fn(u32, Val, Val) -> Val,
+    ) {
+        let place = |index| {
+            let (row, slot) = batch.member(index);
+            (row, slot * self.width + first)
+        };
+        let anchor = |value, row, column| {
+            let matrix = self.epilogue.anchors.iter().position(|&anchor| anchor == value);
+            result(matrix.expect("the epilogue reads its own anchors") as u32, row, column)
+        };
+        let rows = (batch.count.constant() != Some(1)).then_some(batch.count);
+        self.epilogue.run(frame, &Area { rows, columns, place: &place, anchor: Some(&anchor) });
+    }
+}
+
+impl Matrix {
+    /// The first panel of the matrix that a batch uses.
+    fn start(&self, frame: &Frame, batch: &Batch, rows: u32, columns: u32) -> Ptr {
+        frame.value(self.weight).at_far(batch.matrix, self.layout.matrix_bytes(rows, columns))
+    }
+}
+
+impl Batch {
+    /// The row and the slot of a member.
+    fn member(&self, index: Val) -> (Val, Val) {
+        match self.members {
+            Members::Consecutive { slot } => (self.first + index, slot),
+            Members::Chosen { choices, used } => {
+                let choice = choices.at(self.first + index, 4).load_int();
+                (choice / used, choice % used)
+            }
+        }
+    }
+}

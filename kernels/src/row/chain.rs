@@ -1,0 +1,126 @@
+//! Finds the sets of operations that share a loop over columns.
+
+use sinter_ir::{CacheFormat, Encoding, Op, Operation, ValueId};
+
+use crate::format::GROUP;
+use crate::storage::padded_width;
+use crate::{Task, Unsupported};
+
+/// Connected row-wise operations. All of their values have one width, and a column of a result
+/// depends only on nearby columns of the operands.
+pub(crate) struct Chain<'a> {
+    pub(super) operations: Vec<&'a Operation>,
+    /// The results of the surrounding kernel that the chain starts from.
+    pub anchors: Vec<ValueId>,
+    /// The values that it writes to memory.
+    pub(super) stored: Vec<ValueId>,
+    /// With padding.
+    pub width: u32,
+    /// The columns that depend on each other: any part of a row that it runs on is a multiple.
+    pub granule: u32,
+    pub(super) norm_group: Option<u32>,
+    /// The columns that are stored under one scale, or 1.
+    pub(super) scaled_block: u32,
+}
+
+impl<'a> Chain<'a> {
+    /// Sorts operations, and the anchors that some of them read, into chains.
+    pub fn find(
+        task: &'a Task,
+        operations: &[&'a Operation],
+        anchors: &[ValueId],
+        stored: &[ValueId],
+    ) -> Result<Vec<Self>, Unsupported> {
+        let mut sets: Vec<Vec<ValueId>> = anchors.iter().map(|&anchor| vec![anchor]).collect();
+        for operation in operations {
+            let (same_column, elsewhere) = match operation.op {
+                Op::Rope { .. } => operation.inputs.split_at(1),
+                Op::SelectOutputs | Op::Combine => operation.inputs.split_at(0),
+                _ => operation.inputs.split_at(operation.inputs.len()),
+            };
+            if elsewhere.iter().any(|&input| task.producer(input).is_some()) {
+                return Err(Unsupported(
+                    "an operand is read at other rows or columns than it is made".into(),
+                ));
+            }
+            let encoded =
+                |&input: &ValueId| task.producer(input).is_some_and(|from| matches!(from.op, Op::Encode(_)));
+            if same_column.iter().any(encoded) {
+                return Err(Unsupported("only a product reads encoded activations".into()));
+            }
+            let (joined, apart): (Vec<_>, Vec<_>) =
+                sets.into_iter().partition(|set| same_column.iter().any(|input| set.contains(input)));
+            sets = apart;
+            sets.push(joined.into_iter().flatten().chain([operation.result]).collect());
+        }
+        sets.sort_by_key(|set| set.iter().min().copied());
+        let chain = |set: Vec<ValueId>| {
+            let among =
+                |values: &[ValueId]| values.iter().copied().filter(|value| set.contains(value)).collect();
+            let members = operations.iter().copied().filter(|operation| set.contains(&operation.result));
+            Self::new(task, members.collect(), among(anchors), among(stored), task.width(set[0]))
+        };
+        sets.into_iter().map(chain).collect()
+    }
+
+    fn new(
+        task: &Task,
+        operations: Vec<&'a Operation>,
+        anchors: Vec<ValueId>,
+        stored: Vec<ValueId>,
+        width: u32,
+    ) -> Result<Self, Unsupported> {
+        let (mut norm_group, mut scaled_block) = (None, 1);
+        for operation in &operations {
+            let needs = |what: &str, size: u32, multiple: u32| match size % multiple {
+                0 => Ok(()),
+                _ => Err(Unsupported(format!(
+                    "{what} of {size} is not supported: it must be a multiple of {multiple}"
+                ))),
+            };
+            match operation.op {
+                Op::Norm { group, .. } => {
+                    needs("a norm", group, 16)?;
+                    if norm_group.replace(group).is_some_and(|other| other != group) {
+                        return Err(Unsupported("the norms cover different columns".into()));
+                    }
+                }
+                Op::Rope { head_size } => needs("a head size", head_size, 16)?,
+                Op::Combine => needs("an expert's output", width, 16)?,
+                Op::Binary(_) if task.width(operation.inputs[1]) != width => {
+                    needs("a repeated vector", task.width(operation.inputs[1]), 16)?;
+                }
+                Op::Encode(Encoding::Int8 { block }) => scaled_block = scaled_block.max(block),
+                Op::CacheWrite { heads, format: CacheFormat::F16 } => {
+                    needs("a head size", width / heads, 16)?
+                }
+                Op::CacheWrite { heads, .. } => {
+                    needs("a quantized cache's head size", width / heads, GROUP)?;
+                    scaled_block = scaled_block.max(GROUP);
+                }
+                _ => {}
+            }
+        }
+        let granule = norm_group.unwrap_or(scaled_block.max(16));
+        if !granule.is_multiple_of(scaled_block) {
+            return Err(Unsupported("a quantized block would span several norms".into()));
+        }
+        Ok(Self {
+            operations,
+            anchors,
+            stored,
+            width: padded_width(width),
+            granule,
+            norm_group,
+            scaled_block,
+        })
+    }
+
+    /// The span of the half-float activation that it stores, if any.
+    pub(super) fn half_span(&self) -> Option<u32> {
+        self.operations.iter().find_map(|operation| match operation.op {
+            Op::Encode(Encoding::F16 { span }) => Some(span),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,146 @@
+//! The arithmetic of row-wise operations, on one vector of columns.
+
+use std::collections::HashMap;
+
+use sinter_ir::{Angles, Binary, Op, Operation, Type, Unary, ValueId};
+
+use super::Chain;
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::storage::{RoutingRow, padded_width};
+
+/// A vector of columns of one row, and the values worked out for it so far.
+pub(super) struct Cell {
+    pub column: Val,
+    known: HashMap<ValueId, Val>,
+}
+
+pub(super) struct Evaluator<'a> {
+    pub frame: &'a Frame<'a>,
+    pub chain: &'a Chain<'a>,
+    pub row: Val,
+    pub anchor: &'a dyn Fn(ValueId, Val) -> Val,
+    /// By the norm's result: what it subtracts and what it then multiplies by.
+    pub norms: HashMap<ValueId, (Option<Val>, Val)>,
+}
+
+impl Cell {
+    pub fn new(column: Val) -> Self {
+        Self { column, known: HashMap::new() }
+    }
+}
+
+impl Evaluator<'_> {
+    pub fn value(&self, value: ValueId, cell: &mut Cell) -> Val {
+        if let Some(&known) = cell.known.get(&value) {
+            return known;
+        }
+        let result = match self.chain.operations.iter().find(|operation| operation.result == value) {
+            Some(operation) => self.apply(operation, cell),
+            None if self.chain.anchors.contains(&value) => (self.anchor)(value, cell.column),
+            None => self.load(value, self.row, cell.column),
+        };
+        cell.known.insert(value, result);
+        result
+    }
+
+    /// Issues a cell's loads ahead of the reductions, so that their latencies overlap.
+    pub fn preload(&self, cell: &mut Cell) {
+        for operation in &self.chain.operations {
+            let inputs = match operation.op {
+                Op::SelectOutputs | Op::Combine | Op::Angles(_) => continue,
+                Op::Rope { .. } => &operation.inputs[..1],
+                _ => &operation.inputs,
+            };
+            for &input in inputs.iter().filter(|&&input| self.frame.task.producer(input).is_none()) {
+                self.value(input, cell);
+            }
+        }
+    }
+
+    fn load(&self, value: ValueId, row: Val, column: Val) -> Val {
+        let frame = self.frame;
+        let place = match frame.task.ty(value) {
+            Type::Weight(_) if padded_width(frame.task.width(value)) == self.chain.width => {
+                frame.value(value).at(column, 4)
+            }
+            Type::Weight(_) => frame.value(value).at(column % frame.task.width(value), 4),
+            _ => frame.row(value, row).at(column, 4),
+        };
+        place.load(F32, frame.lanes())
+    }
+
+    fn apply(&self, operation: &Operation, cell: &mut Cell) -> Val {
+        let (frame, inputs, column) = (self.frame, &operation.inputs, cell.column);
+        let mut input = |index: usize| self.value(inputs[index], cell);
+        match operation.op {
+            Op::Unary(unary) => self.unary(unary, input(0)),
+            Op::Binary(Binary::Add) => input(0) + input(1),
+            Op::Binary(Binary::Mul) => input(0) * input(1),
+            Op::Norm { .. } => {
+                let (x, (mean, scale)) = (input(0), self.norms[&operation.result]);
+                mean.map_or(x, |mean| x - mean) * scale
+            }
+            Op::Angles(angles) => self.angles(angles, inputs.first().copied(), column),
+            Op::Rope { head_size } => self.rope(input(0), inputs[1], head_size, column % head_size),
+            Op::SelectOutputs => self.load(inputs[0], frame.step_word(frame.step.outputs, self.row), column),
+            Op::Combine => {
+                let used = frame.task.width(inputs[0]) / self.chain.width;
+                let routing = RoutingRow::new(frame.value(inputs[1]), used, self.row);
+                (0..used).fold(float(0.0), |sum, slot| {
+                    let output = self.load(inputs[0], self.row, column + slot * self.chain.width);
+                    output.mul_add(routing.factor(slot).load_float(), sum)
+                })
+            }
+            // Their rounding happens in the store.
+            Op::Encode(_) | Op::CacheWrite { .. } => input(0),
+            _ => unreachable!("{:?} is not row-wise", operation.op),
+        }
+    }
+
+    fn unary(&self, unary: Unary, x: Val) -> Val {
+        let sigmoid = |x| self.frame.sigmoid(x);
+        match unary {
+            Unary::Silu => x * sigmoid(x),
+            // (1 + tanh y) / 2 is the sigmoid of 2y.
+            Unary::Gelu => {
+                x * sigmoid((x * x).mul_add(0.044_715, 1.0) * x * (8.0 / std::f32::consts::PI).sqrt())
+            }
+            Unary::Sigmoid => sigmoid(x),
+            Unary::Tanh => sigmoid(x * 2.0).mul_add(2.0, -1.0),
+            Unary::Scale(factor) => x * factor,
+        }
+    }
+
+    fn angles(&self, angles: Angles, divisors: Option<ValueId>, column: Val) -> Val {
+        let (frame, lanes) = (self.frame, self.frame.lanes());
+        let frequencies: Vec<u32> =
+            (0..self.chain.width).map(|column| angles.frequency(column / 2).to_bits()).collect();
+        let mut frequency = table(&frequencies).at(column, 4).load(F32, lanes);
+        if let Some(divisors) = divisors {
+            let divisors = frame.value(divisors).at(column, 2);
+            let each: Vec<Val> = (0..lanes).map(|lane| divisors.plus(lane / 2 * 4).load_float()).collect();
+            frequency = frequency / vector(&each);
+        }
+        let (cos, sin) =
+            math::cos_sin(frequency * frame.step_word(frame.step.positions, self.row).to_float());
+        cos.shuffle_with(sin, |lane| lane + lane % 2 * lanes) * angles.magnitude
+    }
+
+    fn rope(&self, x: Val, angles: ValueId, head_size: u32, index: Val) -> Val {
+        let (lanes, rotated) = (self.frame.lanes(), self.frame.task.width(angles));
+        let partial = rotated < head_size;
+        let turn = self.load(
+            angles,
+            self.row,
+            if partial { index.min(padded_width(rotated) - lanes) } else { index },
+        );
+        let (cos, sin) = (turn.shuffle(|lane| lane & !1), turn.shuffle(|lane| lane | 1));
+        let signs: Vec<Val> = (0..lanes).map(|lane| float(if lane % 2 == 0 { -1.0 } else { 1.0 })).collect();
+        let turned = x.mul_add(cos, x.shuffle(|lane| lane ^ 1) * (sin * vector(&signs)));
+        if !partial {
+            return turned;
+        }
+        (vector(&(0..lanes).map(int).collect::<Vec<_>>()) + index).lt(rotated).select(turned, x)
+    }
+}

@@ -1,0 +1,186 @@
+//! How activations, routings and caches lie in memory.
+
+use sinter_ir::{Activation, Cache, CacheFormat, Encoding, Type};
+use sinter_plan::PAGE_POSITIONS;
+
+use crate::Context;
+use crate::format::GROUP;
+use crate::lang::*;
+
+/// The columns that [`Encoding::F16`] reorders among themselves.
+pub(crate) const CHUNK: u32 = 128;
+
+/// The scratch memory of an activation, a routing or expert tiles.
+pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
+    let rows = ty.rows().map_or(0, |rows| context.max_rows(rows));
+    match *ty {
+        Type::Activation(activation) => u64::from(rows) * u64::from(row_bytes(activation)),
+        Type::Routing { used, .. } => u64::from(rows * 8 * used),
+        Type::ExpertTiles { experts, used, tile, .. } => {
+            u64::from(ExpertTiles::choices_offset(rows, experts, used, tile) + 4 * rows * used)
+        }
+        Type::Weight(_) | Type::Cache(_) | Type::Scores { .. } => 0,
+    }
+}
+
+/// From one row of an activation to the next.
+pub fn row_bytes(activation: Activation) -> u32 {
+    match activation.encoding {
+        Encoding::F32 => 4 * padded_width(activation.width),
+        encoding => column_bytes(encoding, activation.width),
+    }
+}
+
+pub fn page_bytes(cache: Cache) -> u64 {
+    u64::from(cache.heads) * u64::from(CacheRows::bytes(cache))
+}
+
+/// Rows of floats have room for whole vectors.
+pub(crate) fn padded_width(width: u32) -> u32 {
+    width.next_multiple_of(16)
+}
+
+/// The bytes of the first `columns` columns, which are whole blocks or spans.
+pub(crate) fn column_bytes(encoding: Encoding, columns: u32) -> u32 {
+    match encoding {
+        Encoding::F32 => 4 * columns,
+        Encoding::Int8 { block } => columns / block * Int8Block(block).bytes(),
+        Encoding::F16 { span } => columns / span * 2 * span.next_multiple_of(CHUNK),
+    }
+}
+
+/// The words of an [`Encoding::Int8`] block of 32 or 256 columns. The sums of its bytes let a
+/// product apply a weight's bias and offset once for a span.
+///
+/// ```text
+///  32: bytes | scale | -sum of 32     | sum of 32 as float       | -sum of the first 16
+/// 256: bytes | scale | -sums of 32 x8 | sums of 32 as floats x8  | -sums of 16 x16 | as floats x16
+/// ```
+#[derive(Clone, Copy)]
+pub(crate) struct Int8Block(pub u32);
+
+impl Int8Block {
+    pub fn bytes(self) -> u32 {
+        if self.0 == GROUP { 48 } else { 4 * (self.float_sums(16) + self.0 / 16) }
+    }
+
+    pub fn scale(self) -> u32 {
+        self.0 / 4
+    }
+
+    pub fn negated_sums(self, span: u32) -> u32 {
+        self.scale() + 1 + if span == GROUP { 0 } else { 2 * self.0 / GROUP }
+    }
+
+    pub fn float_sums(self, span: u32) -> u32 {
+        self.negated_sums(span) + self.0 / span
+    }
+}
+
+/// A row of a routing: the experts, then their factors.
+#[derive(Clone, Copy)]
+pub(crate) struct RoutingRow {
+    start: Ptr,
+    used: u32,
+}
+
+impl RoutingRow {
+    pub fn new(routing: Ptr, used: u32, row: Val) -> Self {
+        Self { start: routing.at(row, 8 * used), used }
+    }
+
+    pub fn expert(self, slot: impl Operand) -> Ptr {
+        self.start.at(slot, 4)
+    }
+
+    pub fn factor(self, slot: impl Operand) -> Ptr {
+        self.expert(slot).plus(4 * self.used)
+    }
+}
+
+/// The number of tiles; for each, its expert, first choice and choice count; then the choices in
+/// order of expert, each as `row * used + slot`.
+#[derive(Clone, Copy)]
+pub(crate) struct ExpertTiles {
+    pub count: Ptr,
+    pub choices: Ptr,
+}
+
+impl ExpertTiles {
+    pub fn new(start: Ptr, ty: &Type, context: &Context) -> Self {
+        let Type::ExpertTiles { rows, experts, used, tile } = *ty else {
+            unreachable!("not expert tiles: {ty:?}")
+        };
+        Self {
+            count: start,
+            choices: start.plus(Self::choices_offset(context.max_rows(rows), experts, used, tile)),
+        }
+    }
+
+    /// The places of a tile's expert, first choice and choice count.
+    pub fn tile(self, index: Val) -> [Ptr; 3] {
+        [4, 8, 12].map(|offset| self.count.at(index, 12).plus(offset))
+    }
+
+    fn choices_offset(rows: u32, experts: u32, used: u32, tile: u32) -> u32 {
+        4 + 12 * ((rows * used).div_ceil(tile) + experts)
+    }
+}
+
+/// One head's rows in a page of a cache, from some position on. A page holds each head's
+/// [`PAGE_POSITIONS`] rows together; in a quantized cache their scales follow, one half float for
+/// every 32 numbers. A 4-bit group has its first 16 numbers in the low halves of its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct CacheRows {
+    pub cache: Cache,
+    numbers: Ptr,
+    scales: Ptr,
+}
+
+impl CacheRows {
+    pub fn new(start: Ptr, cache: Cache, page: Val, head: Val) -> Self {
+        let numbers = start.at_far(page, page_bytes(cache)).at(head, Self::bytes(cache));
+        Self { cache, numbers, scales: numbers.plus(PAGE_POSITIONS * Self::row_bytes(cache)) }
+    }
+
+    pub fn skip(self, positions: impl Operand) -> Self {
+        let scales = self.scales.at(positions, 2 * self.cache.head_size / GROUP);
+        Self { numbers: self.numbers.at(positions, Self::row_bytes(self.cache)), scales, ..self }
+    }
+
+    /// The first row's number at a column.
+    pub fn number(self, column: Val) -> Ptr {
+        match self.cache.format {
+            CacheFormat::F16 => self.numbers.at(column, 2),
+            CacheFormat::Q8_0 => self.numbers.at(column, 1),
+            CacheFormat::Q4_0 => self.numbers.at(column / GROUP * 16 + column % 16, 1),
+        }
+    }
+
+    pub fn scale(self, column: Val) -> Ptr {
+        self.scales.at(column / GROUP, 2)
+    }
+
+    pub fn load(self, column: Val, lanes: u32) -> Val {
+        let integers = match self.cache.format {
+            CacheFormat::F16 => return self.number(column).load(F16, lanes),
+            CacheFormat::Q8_0 => self.number(column).load(I8, lanes),
+            CacheFormat::Q4_0 => ((self.number(column).load(U8, lanes) >> ((column & 16) / 4)) & 15) - 8,
+        };
+        integers.to_float() * self.scale(column).load(F16, 1)
+    }
+
+    /// One head's share of a page.
+    pub fn bytes(cache: Cache) -> u32 {
+        let scales = if cache.format == CacheFormat::F16 { 0 } else { 2 * cache.head_size / GROUP };
+        PAGE_POSITIONS * (Self::row_bytes(cache) + scales)
+    }
+
+    fn row_bytes(cache: Cache) -> u32 {
+        match cache.format {
+            CacheFormat::F16 => 2 * cache.head_size,
+            CacheFormat::Q8_0 => cache.head_size,
+            CacheFormat::Q4_0 => cache.head_size / 2,
+        }
+    }
+}
