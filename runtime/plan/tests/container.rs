@@ -1,0 +1,185 @@
+//! Writing and opening plan files.
+
+use std::fs;
+use std::path::Path;
+
+use sinter_plan::*;
+
+const LIMITS: Limits = Limits { context: 100, sequences: 2, step_tokens: 8 };
+
+fn weights() -> Vec<u8> {
+    (0..5_000_003u32).map(|index| (index % 251) as u8).collect()
+}
+
+fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> Result<Manifest, PlanError> {
+    let mut writer = PlanWriter::create(path)?;
+    let code = writer.blob(b"code")?;
+    let mut blob = writer.begin_blob(weights.len() as u64);
+    weights.chunks(777_777).try_for_each(|piece| blob.append(piece))?;
+    blob.pad_to(weights.len() as u64 + 5)?;
+    let weights = blob.finish()?;
+    let host = Device {
+        name: "CPU".into(),
+        target: "cpu".into(),
+        kind: DeviceKind::Cpu(HostCode { architecture: "x86_64".into(), features: Vec::new() }),
+        code: Some(code),
+        kernels: vec![Kernel {
+            name: "only".into(),
+            entry: 0,
+            threads: 1,
+            local_bytes: 0,
+            starts_early: false,
+        }],
+        weights_bytes: weights.bytes,
+        weights: Some(weights),
+        scratch_bytes: 80,
+        counters_bytes: 0,
+        caches: Vec::new(),
+    };
+    let gpu = Device {
+        name: "CUDA0".into(),
+        kind: DeviceKind::Cuda { ordinal: 0, capability: 90, exact: true },
+        ..host.clone()
+    };
+    let mut manifest = Manifest {
+        producer: "test".into(),
+        model: Model {
+            name: "model".into(),
+            architecture: "none".into(),
+            vocabulary: 10,
+            trained_context: 100,
+            bytes_read_per_token: 1,
+            operations_per_token: 1,
+        },
+        limits: LIMITS,
+        step: StepLayout::new(LIMITS),
+        devices: vec![host, gpu],
+        programs: vec![Program {
+            max_tokens: 8,
+            body: vec![Command::Host { entry: 1, launches: vec![0] }],
+            head: Vec::new(),
+            logits: Logits { device: 0, offset: 0, row_bytes: 40 },
+        }],
+        external: None,
+        text: Some(writer.blob(b"text")?),
+        inspection: Some(writer.blob(b"graphs")?),
+    };
+    edit(&mut manifest);
+    assert_eq!(writer.finish(&manifest)?, fs::metadata(path).unwrap().len());
+    Ok(manifest)
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: Result<T, PlanError>, part: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(part), "{message:?} lacks {part:?}");
+}
+
+#[test]
+fn a_plan_reads_back_with_large_weights_on_a_huge_page() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, weights) = (folder.path().join("a.plan"), weights());
+    let manifest = write(&path, &weights, |_| {}).unwrap();
+    let plan = PlanFile::open(&path).unwrap();
+    assert_eq!(plan.manifest(), &manifest);
+    let blob = manifest.devices[0].weights.as_ref().unwrap();
+    assert_eq!(blob.offset, HUGE_PAGE_BYTES);
+    assert!(plan.bytes(blob) == [&weights[..], &[0; 5]].concat());
+    assert_eq!((plan.text(), plan.inspection().unwrap()), (Some(&b"text"[..]), Some(&b"graphs"[..])));
+    plan.check_weights().unwrap();
+}
+
+#[test]
+fn a_failed_write_leaves_the_earlier_plan_and_no_litter() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.plan");
+    write(&path, b"first", |_| {}).unwrap();
+    let before = fs::read(&path).unwrap();
+    PlanWriter::create(&path).unwrap().blob(b"abandoned").unwrap();
+    assert_fails(write(&path, b"second", |manifest| manifest.programs.clear()), "no program");
+    assert_eq!((fs::read(&path).unwrap(), fs::read_dir(&folder).unwrap().count()), (before, 1));
+
+    let open = PlanFile::open(&path).unwrap();
+    write(&path, b"third", |_| {}).unwrap();
+    open.check_weights().unwrap();
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert_fails(write(folder.path(), b"", |_| {}), "not a regular file");
+    assert_fails(write(&folder.path().join("absent/a.plan"), b"", |_| {}), "No such file");
+}
+
+#[test]
+fn each_kind_of_bad_file_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.plan");
+    let manifest = write(&path, b"weights", |_| {}).unwrap();
+    let good = fs::read(&path).unwrap();
+    let open = |bytes: &[u8]| {
+        fs::write(&path, bytes).unwrap();
+        PlanFile::open(&path)
+    };
+    let flipped = |offset: u64| {
+        let mut bytes = good.clone();
+        bytes[offset as usize] ^= 2;
+        open(&bytes)
+    };
+    let start = |blob: &Option<Blob>| blob.as_ref().unwrap().offset;
+    assert_fails(open(b"GGUF\x03\0\0\0"), "is a GGUF model");
+    assert_fails(open(b""), "not a Sinter plan");
+    assert_fails(open(&good[..40]), "cut off");
+    assert_fails(open(&good[..5000]), &format!("it has 5000 bytes and needs {}", good.len()));
+    assert_fails(flipped(9), "newer release");
+    assert_fails(flipped(17), "its header");
+    assert_fails(flipped(good.len() as u64 - 9), "its manifest");
+    assert_fails(flipped(start(&manifest.devices[0].code)), "the code for CPU");
+    assert_fails(flipped(start(&manifest.text)), "its vocabulary");
+    assert_fails(flipped(start(&manifest.inspection)).unwrap().inspection(), "its graphs");
+    assert_fails(
+        flipped(start(&manifest.devices[0].weights)).unwrap().check_weights(),
+        "the weights for CPU",
+    );
+    assert_fails(PlanFile::open(folder.path()), "not a regular file");
+}
+
+#[test]
+fn indices_and_ranges_are_checked() {
+    fn run(manifest: &mut Manifest, command: Command) {
+        manifest.programs[0].head.push(command);
+    }
+    fn launch(device: u32, kernel: u32, tile: u32, region: Region, offset: u64) -> Command {
+        let arguments = vec![Address { region, offset }];
+        Command::Launch {
+            device,
+            launch: Launch { kernel, grid: Grid::tiled(1, RowCount::Tokens, tile), arguments },
+        }
+    }
+    fn copy(row_bytes: u64) -> Command {
+        Command::Copy { from: 0, from_offset: 0, to: 1, to_offset: 0, rows: RowCount::Tokens, row_bytes }
+    }
+    type Edit = fn(&mut Manifest);
+    let cases: [(Edit, &str); 17] = [
+        (|m| m.limits.context = 0, "is zero"),
+        (|m| m.limits.context = u32::MAX, "cache slots"),
+        (|m| m.step.ids += 1, "step layout"),
+        (|m| m.text.as_mut().unwrap().bytes = u64::MAX, "outside the file"),
+        (|m| m.devices.swap(0, 1), "must be a CPU"),
+        (|m| m.devices[0].weights = None, "lacks its weights"),
+        (|m| m.devices[0].kernels[0].entry = 4, "starts outside the code"),
+        (|m| m.programs[0].max_tokens = 7, "no program holds a step of 8"),
+        (|m| m.programs[0].logits.offset = 4, "outside the 80 bytes of scratch"),
+        (|m| m.programs[0].logits.row_bytes = 36, "too short"),
+        (|m| run(m, Command::Host { entry: 4, launches: Vec::new() }), "outside the code"),
+        (|m| run(m, launch(2, 0, 1, Region::Step, 0)), "no device 2"),
+        (|m| run(m, launch(1, 1, 1, Region::Step, 0)), "no kernel 1"),
+        (|m| run(m, launch(1, 0, 0, Region::Step, 0)), "impossible grid"),
+        (|m| run(m, launch(1, 0, 1, Region::Cache(0), 0)), "no cache 0"),
+        (|m| run(m, launch(1, 0, 1, Region::Scratch, 81)), "points outside Scratch"),
+        (|m| run(m, copy(11)), "8 rows of 11 bytes"),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.plan");
+    for (edit, part) in cases {
+        assert_fails(write(&path, b"weights", edit), part);
+    }
+    write(&path, b"weights", |m| m.programs[0].head = vec![copy(10), launch(1, 0, 1, Region::Scratch, 76)])
+        .unwrap();
+}

@@ -1,0 +1,7 @@
+//! The engine, on hand-made plans whose kernels are functions of this test program.
+
+mod cuda;
+mod loading;
+mod steps;
+mod threads;
+mod toy;

@@ -1,0 +1,263 @@
+//! A stand-in for `libcuda.so`, which the engine's tests build and load.
+//!
+//! Device memory is host memory, and a module lists host kernels as lines of `name address`. Queued
+//! work runs as late as the API allows, so that a missing wait gives wrong results. A call that
+//! breaks one of the API's rules fails.
+
+#![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char};
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+type Status = u32;
+type Kernel = unsafe extern "C" fn(*const usize, *mut u8, u32, u32, u32);
+
+const INVALID: Status = 1;
+const LIVE_OBJECTS: usize = 0;
+const DIRECT_LAUNCHES: usize = 1;
+const EARLY_LAUNCHES: usize = 2;
+const REPLAYS: usize = 3;
+
+static COUNTS: [AtomicI64; 4] = [const { AtomicI64::new(0) }; 4];
+/// Each allocation, and whether it is on the device.
+static MEMORY: Mutex<Vec<(Range<usize>, bool)>> = Mutex::new(Vec::new());
+
+thread_local! {
+    static CONTEXT: Cell<usize> = const { Cell::new(0) };
+}
+
+#[derive(Clone)]
+enum Work {
+    Copy { to: usize, from: usize, bytes: usize },
+    Fill { to: usize, value: u8, bytes: usize },
+    Launch { kernel: Kernel, grid: [u32; 2], arguments: Vec<usize>, early: bool },
+}
+
+#[derive(Default)]
+struct Stream {
+    queue: Vec<Work>,
+    done: usize,
+    recording: Option<Vec<Work>>,
+}
+
+struct Event {
+    timed: bool,
+    place: Option<(*mut Stream, usize)>,
+}
+
+struct Function {
+    name: String,
+    kernel: Kernel,
+    shared_limit: u32,
+}
+
+#[repr(C)]
+struct Configuration {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: *mut Stream,
+    attributes: *const [u32; 3],
+    attribute_count: u32,
+}
+
+macro_rules! require {
+    ($condition:expr) => {
+        if !$condition {
+            return INVALID;
+        }
+    };
+}
+
+/// Defines functions that succeed unless they return early. The first argument says whether they need
+/// a current context.
+macro_rules! api {
+    ($needs_context:literal, $(fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> Status {
+            require!(!$needs_context || CONTEXT.get() != 0);
+            $body
+            0
+        }
+    )*};
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn count(index: usize) -> i64 {
+    COUNTS[index].load(Relaxed)
+}
+
+api! { false,
+    fn cuInit(_: u32) {}
+    fn cuDriverGetVersion(version: &mut i32) { *version = 12_080; }
+    fn cuGetErrorString(_: Status, text: &mut *const c_char) { *text = c"invalid argument".as_ptr(); }
+    fn cuDeviceGetCount(count: &mut i32) { *count = 1; }
+    fn cuDeviceGet(device: &mut i32, ordinal: i32) { require!(ordinal == 0); *device = 0; }
+    fn cuDeviceGetName(name: &mut [u8; 9], _: i32, _: i32) { *name = *b"Stand-in\0"; }
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, _: i32) {
+        *value = match attribute { 16 => 132, 75 => 9, 76 => 0, _ => return INVALID };
+    }
+    fn cuDevicePrimaryCtxSetFlags_v2(_: i32, _: u32) {}
+    fn cuDevicePrimaryCtxRetain(context: &mut usize, _: i32) { *context = 1; add(LIVE_OBJECTS, 1); }
+    fn cuDevicePrimaryCtxRelease_v2(_: i32) { add(LIVE_OBJECTS, -1); }
+    fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context); }
+}
+
+api! { true,
+    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) { (*free, *total) = (1 << 30, 2 << 30); }
+    fn cuMemAlloc_v2(address: &mut usize, bytes: usize) { require!(bytes > 0); *address = allocate(bytes, true); }
+    fn cuMemHostAlloc(address: &mut usize, bytes: usize, _: u32) {
+        require!(bytes > 0);
+        *address = allocate(bytes, false);
+    }
+    fn cuMemFree_v2(address: usize) { require!(free(address, true)); }
+    fn cuMemFreeHost(address: usize) { require!(free(address, false)); }
+    fn cuMemsetD8Async(to: usize, value: u8, bytes: usize, stream: &mut Stream) {
+        require!(holds(to, bytes, true));
+        stream.work().push(Work::Fill { to, value, bytes });
+    }
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: &mut Stream) {
+        require!(holds(to, bytes, true) && holds(from, bytes, false));
+        stream.work().push(Work::Copy { to, from, bytes });
+    }
+    fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: &mut Stream) {
+        require!(holds(to, bytes, false) && holds(from, bytes, true));
+        stream.work().push(Work::Copy { to, from, bytes });
+    }
+
+    fn cuModuleLoadDataEx(module: &mut *mut Vec<Function>, image: *const c_char, count: u32, options: &[u32; 2], values: &[*mut u8; 2]) {
+        require!(count == 2 && *options == [5, 6] && values[1] as usize > 32);
+        let parse = |line: &str| {
+            let (name, address) = line.split_once(' ')?;
+            let kernel = std::mem::transmute::<usize, Kernel>(address.parse().ok()?);
+            Some(Function { name: name.into(), kernel, shared_limit: 48 << 10 })
+        };
+        let Some(functions) = CStr::from_ptr(image).to_string_lossy().lines().map(parse).collect() else {
+            let log = b"line 1: syntax error\0";
+            values[0].copy_from(log.as_ptr(), log.len());
+            return INVALID;
+        };
+        *module = create(functions);
+    }
+    fn cuModuleUnload(module: *mut Vec<Function>) { destroy(module); }
+    fn cuModuleGetFunction(found: &mut *mut Function, module: &mut Vec<Function>, name: *const c_char) {
+        let name = CStr::from_ptr(name).to_string_lossy();
+        let Some(function) = module.iter_mut().find(|function| function.name == name) else { return INVALID };
+        *found = function;
+    }
+    fn cuFuncSetAttribute(function: &mut Function, attribute: u32, value: u32) {
+        require!(attribute == 8);
+        function.shared_limit = value;
+    }
+    fn cuLaunchKernelEx(launch: &Configuration, function: &Function, parameters: *const &usize, extra: usize) {
+        let stream = &mut *launch.stream;
+        require!(!launch.grid.contains(&0) && (1..=1024).contains(&launch.block[0]) && extra == 0);
+        require!(launch.shared_bytes <= function.shared_limit);
+        let early = launch.attribute_count == 1 && *launch.attributes == [6, 0, 1];
+        require!(!early || matches!(stream.work().last(), Some(Work::Launch { .. })));
+        let count = if function.name == "repack" { 2 } else { 4 };
+        let arguments: Vec<_> = (0..count).map(|index| **parameters.add(index)).collect();
+        require!(arguments.iter().all(|&address| holds(address, 1, true)));
+        add(DIRECT_LAUNCHES, stream.recording.is_none().into());
+        let grid = [launch.grid[0], launch.grid[1]];
+        stream.work().push(Work::Launch { kernel: function.kernel, grid, arguments, early });
+    }
+    fn cuLaunchHostFunc(stream: &Stream, _: usize, _: usize) { require!(stream.recording.is_none()); }
+
+    fn cuStreamCreate(stream: &mut *mut Stream, _: u32) { *stream = create(Stream::default()); }
+    fn cuStreamDestroy_v2(stream: *mut Stream) { destroy(stream); }
+    fn cuStreamSynchronize(stream: &mut Stream) {
+        require!(stream.recording.is_none());
+        stream.run_to(stream.queue.len());
+    }
+    fn cuEventCreate(event: &mut *mut Event, flags: u32) { *event = create(Event { timed: flags & 2 == 0, place: None }); }
+    fn cuEventDestroy_v2(event: *mut Event) { destroy(event); }
+    fn cuEventRecord(event: &mut Event, stream: *mut Stream) {
+        require!((*stream).recording.is_none());
+        event.place = Some((stream, (*stream).queue.len()));
+    }
+    fn cuEventSynchronize(event: &Event) {
+        if let Some((stream, place)) = event.place {
+            (*stream).run_to(place);
+        }
+    }
+    fn cuEventElapsedTime(milliseconds: &mut f32, start: &Event, end: &Event) {
+        let is_ready = |event: &Event| event.timed && event.place.is_some_and(|(stream, place)| (*stream).done >= place);
+        require!(is_ready(start) && is_ready(end));
+        *milliseconds = 0.5;
+    }
+
+    fn cuStreamBeginCapture_v2(stream: &mut Stream, _: u32) { require!(stream.recording.replace(Vec::new()).is_none()); }
+    fn cuStreamEndCapture(stream: &mut Stream, graph: &mut *mut Vec<Work>) {
+        let Some(work) = stream.recording.take() else { return INVALID };
+        *graph = create(work);
+    }
+    fn cuGraphInstantiateWithFlags(instance: &mut *mut Vec<Work>, graph: &Vec<Work>, _: u64) { *instance = create(graph.clone()); }
+    fn cuGraphUpload(_: &Vec<Work>, _: &Stream) {}
+    fn cuGraphLaunch(instance: &Vec<Work>, stream: &mut Stream) {
+        add(REPLAYS, 1);
+        stream.queue.extend(instance.iter().cloned());
+    }
+    fn cuGraphDestroy(graph: *mut Vec<Work>) { destroy(graph); }
+    fn cuGraphExecDestroy(instance: *mut Vec<Work>) { destroy(instance); }
+}
+
+impl Stream {
+    fn work(&mut self) -> &mut Vec<Work> {
+        self.recording.as_mut().unwrap_or(&mut self.queue)
+    }
+
+    unsafe fn run_to(&mut self, end: usize) {
+        while self.done < end {
+            match self.queue[self.done] {
+                Work::Copy { to, from, bytes } => (to as *mut u8).copy_from(from as *const u8, bytes),
+                Work::Fill { to, value, bytes } => (to as *mut u8).write_bytes(value, bytes),
+                Work::Launch { kernel, grid: [across, down], ref arguments, early } => {
+                    add(EARLY_LAUNCHES, early.into());
+                    for block in 0..across * down {
+                        kernel(arguments.as_ptr(), std::ptr::null_mut(), block % across, block / across, 1);
+                    }
+                }
+            }
+            self.done += 1;
+        }
+    }
+}
+
+fn add(count: usize, amount: i64) {
+    COUNTS[count].fetch_add(amount, Relaxed);
+}
+
+fn create<T>(object: T) -> *mut T {
+    add(LIVE_OBJECTS, 1);
+    Box::into_raw(Box::new(object))
+}
+
+unsafe fn destroy<T>(object: *mut T) {
+    add(LIVE_OBJECTS, -1);
+    drop(Box::from_raw(object));
+}
+
+/// New memory is full of NaN. It is never reused, so stale addresses are always refused.
+fn allocate(bytes: usize, on_device: bool) -> usize {
+    add(LIVE_OBJECTS, 1);
+    let start = (vec![0xffu8; bytes + 256].leak().as_mut_ptr() as usize).next_multiple_of(256);
+    MEMORY.lock().unwrap().push((start..start + bytes, on_device));
+    start
+}
+
+fn free(address: usize, on_device: bool) -> bool {
+    let mut memory = MEMORY.lock().unwrap();
+    let index = memory.iter().position(|(range, side)| (range.start, *side) == (address, on_device));
+    index.map(|index| (memory.remove(index), add(LIVE_OBJECTS, -1))).is_some()
+}
+
+fn holds(address: usize, bytes: usize, on_device: bool) -> bool {
+    let memory = MEMORY.lock().unwrap();
+    memory
+        .iter()
+        .any(|(range, side)| *side == on_device && range.start <= address && address + bytes <= range.end)
+}
