@@ -1,0 +1,5 @@
+//! Resolves names against a hub on the loopback interface.
+
+mod conversion;
+mod download;
+mod mock;
