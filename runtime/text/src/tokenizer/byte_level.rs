@@ -1,6 +1,6 @@
 //! Byte-level BPE, as in GPT-2: words are spelled in 256 printable stand-ins for bytes, then merged by rank.
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::HashMap;
 
 use super::merge::{LONGEST_RUN, Merge, Merger};
 use super::split::PreTokenizer;
@@ -20,7 +20,7 @@ impl ByteLevel {
         merge_list: &StringList,
         pre_tokenizer: &'static PreTokenizer,
     ) -> Self {
-        let mut merges = HashMap::with_capacity(merge_list.len());
+        let mut resolved = Vec::with_capacity(merge_list.len());
         let (mut joined, mut last_made) = (Vec::new(), 0);
         for (rank, line) in (0..).zip(merge_list.iter()) {
             let Some(space) = line.iter().skip(1).position(|&byte| byte == b' ') else { continue };
@@ -36,10 +36,13 @@ impl ByteLevel {
             if let (Some(left), Some(right), Some(token)) =
                 (vocabulary.find(left), vocabulary.find(right), made)
             {
-                merges.entry((left, right)).or_insert(Merge { rank, token });
+                resolved.push(((left, right), Merge { rank, token }));
                 last_made = token;
             }
         }
+        // A short loop of its own lets the cache misses overlap. It runs backwards, so that
+        // a pair's best rank stays.
+        let merges = resolved.into_iter().rev().collect();
         let byte_tokens =
             STAND_INS.map(|stand_in| vocabulary.find(stand_in.encode_utf8(&mut [0; 4]).as_bytes()));
         Self { pre_tokenizer, byte_tokens, merges }
