@@ -2,6 +2,7 @@
 # Set-up that the other scripts share. Source it; it installs nothing until a function is called.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034 # The scripts that source this one use it.
 target=${CARGO_TARGET_DIR:-$root/target}
 
 say() { printf '%s\n' "$*" >&2; }
