@@ -162,6 +162,9 @@ impl<'a> Importer<'a> {
         if found != expected {
             return Err(ImportError::Shape { tensor: tensor.name.clone(), found, expected });
         }
+        if !sinter_kernels::format_names().contains(&tensor.ty.name) {
+            return Err(ImportError::Format { tensor: tensor.name.clone(), format: tensor.ty.name });
+        }
         self.claimed.insert(&tensor.name);
         Ok(tensor)
     }

@@ -9,6 +9,8 @@ mod error;
 mod hyperparameters;
 mod importer;
 mod parameter;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub use error::ImportError;
