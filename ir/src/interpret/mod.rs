@@ -1,0 +1,267 @@
+//! The meaning of a graph, computed as plainly as possible.
+//!
+//! Nothing is rounded below float32: `Encode` changes no number, and neither does a cache.
+
+mod rows;
+mod weights;
+
+use std::collections::HashMap;
+
+use crate::{Binary, EmbedIndex, Graph, Op, Operation, Rows, Type, ValueId, WeightShape, verify};
+use rows::Choice;
+
+/// The source tensors of a model.
+pub trait Tensors {
+    /// A tensor's dequantized numbers, row after row.
+    fn floats(&self, name: &str) -> Option<Vec<f32>>;
+}
+
+/// One token of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token {
+    pub id: u32,
+    /// Any number that names its sequence.
+    pub sequence: u32,
+    /// At most the length of the sequence so far. The sequence then ends with this token.
+    pub position: u32,
+    pub wants_logits: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InterpretError(pub String);
+
+/// Runs a graph step by step, and keeps the caches of its sequences.
+pub struct Interpreter<'a> {
+    graph: &'a Graph,
+    operations: Vec<&'a Operation>,
+    weights: HashMap<ValueId, Vec<f32>>,
+    /// For each cache and sequence, a row for each position.
+    caches: HashMap<(ValueId, u32), Vec<Row>>,
+    lengths: HashMap<u32, u32>,
+}
+
+type Row = Vec<f32>;
+
+/// The results of a step so far, by row.
+#[derive(Default)]
+struct Results {
+    activations: HashMap<ValueId, Vec<Row>>,
+    routings: HashMap<ValueId, Vec<Vec<Choice>>>,
+    /// For each token and head, a number for each position.
+    scores: HashMap<ValueId, Vec<Vec<Row>>>,
+}
+
+impl Tensors for HashMap<String, Vec<f32>> {
+    fn floats(&self, name: &str) -> Option<Vec<f32>> {
+        self.get(name).cloned()
+    }
+}
+
+impl<'a> Interpreter<'a> {
+    /// Verifies the graph and derives all of its weights.
+    pub fn new(graph: &'a Graph, tensors: &dyn Tensors) -> Result<Self, InterpretError> {
+        verify(graph).map_err(|error| InterpretError(error.0))?;
+        let operations: Vec<&Operation> =
+            graph.schedule().into_iter().flat_map(|node| &graph.node(node).operations).collect();
+        let mut weights = HashMap::new();
+        for &input in operations.iter().flat_map(|operation| &operation.inputs) {
+            if let Type::Weight(weight) = graph.ty(input) {
+                let fail = |reason| InterpretError(format!("weight {}: {reason}", graph.value(input).name));
+                weights.insert(input, weights::derive(weight, tensors).map_err(fail)?);
+            }
+        }
+        Ok(Self { graph, operations, weights, caches: HashMap::new(), lengths: HashMap::new() })
+    }
+
+    /// Returns a row of logits for each token that wants one. A refused step changes nothing.
+    pub fn step(&mut self, tokens: &[Token]) -> Result<Vec<Vec<f32>>, InterpretError> {
+        self.check_indexes(tokens)?;
+        self.lengths = self.lengths_after(tokens)?;
+        let mut results = Results::default();
+        for operation in self.operations.clone() {
+            self.run(operation, tokens, &mut results);
+        }
+        let output = self.graph.output.expect("a verified graph has an output");
+        let logits = &results.activations[&output];
+        Ok(if self.graph.ty(output).rows() == Some(Rows::Tokens) {
+            select(logits, tokens)
+        } else {
+            logits.clone()
+        })
+    }
+
+    fn check_indexes(&self, tokens: &[Token]) -> Result<(), InterpretError> {
+        for operation in &self.operations {
+            if let Op::Embed(index) = operation.op {
+                let (table, (rows, _)) = (operation.inputs[0], self.matrix_shape(operation.inputs[0]));
+                if let Some(row) = tokens.iter().map(|token| table_row(index, token)).find(|&row| row >= rows)
+                {
+                    let name = &self.graph.value(table).name;
+                    return Err(InterpretError(format!("{name} has {rows} rows, so it has no row {row}")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn lengths_after(&self, tokens: &[Token]) -> Result<HashMap<u32, u32>, InterpretError> {
+        let mut grown = HashMap::new();
+        for &Token { sequence, position, .. } in tokens {
+            let follows = match grown.insert(sequence, position.saturating_add(1)) {
+                Some(length) => position == length,
+                None => position <= self.lengths.get(&sequence).copied().unwrap_or(0),
+            };
+            if !follows {
+                return Err(InterpretError(format!(
+                    "position {position} does not continue sequence {sequence}"
+                )));
+            }
+        }
+        Ok(self.lengths.clone().into_iter().chain(grown).collect())
+    }
+
+    fn run(&mut self, operation: &Operation, tokens: &[Token], results: &mut Results) {
+        let Operation { op, inputs, result } = operation;
+        match *op {
+            Op::Route(route) => {
+                let bias = inputs.get(1).map(|bias| &self.weights[bias][..]);
+                let routings =
+                    results.activations[&inputs[0]].iter().map(|row| rows::route(&route, row, bias));
+                results.routings.insert(*result, routings.collect());
+            }
+            Op::TileByExpert { .. } => {
+                results.routings.insert(*result, results.routings[&inputs[0]].clone());
+            }
+            Op::CacheWrite { .. } => {
+                for (token, row) in tokens.iter().zip(&results.activations[&inputs[0]]) {
+                    let cache = self.caches.entry((*result, token.sequence)).or_default();
+                    cache.truncate(token.position as usize);
+                    cache.push(row.clone());
+                }
+            }
+            Op::Scores { scale } => {
+                let of_token = |(row, token)| self.scores(operation, scale, row, token, results);
+                let scores = tokens.iter().enumerate().map(of_token).collect();
+                results.scores.insert(*result, scores);
+            }
+            Op::Softmax => {
+                let of_token = |heads: &Vec<Row>| heads.iter().map(|head| rows::softmax(head)).collect();
+                results.scores.insert(*result, results.scores[&inputs[0]].iter().map(of_token).collect());
+            }
+            Op::SelectOutputs => {
+                results.activations.insert(*result, select(&results.activations[&inputs[0]], tokens));
+            }
+            _ => {
+                let count = match self.graph.ty(*result).rows() {
+                    Some(Rows::Outputs) => tokens.iter().filter(|token| token.wants_logits).count(),
+                    _ => tokens.len(),
+                };
+                let rows = (0..count).map(|row| self.row(operation, row, tokens, results)).collect();
+                results.activations.insert(*result, rows);
+            }
+        }
+    }
+
+    /// One row of an activation.
+    fn row(&self, operation: &Operation, row: usize, tokens: &[Token], results: &Results) -> Row {
+        let inputs = &operation.inputs;
+        let operand = |index: usize| -> &[f32] {
+            self.weights.get(&inputs[index]).unwrap_or_else(|| &results.activations[&inputs[index]][row])
+        };
+        let routing = |index: usize| inputs.get(index).map(|routing| &results.routings[routing][row][..]);
+        match operation.op {
+            Op::Embed(index) => {
+                let (_, columns) = self.matrix_shape(inputs[0]);
+                operand(0)[table_row(index, &tokens[row]) * columns..][..columns].to_vec()
+            }
+            Op::Unary(unary) => operand(0).iter().map(|&x| rows::unary(unary, x)).collect(),
+            Op::Binary(binary) => {
+                let pairs = operand(0).iter().zip(operand(1).iter().cycle());
+                pairs.map(|(x, y)| if binary == Binary::Add { x + y } else { x * y }).collect()
+            }
+            Op::Norm { group, epsilon, centered } => operand(0)
+                .chunks(group as usize)
+                .flat_map(|group| rows::norm(group, epsilon, centered))
+                .collect(),
+            Op::Angles(angles) => {
+                rows::angles(&angles, tokens[row].position, inputs.first().map(|_| operand(0)))
+            }
+            Op::Rope { head_size } => rows::rope(operand(0), operand(1), head_size as usize),
+            Op::Encode(_) => operand(0).to_vec(),
+            Op::Product => rows::product(operand(0), self.matrix_shape(inputs[0]), operand(1), routing(2)),
+            Op::Combine => {
+                let factors: Row = routing(1).into_iter().flatten().map(|choice| choice.factor).collect();
+                rows::weighted_sum(&factors, operand(0).chunks(operand(0).len() / factors.len()))
+            }
+            Op::Mix => {
+                let heads = &results.scores[&inputs[0]][row];
+                let values = |head| self.cached_head(inputs[1], &tokens[row], head, heads.len());
+                heads
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(head, scores)| rows::weighted_sum(scores, values(head)))
+                    .collect()
+            }
+            _ => unreachable!("{} is not computed by rows", operation.op.name()),
+        }
+    }
+
+    fn scores(
+        &self,
+        operation: &Operation,
+        scale: f32,
+        row: usize,
+        token: &Token,
+        results: &Results,
+    ) -> Vec<Row> {
+        let Type::Scores { heads } = *self.graph.ty(operation.result) else { unreachable!("verified") };
+        let mut scores = vec![vec![0.0; token.position as usize + 1]; heads as usize];
+        for pair in operation.inputs.chunks(2) {
+            let queries = &results.activations[&pair[0]][row];
+            for (head, query) in queries.chunks(queries.len() / heads as usize).enumerate() {
+                for (score, key) in
+                    scores[head].iter_mut().zip(self.cached_head(pair[1], token, head, heads as usize))
+                {
+                    *score += scale * rows::dot(query, key);
+                }
+            }
+        }
+        scores
+    }
+
+    /// What one of `heads` query heads reads of a cache, at each position that the token sees.
+    fn cached_head(
+        &self,
+        cache: ValueId,
+        token: &Token,
+        head: usize,
+        heads: usize,
+    ) -> impl Iterator<Item = &[f32]> {
+        let Type::Cache(shape) = *self.graph.ty(cache) else { unreachable!("verified") };
+        let size = shape.head_size as usize;
+        let start = head / (heads / shape.heads as usize) * size;
+        let seen = &self.caches[&(cache, token.sequence)][..=token.position as usize];
+        seen.iter().map(move |row| &row[start..][..size])
+    }
+
+    fn matrix_shape(&self, weight: ValueId) -> (usize, usize) {
+        match self.graph.ty(weight) {
+            Type::Weight(crate::Weight { shape: WeightShape::Matrices { rows, columns, .. }, .. }) => {
+                (*rows as usize, *columns as usize)
+            }
+            other => unreachable!("a verified graph has a matrix here, not {other}"),
+        }
+    }
+}
+
+fn table_row(index: EmbedIndex, token: &Token) -> usize {
+    match index {
+        EmbedIndex::Token => token.id as usize,
+        EmbedIndex::Position => token.position as usize,
+    }
+}
+
+fn select(rows: &[Row], tokens: &[Token]) -> Vec<Row> {
+    rows.iter().zip(tokens).filter(|(_, token)| token.wants_logits).map(|(row, _)| row.clone()).collect()
+}

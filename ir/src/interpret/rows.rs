@@ -1,0 +1,124 @@
+//! The arithmetic of each operation on one row. Sums are taken in double precision.
+
+use crate::{Angles, Gating, Route, Unary};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub expert: usize,
+    pub factor: f32,
+}
+
+pub fn unary(unary: Unary, x: f32) -> f32 {
+    match unary {
+        Unary::Silu => x * sigmoid(x),
+        Unary::Gelu => {
+            let inner = std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x);
+            0.5 * x * (1.0 + inner.tanh())
+        }
+        Unary::Sigmoid => sigmoid(x),
+        Unary::Tanh => x.tanh(),
+        Unary::Scale(factor) => x * factor,
+    }
+}
+
+pub fn norm(group: &[f32], epsilon: f32, centered: bool) -> Vec<f32> {
+    let count = group.len() as f32;
+    let mean = if centered { sum(group) / count } else { 0.0 };
+    let deviations: Vec<f32> = group.iter().map(|x| x - mean).collect();
+    let root = (dot(&deviations, &deviations) / count + epsilon).sqrt();
+    deviations.iter().map(|x| x / root).collect()
+}
+
+pub fn angles(angles: &Angles, position: u32, divisors: Option<&[f32]>) -> Vec<f32> {
+    let turn = |pair: u32| {
+        let divisor = divisors.map_or(1.0, |divisors| divisors[pair as usize]);
+        let (sine, cosine) = (position as f32 * (angles.frequency(pair) / divisor)).sin_cos();
+        [cosine * angles.magnitude, sine * angles.magnitude]
+    };
+    (0..angles.pairs).flat_map(turn).collect()
+}
+
+pub fn rope(row: &[f32], angles: &[f32], head_size: usize) -> Vec<f32> {
+    let mut row = row.to_vec();
+    for head in row.chunks_mut(head_size) {
+        for (pair, turn) in head.chunks_mut(2).zip(angles.chunks(2)) {
+            let (cosine, sine) = (turn[0], turn[1]);
+            (pair[0], pair[1]) = (pair[0] * cosine - pair[1] * sine, pair[0] * sine + pair[1] * cosine);
+        }
+    }
+    row
+}
+
+pub fn product(
+    weight: &[f32],
+    (rows, columns): (usize, usize),
+    x: &[f32],
+    routing: Option<&[Choice]>,
+) -> Vec<f32> {
+    let all: Vec<&[f32]> = weight.chunks(rows * columns).collect();
+    let matrices = match routing {
+        Some(choices) => choices.iter().map(|choice| all[choice.expert]).collect(),
+        None => all,
+    };
+    let pairs = matrices.into_iter().zip(x.chunks(columns).cycle());
+    pairs.flat_map(|(matrix, slice)| matrix.chunks(columns).map(|row| dot(row, slice))).collect()
+}
+
+pub fn route(route: &Route, logits: &[f32], bias: Option<&[f32]>) -> Vec<Choice> {
+    let factors = match route.gating {
+        Gating::Softmax => softmax(logits),
+        Gating::Sigmoid => logits.iter().map(|&logit| sigmoid(logit)).collect(),
+    };
+    let mut scores = factors.clone();
+    scores.iter_mut().zip(bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
+    if let Some(groups) = route.groups {
+        let size = scores.len() / groups.count as usize;
+        let best_two = |group: &[f32]| best(group, 2).iter().map(|&index| group[index]).sum();
+        let kept = best(&scores.chunks(size).map(best_two).collect::<Vec<f32>>(), groups.used);
+        for (_, group) in scores.chunks_mut(size).enumerate().filter(|(index, _)| !kept.contains(index)) {
+            group.fill(f32::NEG_INFINITY);
+        }
+    }
+    let chosen = best(&scores, route.used);
+    let total = if route.normalize { chosen.iter().map(|&expert| factors[expert]).sum() } else { 1.0 };
+    chosen
+        .into_iter()
+        .map(|expert| Choice { expert, factor: factors[expert] / total * route.scale })
+        .collect()
+}
+
+pub fn softmax(row: &[f32]) -> Vec<f32> {
+    let largest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let powers: Vec<f32> = row.iter().map(|x| (x - largest).exp()).collect();
+    let total = sum(&powers);
+    powers.iter().map(|power| power / total).collect()
+}
+
+pub fn weighted_sum<'a>(factors: &[f32], rows: impl Iterator<Item = &'a [f32]>) -> Vec<f32> {
+    let mut totals: Vec<f64> = Vec::new();
+    for (&factor, row) in factors.iter().zip(rows) {
+        totals.resize(row.len(), 0.0);
+        totals.iter_mut().zip(row).for_each(|(total, &x)| *total += f64::from(factor) * f64::from(x));
+    }
+    totals.into_iter().map(|total| total as f32).collect()
+}
+
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
+    left.iter().zip(right).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum::<f64>() as f32
+}
+
+fn sum(row: &[f32]) -> f32 {
+    row.iter().copied().map(f64::from).sum::<f64>() as f32
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// The indexes of the largest scores, best first. Among equals the lower index wins.
+fn best(scores: &[f32], count: u32) -> Vec<usize> {
+    let mut indexes: Vec<usize> = (0..scores.len()).collect();
+    indexes.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    indexes.truncate(count as usize);
+    indexes
+}

@@ -1,0 +1,224 @@
+//! Reading the text form.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+
+use super::lex::{Arguments, Cursor, Parsed, convert};
+use crate::{
+    Angles, Binary, CacheFormat, EmbedIndex, Encoding, ExpertGroups, Gating, Graph, Node, Op, Operation,
+    Pairing, Route, RowSlice, Type, Unary, ValueId, Weight, WeightShape, WeightSource, infer, verify,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {reason}")]
+pub struct ParseError {
+    /// Counted from one. A fault of the whole graph has the last line.
+    pub line: usize,
+    pub reason: String,
+}
+
+/// Reads and verifies a graph.
+impl FromStr for Graph {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let mut parser = Parser::default();
+        let mut line = 1;
+        for (number, content) in (1..).zip(text.lines()) {
+            line = number;
+            parser.line(&mut Cursor(content)).map_err(|reason| ParseError { line, reason })?;
+        }
+        if parser.open.is_some() {
+            return Err(ParseError { line, reason: "a node is not closed".into() });
+        }
+        verify(&parser.graph).map_err(|error| ParseError { line, reason: error.0 })?;
+        Ok(parser.graph)
+    }
+}
+
+#[derive(Default)]
+struct Parser {
+    graph: Graph,
+    values: HashMap<String, ValueId>,
+    layer: Option<u32>,
+    device: u32,
+    /// The node whose closing brace is still to come.
+    open: Option<Node>,
+}
+
+impl Parser {
+    fn line(&mut self, cursor: &mut Cursor) -> Parsed<()> {
+        if cursor.take('}') {
+            let node = self.open.take().ok_or("no node is open")?;
+            self.graph.add_node(node);
+        } else if !cursor.is_at_end() {
+            let word = cursor.word()?;
+            match word.as_str() {
+                _ if cursor.take('=') => self.operation(word, cursor)?,
+                _ if self.open.is_some() => return Err("a node holds only operations".into()),
+                "weight" => self.weight(cursor)?,
+                "node" => {
+                    self.open = Some(self.node(cursor.arguments()?.finish()?));
+                    cursor.expect('{')?;
+                }
+                "layer" => {
+                    let layer = cursor.word()?;
+                    self.layer = (layer != "none").then(|| convert(&layer)).transpose()?;
+                }
+                "device" => self.device = convert(&cursor.word()?)?,
+                "output" => self.graph.output = Some(self.value(&cursor.word()?)?),
+                _ => return Err(cursor.expected("`=`")),
+            }
+        }
+        if cursor.is_at_end() { Ok(()) } else { Err(cursor.expected("the end of the line")) }
+    }
+
+    fn operation(&mut self, name: String, cursor: &mut Cursor) -> Parsed<()> {
+        let op_name = cursor.word()?;
+        let mut arguments = cursor.arguments()?;
+        let op = op(&op_name, &mut arguments)?;
+        let inputs: Vec<ValueId> =
+            arguments.finish()?.iter().map(|name| self.value(name)).collect::<Parsed<_>>()?;
+        let types: Vec<&Type> = inputs.iter().map(|&input| self.graph.ty(input)).collect();
+        let ty = infer(&op, &types).map_err(|error| error.0)?;
+        if cursor.take(':') {
+            let stated = cursor.rest();
+            if !stated.split_whitespace().flat_map(str::chars).eq(ty.to_string().replace(' ', "").chars()) {
+                return Err(format!("{name} is {ty}, not {stated}"));
+            }
+        }
+
+        let operation = Operation { op, inputs, result: self.define(name, ty)? };
+        match &mut self.open {
+            Some(node) => node.operations.push(operation),
+            None => _ = self.graph.add_node(Node { operations: vec![operation], ..self.node(Vec::new()) }),
+        }
+        Ok(())
+    }
+
+    fn weight(&mut self, cursor: &mut Cursor) -> Parsed<()> {
+        let name = cursor.word()?;
+        cursor.expect(':')?;
+        let format = cursor.word()?;
+        let shape = match cursor.list(['[', ']'], |cursor| convert(&cursor.word()?))?[..] {
+            [length] => WeightShape::Vector { length },
+            [rows, columns] => WeightShape::Matrices { count: 1, rows, columns },
+            [count, rows, columns] => WeightShape::Matrices { count, rows, columns },
+            _ => return Err("a weight has one to three dimensions".into()),
+        };
+        let mut source = WeightSource::tensor(&name);
+        while !cursor.is_at_end() {
+            match cursor.word()?.as_str() {
+                "from" => source.tensors = cursor.arguments()?.finish()?,
+                "slice" => {
+                    let [period, offset, count] = counts(cursor, ["period", "offset", "count"])?;
+                    source.slice = Some(RowSlice { period, offset, count });
+                }
+                "pairing" => {
+                    let [head_size, rotated] = counts(cursor, ["head_size", "rotated"])?;
+                    source.pairing = Some(Pairing { head_size, rotated });
+                }
+                "transposed" => source.transposed = true,
+                other => return Err(format!("expected from, slice, pairing or transposed, not `{other}`")),
+            }
+        }
+        self.define(name, Type::Weight(Weight { shape, format, source })).map(drop)
+    }
+
+    fn node(&self, rules: Vec<String>) -> Node {
+        Node { operations: Vec::new(), layer: self.layer, device: self.device, rules }
+    }
+
+    fn define(&mut self, name: String, ty: Type) -> Parsed<ValueId> {
+        if self.values.contains_key(&name) {
+            return Err(format!("{name} is defined twice"));
+        }
+        let value = self.graph.add_value(&name, ty);
+        self.values.insert(name, value);
+        Ok(value)
+    }
+
+    fn value(&self, name: &str) -> Parsed<ValueId> {
+        self.values.get(name).copied().ok_or_else(|| format!("{name} is not defined"))
+    }
+}
+
+fn counts<const N: usize>(cursor: &mut Cursor, keys: [&str; N]) -> Parsed<[u32; N]> {
+    let mut settings = cursor.arguments()?;
+    let mut counts = [0; N];
+    for (count, key) in counts.iter_mut().zip(keys) {
+        *count = settings.required(key)?;
+    }
+    match settings.finish()?.first() {
+        Some(word) => Err(format!("`{word}` is not a setting")),
+        None => Ok(counts),
+    }
+}
+
+fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
+    Ok(match name {
+        "embed" if settings.flag("by_position")? => Op::Embed(EmbedIndex::Position),
+        "embed" => Op::Embed(EmbedIndex::Token),
+        "silu" => Op::Unary(Unary::Silu),
+        "gelu" => Op::Unary(Unary::Gelu),
+        "sigmoid" => Op::Unary(Unary::Sigmoid),
+        "tanh" => Op::Unary(Unary::Tanh),
+        "scale" => Op::Unary(Unary::Scale(settings.required("factor")?)),
+        "add" => Op::Binary(Binary::Add),
+        "mul" => Op::Binary(Binary::Mul),
+        "norm" => Op::Norm {
+            group: settings.required("group")?,
+            epsilon: settings.required("epsilon")?,
+            centered: settings.flag("centered")?,
+        },
+        "angles" => Op::Angles(Angles {
+            pairs: settings.required("pairs")?,
+            base: settings.required("base")?,
+            scale: settings.optional("scale")?.unwrap_or(1.0),
+            ramp: match settings.optional("ramp_low")? {
+                Some(low) => Some((low, settings.required("ramp_high")?)),
+                None => None,
+            },
+            magnitude: settings.optional("magnitude")?.unwrap_or(1.0),
+        }),
+        "rope" => Op::Rope { head_size: settings.required("head_size")? },
+        "select_outputs" => Op::SelectOutputs,
+        "encode" => Op::Encode(encoding(&settings.required::<String>("to")?)?),
+        "product" => Op::Product,
+        "route" => Op::Route(Route {
+            used: settings.required("used")?,
+            gating: if settings.flag("sigmoid")? { Gating::Sigmoid } else { Gating::Softmax },
+            groups: match settings.optional("groups")? {
+                Some(count) => Some(ExpertGroups { count, used: settings.required("groups_used")? }),
+                None => None,
+            },
+            normalize: settings.flag("normalize")?,
+            scale: settings.optional("scale")?.unwrap_or(1.0),
+        }),
+        "tile_by_expert" => Op::TileByExpert { tile: settings.required("tile")? },
+        "combine" => Op::Combine,
+        "cache_write" => Op::CacheWrite {
+            heads: settings.required("heads")?,
+            format: cache_format(&settings.required::<String>("format")?)?,
+        },
+        "scores" => Op::Scores { scale: settings.required("scale")? },
+        "softmax" => Op::Softmax,
+        "mix" => Op::Mix,
+        _ => return Err(format!("there is no operation `{name}`")),
+    })
+}
+
+fn encoding(word: &str) -> Parsed<Encoding> {
+    match word.split_once('/') {
+        Some(("i8", block)) => Ok(Encoding::Int8 { block: convert(block)? }),
+        Some(("f16", span)) => Ok(Encoding::F16 { span: convert(span)? }),
+        _ => Err(format!("expected i8/BLOCK or f16/SPAN, not `{word}`")),
+    }
+}
+
+fn cache_format(word: &str) -> Parsed<CacheFormat> {
+    let mut formats = [CacheFormat::F16, CacheFormat::Q8_0, CacheFormat::Q4_0].into_iter();
+    formats
+        .find(|format| format.to_string() == word)
+        .ok_or_else(|| format!("there is no cache format `{word}`"))
+}
