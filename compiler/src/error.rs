@@ -8,6 +8,8 @@ pub enum Error {
     #[error(transparent)]
     Import(#[from] crate::import::ImportError),
     #[error(transparent)]
+    Tokenizer(#[from] sinter_text::TokenizerError),
+    #[error(transparent)]
     Codegen(#[from] sinter_codegen::Error),
     #[error(transparent)]
     Plan(#[from] sinter_plan::PlanError),

@@ -35,6 +35,7 @@ pub use sinter_ir::CacheFormat;
 use blueprint::Blueprint;
 use emit::Attachments;
 use sinter_plan::PlanWriter;
+use sinter_text::Tokenizer;
 
 /// Compiles a model to a plan at `output`. The same input gives the same bytes, and a failure
 /// leaves an earlier file at that path whole.
@@ -60,10 +61,14 @@ pub fn dry_run(model: &Model, options: &Options) -> Result<Report> {
 
 fn decide(model: &Model, options: &Options) -> Result<(Blueprint, Option<Vec<u8>>, Report)> {
     let blueprint = Blueprint::new(model, options)?;
-    let report = Report::new(&blueprint, options);
+    let mut report = Report::new(&blueprint, options);
     report.check_budgets()?;
-    let text = import::text(model)?.map(|text| text.to_bytes());
-    Ok((blueprint, text, report))
+    let text = import::text(model)?;
+    if let Some(text) = &text {
+        // A tokenizer that cannot be built is refused now, not when the plan is run.
+        report.warnings.extend_from_slice(Tokenizer::new(text)?.warnings());
+    }
+    Ok((blueprint, text.map(|text| text.to_bytes()), report))
 }
 
 fn is_gguf(path: &Path) -> bool {

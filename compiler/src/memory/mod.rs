@@ -2,6 +2,8 @@
 
 mod check;
 mod planner;
+#[cfg(test)]
+mod tests;
 
 pub use check::check;
 pub use planner::plan;

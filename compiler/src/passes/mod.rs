@@ -8,6 +8,8 @@ mod fusion;
 mod operands;
 mod order;
 mod outputs;
+#[cfg(test)]
+mod tests;
 
 use sinter_ir::{Encoding, Graph, Rows, Weight};
 use sinter_kernels::{Context, Task, Unsupported};

@@ -29,6 +29,8 @@ pub enum Command {
     Compile(Compile),
     /// Print the graphs of a model or a plan
     Inspect(Inspect),
+    /// Print the token ids of a file
+    Tokenize(Tokenize),
 }
 
 #[derive(Args)]
@@ -67,6 +69,21 @@ pub struct Inspect {
     pub output: Option<PathBuf>,
     #[command(flatten)]
     pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Tokenize {
+    #[command(flatten)]
+    pub input: Input,
+    /// The text, whose bytes are taken unchanged
+    #[arg(short, long, value_name = "FILE")]
+    pub file: PathBuf,
+    /// Add no BOS or EOS token, even if the model asks for it
+    #[arg(long)]
+    pub no_bos: bool,
+    /// Treat the spelling of a control token as text
+    #[arg(long)]
+    pub no_parse_special: bool,
 }
 
 #[derive(Args)]

@@ -3,6 +3,7 @@
 mod arguments;
 mod emit_code;
 
+use std::fmt::Write as _;
 use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::Path;
@@ -13,13 +14,17 @@ use anyhow::{Result, anyhow, bail};
 use indicatif::HumanBytes;
 use sinter_compiler::{Inspection, Model, Options};
 use sinter_plan::PlanFile;
+use sinter_text::{EncodeOptions, Tokenizer, TokenizerError};
 
-use arguments::{Command, Compile, Format, Inspect};
+use arguments::{Command, Compile, Format, Inspect, Tokenize};
+
+const LARGEST_TEXT_MIB: u64 = 256;
 
 fn main() -> ExitCode {
     let outcome = match arguments::parse() {
         Command::Compile(arguments) => compile(&arguments),
         Command::Inspect(arguments) => inspect(&arguments),
+        Command::Tokenize(arguments) => tokenize(&arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -44,9 +49,7 @@ fn compile(arguments: &Compile) -> Result<()> {
         emit_code::write(&PlanFile::open(output)?, folder)?;
     }
 
-    for warning in &report.warnings {
-        tell(&format!("warning: {warning}\n"));
-    }
+    warn(&report.warnings);
     if arguments.json {
         print(&format!("{}\n", serde_json::to_string_pretty(&report)?))?;
     }
@@ -89,6 +92,31 @@ fn inspect(arguments: &Inspect) -> Result<()> {
     }
 }
 
+fn tokenize(arguments: &Tokenize) -> Result<()> {
+    let model = open_model(arguments.input.path())?;
+    let tokenizer =
+        Tokenizer::new(&sinter_compiler::import::text(&model)?.ok_or(TokenizerError::NoVocabulary)?)?;
+    warn(tokenizer.warnings());
+
+    let (path, most_bytes) = (&arguments.file, LARGEST_TEXT_MIB << 20);
+    let mut text = Vec::new();
+    fs::File::open(path)
+        .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut text))
+        .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    if text.len() as u64 > most_bytes {
+        bail!("{} is longer than {LARGEST_TEXT_MIB} MiB", path.display());
+    }
+
+    let options =
+        EncodeOptions { add_special: !arguments.no_bos, parse_special: !arguments.no_parse_special };
+    let mut line = String::new();
+    for id in tokenizer.encode(text, options) {
+        write!(line, "{id} ")?;
+    }
+    line.pop();
+    print(&(line + "\n"))
+}
+
 fn open_model(path: &Path) -> Result<Model> {
     if starts_with(path, &sinter_plan::MAGIC) {
         bail!("{} is a plan, not a GGUF model", path.display());
@@ -115,6 +143,12 @@ fn print(text: &str) -> Result<()> {
             bail!("cannot write to standard output: {error}")
         }
         _ => Ok(()),
+    }
+}
+
+fn warn(warnings: &[String]) {
+    for warning in warnings {
+        tell(&format!("warning: {warning}\n"));
     }
 }
 
