@@ -70,5 +70,16 @@ impl Device {
 }
 
 fn resolve(spec: &TargetSpec, options: &Options) -> Result<Device> {
-    Ok(Device::new(Machine::parse(&spec.name, options.cpu_codegen)?, spec.budget_bytes))
+    let name = if spec.name == "cuda" { local_card()? } else { spec.name.clone() };
+    Ok(Device::new(Machine::parse(&name, options.cpu_codegen)?, spec.budget_bytes))
+}
+
+/// The target of this machine's first NVIDIA card.
+fn local_card() -> Result<String> {
+    match sinter_runtime::cuda_cards() {
+        Ok(cards) => Ok(format!("cuda:sm_{}", cards[0].capability)),
+        Err(error) => Err(Error::Refused(format!(
+            "target `cuda`: {error}; to compile without a card, name its architecture, as in cuda:sm_90"
+        ))),
+    }
 }

@@ -5,27 +5,33 @@ use std::ops::RangeInclusive;
 
 use super::{ALIGNMENT, Arena, Trace};
 
-/// The best arena of several rounds of first fit, starting with the largest buffers.
-///
-/// A buffer that ends above the live peak came too late for a gap that would have held it, so it
-/// goes first in the next round.
-pub fn plan(trace: &Trace) -> Arena {
-    const MOST_ROUNDS: usize = 32;
-    let packing = Packing::new(trace);
-    let mut order: Vec<usize> = (0..trace.sizes.len()).collect();
-    order.sort_by_key(|&buffer| Reverse(packing.sizes[buffer]));
+/// Rounds of first fit from each starting order.
+const MOST_ROUNDS: usize = 16;
 
-    let mut best = packing.first_fit(&order);
-    let mut offsets = best.offsets.clone();
-    for _ in 1..MOST_ROUNDS {
-        if best.bytes <= best.live_peak + best.live_peak / 100 {
-            break;
-        }
-        order.sort_by_key(|&buffer| offsets[buffer] + packing.sizes[buffer] <= best.live_peak);
-        let arena = packing.first_fit(&order);
-        offsets.clone_from(&arena.offsets);
-        if arena.bytes < best.bytes {
-            best = arena;
+/// The best arena of several rounds of first fit, or the first within 1% of the live peak.
+///
+/// The rounds start with the largest buffers, then over again with the longest-lived and with the
+/// earliest. A buffer that ends above the live peak came too late for a gap that would have held
+/// it, so it goes first in the next round.
+pub fn plan(trace: &Trace) -> Arena {
+    let packing = Packing::new(trace);
+    let (sizes, lifetimes) = (&packing.sizes, &packing.lifetimes);
+    let earliest: Vec<usize> = (0..sizes.len()).collect();
+    let (mut largest, mut longest) = (earliest.clone(), earliest.clone());
+    largest.sort_by_key(|&buffer| Reverse(sizes[buffer]));
+    longest.sort_by_key(|&buffer| Reverse(lifetimes[buffer].end() - lifetimes[buffer].start()));
+
+    let mut best = Arena { offsets: Vec::new(), bytes: u64::MAX, live_peak: packing.live_peak };
+    for mut order in [largest, longest, earliest] {
+        for _ in 0..MOST_ROUNDS {
+            let arena = packing.first_fit(&order);
+            if arena.bytes <= arena.live_peak + arena.live_peak / 100 {
+                return arena;
+            }
+            order.sort_by_key(|&buffer| arena.offsets[buffer] + sizes[buffer] <= arena.live_peak);
+            if arena.bytes < best.bytes {
+                best = arena;
+            }
         }
     }
     best

@@ -24,7 +24,11 @@ impl Folder {
     }
 
     fn sinter(&self, line: &str) -> Output {
-        Command::new(env!("CARGO_BIN_EXE_sinter")).args(line.split(' ')).current_dir(&self.0).output().unwrap()
+        Command::new(env!("CARGO_BIN_EXE_sinter"))
+            .args(line.split(' '))
+            .current_dir(&self.0)
+            .output()
+            .unwrap()
     }
 
     fn succeed(&self, line: &str) -> String {
@@ -82,7 +86,8 @@ fn a_dry_run_writes_nothing_and_predicts_the_report() {
 fn tied_embeddings_are_stored_once() {
     let folder = Folder::new();
     let weights_bytes = |is_tied| {
-        SmallModel { vocabulary: 4096, is_tied, ..SmallModel::PLAIN }.write(&folder.0.path().join("small.gguf"));
+        SmallModel { vocabulary: 4096, is_tied, ..SmallModel::PLAIN }
+            .write(&folder.0.path().join("small.gguf"));
         folder.json("compile small.gguf --dry-run --json")["devices"][0]["weights_bytes"].as_u64().unwrap()
     };
     assert!(weights_bytes(false) - weights_bytes(true) >= 4096 * 64);
@@ -95,8 +100,10 @@ fn a_gpu_takes_the_whole_model_within_its_budget() {
     let devices = &folder.json(&line("sim:sm_90"))["devices"];
     assert!(devices[0]["target"].as_str().unwrap().starts_with("cpu"));
     assert_eq!(devices[0]["weights_bytes"], 0);
-    let needed: u64 =
-        ["weights_bytes", "kv_bytes", "scratch_bytes"].iter().map(|key| devices[1][key].as_u64().unwrap()).sum();
+    let needed: u64 = ["weights_bytes", "kv_bytes", "scratch_bytes"]
+        .iter()
+        .map(|key| devices[1][key].as_u64().unwrap())
+        .sum();
     assert_eq!(folder.json(&line(&format!("sim:sm_90={needed}B")))["devices"][1]["budget_bytes"], needed);
     folder.refuse(&line(&format!("sim:sm_90={}B", needed - 1)), &format!("needs {needed} bytes"));
 }
@@ -138,8 +145,13 @@ fn a_plan_shows_the_same_stages_as_its_model() {
     let folder = Folder::new();
     folder.succeed(&format!("{COMPILE} -o a.plan --emit-code code"));
     let inspect_model = COMPILE.replace("compile", "inspect");
-    for view in ["--stage imported", "--stage fused", "--stage placed --layer 1", "--stage placed --format json"] {
-        assert_eq!(folder.succeed(&format!("inspect a.plan {view}")), folder.succeed(&format!("{inspect_model} {view}")));
+    for view in
+        ["--stage imported", "--stage fused", "--stage placed --layer 1", "--stage placed --format json"]
+    {
+        assert_eq!(
+            folder.succeed(&format!("inspect a.plan {view}")),
+            folder.succeed(&format!("{inspect_model} {view}"))
+        );
     }
     folder.refuse("inspect a.plan -c 10", "already fixed");
     folder.refuse("compile a.plan --dry-run", "is a plan");

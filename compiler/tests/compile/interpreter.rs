@@ -66,9 +66,13 @@ fn compare(seed: u64, target: &str, cpu_codegen: CpuCodegen) {
         step_tokens: 40,
         ..Options::default()
     };
-    compile(&model, &options, &plan_path).unwrap_or_else(|error| panic!("{shape:?}: {error}"));
+    let report = compile(&model, &options, &plan_path).unwrap_or_else(|error| panic!("{shape:?}: {error}"));
+    let plan = PlanFile::open(plan_path).unwrap();
+    for (device, reported) in plan.manifest().devices.iter().zip(&report.devices) {
+        assert!(device.scratch_bytes <= reported.live_peak_bytes * 11 / 10, "{reported:?}");
+    }
     let running = sinter_runtime::Options { threads: Some(2), ..Default::default() };
-    let mut engine = Engine::load(&PlanFile::open(plan_path).unwrap(), &running).unwrap();
+    let mut engine = Engine::load(&plan, &running).unwrap();
 
     let ids: Vec<u32> = (0..100).map(|position| (position * 37 + 11) % shape.vocabulary).collect();
     let mut lengths = [0; 2];

@@ -88,7 +88,11 @@ impl SmallModel {
         let mut add = |name: String, dimensions: &[u32]| {
             let is_exact = dimensions.len() == 1 || name.contains("gate_inp");
             let ty = TensorType::from_name(if is_exact { "F32" } else { self.format }).unwrap();
-            specs.push(TensorSpec { name, ty, dimensions: dimensions.iter().map(|&size| size.into()).collect() });
+            specs.push(TensorSpec {
+                name,
+                ty,
+                dimensions: dimensions.iter().map(|&size| size.into()).collect(),
+            });
         };
         add("token_embd.weight".into(), &[width, vocabulary]);
         add("output_norm.weight".into(), &[width]);
@@ -108,7 +112,9 @@ impl SmallModel {
                     _ => {}
                 }
             }
-            for (part, columns, rows) in [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)] {
+            for (part, columns, rows) in
+                [("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)]
+            {
                 match self.experts {
                     Some(experts) => add(&format!("ffn_{part}_exps.weight"), &[columns, rows, experts]),
                     None => add(&format!("ffn_{part}.weight"), &[columns, rows]),

@@ -118,6 +118,9 @@ fn tokenize(arguments: &Tokenize) -> Result<()> {
 }
 
 fn open_model(path: &Path) -> Result<Model> {
+    if let Some(name) = path.to_str().filter(|name| name.starts_with(sinter_hub::PREFIX)) {
+        return Ok(Model::open(sinter_hub::resolve(name)?)?);
+    }
     if starts_with(path, &sinter_plan::MAGIC) {
         bail!("{} is a plan, not a GGUF model", path.display());
     }
