@@ -12,6 +12,7 @@ weights, so these files stand in for models that are too large to download. Thei
 
 import argparse
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -48,6 +49,11 @@ class Model:
     split_kv_b: bool = False
     mix: str = "Q4_K_M"
     shards: int = 1
+    # Variants that only bench/conformance.py writes.
+    expert_groups: int = 0
+    softmax_gating: bool = False
+    tensor_per_expert: bool = False
+    score_bias: float = 0.0
 
 
 R1 = Model(
@@ -220,11 +226,11 @@ def grouped_attention(m: Model) -> dict[str, tuple[int, ...]]:
 
 
 def latent_attention(m: Model) -> dict[str, tuple[int, ...]]:
+    q = m.heads * (NOPE_DIM + ROPE_DIM)
+    ranked = {"attn_q_a": (m.q_rank, m.width), "attn_q_a_norm": (m.q_rank,), "attn_q_b": (q, m.q_rank)}
     out = {
         "attn_norm": (m.width,),
-        "attn_q_a": (m.q_rank, m.width),
-        "attn_q_a_norm": (m.q_rank,),
-        "attn_q_b": (m.heads * (NOPE_DIM + ROPE_DIM), m.q_rank),
+        **(ranked if m.q_rank else {"attn_q": (q, m.width)}),
         "attn_kv_a_mqa": (KV_RANK + ROPE_DIM, m.width),
         "attn_kv_a_norm": (KV_RANK,),
         "attn_output": (m.width, m.heads * V_DIM),
@@ -245,9 +251,13 @@ def feed_forward(m: Model, layer: int) -> dict[str, tuple[int, ...]]:
     out: dict[str, tuple[int, ...]] = {"ffn_norm": (m.width,)}
     if not m.experts or layer < m.dense_layers:
         return out | gated("", m.ff)
-    out |= {"ffn_gate_inp": (m.experts, m.width)} | gated("_exps", m.expert_ff, m.experts)
+    out["ffn_gate_inp"] = (m.experts, m.width)
+    if m.tensor_per_expert:
+        return out | {n: s for e in range(m.experts) for n, s in gated(f".{e}", m.expert_ff).items()}
+    out |= gated("_exps", m.expert_ff, m.experts)
     if m.arch == "deepseek2":
-        out |= {"exp_probs_b.bias": (m.experts,)} | gated("_shexp", m.expert_ff)
+        out |= {} if m.softmax_gating else {"exp_probs_b.bias": (m.experts,)}
+        out |= gated("_shexp", m.expert_ff)
     return out
 
 
@@ -341,6 +351,20 @@ def weights(name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray
     return random_blocks(rng, kind, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], std)
 
 
+def tensor_data(m: Model, name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray:
+    if expert := re.fullmatch(r"(.*)\.(\d+)\.weight", name):  # the same values as in the merged form
+        merged = weights(f"{expert[1]}_exps.weight", (m.experts, *shape), kind, seed)
+        return np.asarray(merged.reshape(m.experts, -1)[int(expert[2])])
+    data = weights(name, shape, kind, seed)
+    # The last number of every key and query becomes `score_bias`, which adds its square to each score.
+    last_of_heads = slice(m.head_dim - 1, None, m.head_dim)
+    if m.score_bias and name.endswith(("attn_q.bias", "attn_k.bias")):
+        data[last_of_heads] = m.score_bias
+    if m.score_bias and name.endswith("attn_k.weight"):
+        data.reshape(shape[0], -1)[last_of_heads] = 0
+    return data
+
+
 def add_hyperparameters(w: gguf.GGUFWriter, m: Model) -> None:
     w.add_block_count(m.layers)
     w.add_context_length(m.context)
@@ -363,6 +387,9 @@ def add_hyperparameters(w: gguf.GGUFWriter, m: Model) -> None:
     w.add_vocab_size(m.vocab)
     w.add_leading_dense_block_count(m.dense_layers)
     w.add_q_lora_rank(m.q_rank)
+    if m.expert_groups:
+        w.add_expert_group_count(m.expert_groups)
+        w.add_expert_group_used_count(m.expert_groups // 2)
     w.add_kv_lora_rank(KV_RANK)
     w.add_key_length((KV_RANK if m.split_kv_b else NOPE_DIM) + ROPE_DIM)
     w.add_value_length(KV_RANK if m.split_kv_b else V_DIM)
@@ -371,8 +398,9 @@ def add_hyperparameters(w: gguf.GGUFWriter, m: Model) -> None:
         w.add_value_length_mla(V_DIM)
     w.add_expert_shared_count(1)
     w.add_expert_weights_scale(m.expert_scale)
-    w.add_expert_weights_norm(True)
-    w.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    w.add_expert_weights_norm(not m.softmax_gating)
+    gating = gguf.ExpertGatingFuncType
+    w.add_expert_gating_func(gating.SOFTMAX if m.softmax_gating else gating.SIGMOID)
     w.add_rope_dimension_count(ROPE_DIM)
     w.add_rope_scaling_type(gguf.RopeScalingType.YARN)
     w.add_rope_scaling_factor(m.yarn)
@@ -401,7 +429,8 @@ def add_vocabulary(w: gguf.GGUFWriter, m: Model) -> None:
     w.add_add_bos_token(True)
 
 
-def write(name: str, m: Model, path: Path, sparse: bool, seed: int) -> None:
+def write(name: str, m: Model, path: Path, sparse: bool, seed: int) -> str:
+    """Returns a line that describes the file."""
     listed = [(n, shape, storage(m, n, shape)) for n, shape in tensors(m)]
     per_shard = math.ceil(len(listed) / m.shards) if m.shards > 1 else 0
     w = gguf.GGUFWriter(path, m.arch, split_max_tensors=per_shard)
@@ -422,12 +451,12 @@ def write(name: str, m: Model, path: Path, sparse: bool, seed: int) -> None:
             if sparse:
                 file.seek(info.nbytes, 1)
             else:
-                file.write(weights(n, *specs[n], seed).data)
+                file.write(tensor_data(m, n, *specs[n], seed).data)
         file.truncate(w.ggml_pad(file.tell(), w.data_alignment))
     first = files[0].name
     w.close()
     size = sum(math.prod(gguf.quant_shape_to_byte_shape(s, k)) for _, s, k in listed)
-    print(f"{first}: {len(listed)} tensors, {size / 2**30:.3f} GiB")
+    return f"{first}: {len(listed)} tensors, {size / 2**30:.3f} GiB"
 
 
 def main() -> None:
@@ -443,7 +472,7 @@ def main() -> None:
     a = p.parse_args()
     m = shrink(MODELS[a.model]) if a.tiny else MODELS[a.model]
     m = replace(m, mix=a.type or m.mix, layers=a.layers or m.layers, shards=a.shards or m.shards)
-    write(a.model, m, a.out, a.sparse, a.seed)
+    print(write(a.model, m, a.out, a.sparse, a.seed))
 
 
 if __name__ == "__main__":

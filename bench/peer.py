@@ -165,13 +165,20 @@ def divergence(exact: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.asarray((np.exp(p) * (p - q)).sum(-1))
 
 
-def judge(
-    model: Path, ids: list[int], ours: np.ndarray, last: int = 0, cache: tuple[str, str] = ("f16", "f16")
-) -> bool:
+def is_as_accurate(mine: np.ndarray, theirs: np.ndarray) -> bool:
     """The median catches a general error; the worst position catches a local one.
 
     The worst position gets a wide margin, since rounding can flip an expert choice.
     """
+    return bool(
+        np.median(mine) <= max(TOLERANCE * np.median(theirs), FLOOR)
+        and mine.max() <= max(10 * theirs.max(), 0.05)
+    )
+
+
+def judge(
+    model: Path, ids: list[int], ours: np.ndarray, last: int = 0, cache: tuple[str, str] = ("f16", "f16")
+) -> bool:
     exact = logits(model, ids, True, last)
     if ours.shape != exact.shape or not np.isfinite(ours).all():
         print(f"expected finite logits of shape {exact.shape}, got shape {ours.shape}")
@@ -181,10 +188,7 @@ def judge(
         f"KL from exact: median {np.median(mine):.2e} (llama.cpp {np.median(theirs):.2e}), "
         f"worst {mine.max():.2e} (llama.cpp {theirs.max():.2e})"
     )
-    return bool(
-        np.median(mine) <= max(TOLERANCE * np.median(theirs), FLOOR)
-        and mine.max() <= max(10 * theirs.max(), 0.05)
-    )
+    return is_as_accurate(mine, theirs)
 
 
 def bench(a: argparse.Namespace) -> dict[str, float]:
