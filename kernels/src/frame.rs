@@ -32,16 +32,19 @@ impl<'a> Frame<'a> {
         let step = StepLayout::new(context.limits);
         let frame =
             Self { task, context, step, threads, arguments: RefCell::default(), locals: RefCell::default() };
-        let kernel = trace(name, threads, || {
-            frame.signal_early_launch(GpuOp::AdmitNext);
-            body(&frame);
-        });
+        let kernel = trace(name, threads, || body(&frame));
         Generated { kernel, grid, arguments: frame.arguments.into_inner() }
     }
 
-    /// Every block calls this before it touches anything but weights and the step's inputs.
+    /// A block calls this before it touches anything but weights and the step's inputs.
+    ///
+    /// The next launch may start from then on. Any sooner, and launches further ahead would crowd
+    /// the processors unevenly.
     pub fn await_inputs(&self) {
-        self.signal_early_launch(GpuOp::AwaitPrevious);
+        if matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch) {
+            gpu::signal(GpuOp::AwaitPrevious);
+            gpu::signal(GpuOp::AdmitNext);
+        }
     }
 
     pub fn is_gpu(&self) -> bool {
@@ -132,12 +135,6 @@ impl<'a> Frame<'a> {
         });
         gpu::barrier();
         arrived.load_int().equals(expected)
-    }
-
-    fn signal_early_launch(&self, op: GpuOp) {
-        if matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch) {
-            gpu::signal(op);
-        }
     }
 }
 

@@ -2,8 +2,9 @@
 //!
 //! Keys and values pass through local memory in *stages* of up to a page. A subgroup takes 16 rows
 //! of queries and a slice of the value head; subgroups with the same rows work out the same scores,
-//! which costs less than exchanging them. When there are few queries, several blocks take turns at
-//! the stages, and the last to finish merges their results in order.
+//! which costs less than exchanging them. When there are few queries, subgroups divide a stage into
+//! *bands* of positions, and several blocks take turns at the stages. The last block to finish
+//! merges their results in order.
 
 use sinter_ir::{CacheFormat, ValueId};
 use sinter_plan::PAGE_POSITIONS;
@@ -24,6 +25,7 @@ struct Shape {
     tokens: u32,
     row_tiles: u32,
     slices: u32,
+    bands: u32,
     positions: u32,
     splits: u32,
     /// The bytes of a row of queries or keys, and of a row of values unless those are the keys.
@@ -37,7 +39,7 @@ impl Shape {
     fn choose(attention: &Attention, gpu: Gpu) -> Result<Self, Unsupported> {
         let (context, value_size) = (attention.context, attention.value_size());
         let decodes = context.max_tokens <= 32;
-        let wanted_slices = if decodes { 4 } else { value_size.div_ceil(128) };
+        let wanted_slices = value_size.div_ceil(128);
         let slices = (1..=wanted_slices).rfind(|slices| value_size.is_multiple_of(16 * slices)).unwrap_or(1);
         let most_row_tiles = if decodes { 1 } else { (knob("ATT_TILES", 4)).min(8 / slices).max(1) };
         let shapes = (1..=most_row_tiles)
@@ -46,7 +48,7 @@ impl Shape {
         let shape = |(row_tiles, positions)| {
             let heads = attention.heads_per_block(TILE_ROWS * row_tiles);
             let blocks = attention.cache_heads * attention.group / heads * context.max_tokens;
-            let splits = (knob("ATT_BLOCKS", 2) * gpu.processors / blocks)
+            let splits = (knob("ATT_BLOCKS", 1) * gpu.processors / blocks)
                 .min(context.limits.context / (2 * positions))
                 .clamp(1, 32);
             Self {
@@ -54,6 +56,7 @@ impl Shape {
                 tokens: if decodes { 1 } else { TILE_ROWS * row_tiles / heads },
                 row_tiles,
                 slices,
+                bands: if decodes { (knob("BANDS", 8) / slices).clamp(1, positions / 16) } else { 1 },
                 positions,
                 splits: if decodes { splits } else { 1 },
                 key_stride: 2 * attention.key_size() + ROW_PADDING,
@@ -78,14 +81,15 @@ impl Shape {
 
     /// Two stages and the queries, and afterwards the results.
     fn local_bytes(&self) -> u32 {
-        (2 * self.stage_bytes() + self.rows() * self.key_stride).max(self.rows() * self.result_stride)
+        (2 * self.stage_bytes() + self.rows() * self.key_stride)
+            .max((self.rows() * self.result_stride) * (self.bands + u32::from(self.bands > 1)))
     }
 }
 
 pub(super) fn generate(attention: &Attention, gpu: Gpu) -> Result<Generated, Unsupported> {
     let shape = Shape::choose(attention, gpu)?;
     let grid = attention.grid(shape.heads, shape.splits, shape.tokens);
-    let threads = 32 * shape.row_tiles * shape.slices;
+    let threads = 32 * shape.row_tiles * shape.slices * shape.bands;
     Ok(Frame::trace("attention", (attention.task, attention.context), threads, grid, |frame| {
         let memory = local(shape.local_bytes());
         let head_blocks = grid.x / shape.splits;
@@ -169,9 +173,10 @@ impl Block<'_> {
                 let later_page = page(later);
                 gpu::signal(GpuOp::CopyWait(1));
                 gpu::barrier();
-                let keys = self.memory.at(place.get(), shape.stage_bytes());
-                let scores = self.scores(keys, stage.get() * shape.positions, kept.as_deref());
-                self.mix(keys, &running, self.weigh(&running, scores));
+                let staged = self.memory.at(place.get(), shape.stage_bytes());
+                let scores =
+                    self.scores(staged, stage.get() * shape.positions + self.band_start(), kept.as_deref());
+                self.mix(staged, &running, self.weigh(&running, scores));
                 gpu::barrier();
                 when(later.lt(stages), || self.fill_stage(place.get(), later, later_page));
                 gpu::signal(GpuOp::CopyCommit);
@@ -180,6 +185,14 @@ impl Block<'_> {
             },
         );
         self.store_results(&running);
+        if shape.bands > 1 {
+            self.merge(
+                self.result(int(shape.rows())),
+                shape.rows() * shape.result_stride,
+                (int(shape.bands), shape.bands),
+                Access::Plain,
+            );
+        }
     }
 
     /// Each cache with its place in a stage and the bytes of its rows there.
@@ -248,8 +261,17 @@ impl Block<'_> {
 
     /// The first row and the slice of this thread's subgroup.
     fn subgroup(&self) -> (Val, Val) {
-        let subgroup = gpu::thread() / 32;
-        (subgroup / self.shape.slices * TILE_ROWS, subgroup % self.shape.slices)
+        let subgroup = gpu::thread() / 32 / self.shape.bands;
+        (subgroup / self.shape.slices % self.shape.row_tiles * TILE_ROWS, subgroup % self.shape.slices)
+    }
+
+    fn band(&self) -> Val {
+        gpu::thread() / 32 % self.shape.bands
+    }
+
+    /// The first position of this subgroup's band, in a stage.
+    fn band_start(&self) -> Val {
+        self.band() * (self.shape.positions / self.shape.bands)
     }
 
     /// The upper and lower rows of this thread.
@@ -263,11 +285,12 @@ impl Block<'_> {
         gpu::load_tiles(row.at(lane / 16, 16).plus(32 * step), false)
     }
 
-    /// For every eight positions of a stage, this thread's four exponents.
+    /// For every eight positions of its band, this thread's four exponents.
     fn scores(&self, keys: Ptr, first_position: Val, kept: Option<&[[Val; 4]]>) -> Vec<[Val; 4]> {
         let (shape, lane) = (self.shape, gpu::thread() % 32);
-        let keys = keys.at(lane % 8 + lane / 16 * 8, shape.key_stride).at(lane / 8 % 2, 16);
-        let mut scores = vec![[float(0.0); 4]; shape.positions as usize / 8];
+        let keys =
+            keys.at(self.band_start() + lane % 8 + lane / 16 * 8, shape.key_stride).at(lane / 8 % 2, 16);
+        let mut scores = vec![[float(0.0); 4]; (shape.positions / shape.bands) as usize / 8];
         for step in 0..self.attention.key_size() / 16 {
             let queries = kept.map_or_else(|| self.query_tiles(step), |kept| kept[step as usize]);
             for (sixteen, scores) in (0..).zip(scores.chunks_mut(2)) {
@@ -278,7 +301,7 @@ impl Block<'_> {
         }
         let scores: Vec<[Var; 4]> =
             scores.into_iter().map(|four| four.map(|score| Var::new(score * self.attention.scale))).collect();
-        when((first_position + (shape.positions - 1)).gt(self.queries.first_position), || {
+        when((first_position + (shape.positions / shape.bands - 1)).gt(self.queries.first_position), || {
             let last = self.own_rows().map(|row| self.queries.position(row) - first_position - lane % 4 * 2);
             for (eight, four) in (0..).zip(&scores) {
                 for (i, score) in (0..).zip(four) {
@@ -324,8 +347,9 @@ impl Block<'_> {
             Some(stride) => (keys.plus(shape.positions * shape.key_stride), stride),
             None => (keys, shape.key_stride),
         };
-        let values =
-            values.at(lane % 16, stride).at(lane / 16 + self.subgroup().1 * running.mixed.len() as u32, 16);
+        let values = values
+            .at(self.band_start() + lane % 16, stride)
+            .at(lane / 16 + self.subgroup().1 * running.mixed.len() as u32, 16);
         for (sixteen, weights) in (0..).zip(weights.chunks(2)) {
             let weights = [0, 1, 2, 3]
                 .map(|i| gpu::pack_halves(weights[i / 2][i % 2 * 2], weights[i / 2][i % 2 * 2 + 1]));
@@ -349,7 +373,10 @@ impl Block<'_> {
 
     fn store_results(&self, running: &Running) {
         let (slice, quarter) = (self.subgroup().1, gpu::thread() % 4);
-        for (half, row) in self.own_rows().into_iter().enumerate() {
+        // The results of bands lie after the place of their total.
+        let first_row = if self.shape.bands == 1 { int(0) } else { (self.band() + 1) * self.shape.rows() };
+        let halves = if self.shape.heads * self.shape.tokens <= 8 { 1 } else { 2 };
+        for (half, row) in self.own_rows().into_iter().map(|row| row + first_row).enumerate().take(halves) {
             let first = self.result(row).at(slice * (4 * running.mixed.len() as u32) + quarter, 8);
             for (eight, four) in (0..).zip(&running.mixed) {
                 first.plus(32 * eight).store(F32, vector(&[four[2 * half].get(), four[2 * half + 1].get()]));
@@ -371,38 +398,44 @@ impl Block<'_> {
             parts.at(split, part_bytes).at(i, 16).store(F32, self.memory.at(i, 16).load(F32, 4))
         });
         when(frame.arrives_last(groups, group, active), || {
-            let pieces = self.attention.value_size() / 4;
-            frame.share(shape.heads * pieces, |index| {
-                let (row, piece) = (index / pieces, index % pieces);
-                let (maximum, total, mixed) =
-                    (Var::new(NO_SCORE), Var::new(0.0), Var::new(float(0.0).splat(4)));
-                // Several parts at a time, so that their loads overlap.
-                let together = shape.splits.min(8);
-                repeat_range(0, active, together, |first| {
-                    let load = |i: u32| {
-                        let part =
-                            parts.at((first + i).min(active - 1), part_bytes).at(row, shape.result_stride);
-                        let softmax = self.softmax(part).load_as(F32, 2, Access::Coherent);
-                        let highest = (first + i).lt(active).select(softmax.lane(0), f32::NEG_INFINITY);
-                        (highest, softmax.lane(1), part.at(piece, 16).load_as(F32, 4, Access::Coherent))
-                    };
-                    let loaded: Vec<_> = (0..together).map(load).collect();
-                    let highest = loaded.iter().fold(maximum.get(), |highest, part| highest.max(part.0));
-                    let decay = gpu::exp2(maximum.get() - highest);
-                    maximum.set(highest);
-                    [total, mixed].iter().for_each(|sum| sum.update(|sum| sum * decay));
-                    for (part_maximum, part_total, part_mixed) in loaded {
-                        let weight = gpu::exp2(part_maximum - highest);
-                        total.update(|sum| part_total.mul_add(weight, sum));
-                        mixed.update(|sum| part_mixed.mul_add(weight, sum));
-                    }
-                });
-                self.result(row).at(piece, 16).store(F32, mixed.get());
-                when(piece.equals(0), || self.softmax(self.result(row)).plus(4).store(F32, total.get()));
-            });
-            gpu::barrier();
+            self.merge(parts, part_bytes, (active, shape.splits), Access::Coherent);
             finish();
         });
+    }
+
+    /// Combines `count` sets of results, at most `most`, into the block's.
+    fn merge(&self, parts: Ptr, part_bytes: u32, (count, most): (Val, u32), access: Access) {
+        let Self { frame, shape, .. } = *self;
+        let pieces = self.attention.value_size() / 4;
+        frame.share(shape.heads * pieces, |index| {
+            let (row, piece) = (index / pieces, index % pieces);
+            let (maximum, total, mixed) = (Var::new(NO_SCORE), Var::new(0.0), Var::new(float(0.0).splat(4)));
+            // Several parts at a time, so that their loads overlap.
+            let together = most.min(8);
+            repeat_range(0, count, together, |first| {
+                let load = |i: u32| {
+                    let part = parts.at((first + i).min(count - 1), part_bytes).at(row, shape.result_stride);
+                    let softmax = self.softmax(part).load_as(F32, 2, access);
+                    let highest = (first + i).lt(count).select(softmax.lane(0), f32::NEG_INFINITY);
+                    (highest, softmax.lane(1), part.at(piece, 16).load_as(F32, 4, access))
+                };
+                let loaded: Vec<_> = (0..together).map(load).collect();
+                let highest = loaded.iter().fold(maximum.get(), |highest, part| highest.max(part.0));
+                let decay = gpu::exp2(maximum.get() - highest);
+                maximum.set(highest);
+                [total, mixed].iter().for_each(|sum| sum.update(|sum| sum * decay));
+                for (part_maximum, part_total, part_mixed) in loaded {
+                    let weight = gpu::exp2(part_maximum - highest);
+                    total.update(|sum| part_total.mul_add(weight, sum));
+                    mixed.update(|sum| part_mixed.mul_add(weight, sum));
+                }
+            });
+            self.result(row).at(piece, 16).store(F32, mixed.get());
+            when(piece.equals(0), || {
+                self.softmax(self.result(row)).store(F32, vector(&[maximum.get(), total.get()]))
+            });
+        });
+        gpu::barrier();
     }
 }
 

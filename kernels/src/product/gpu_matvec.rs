@@ -16,14 +16,14 @@ use crate::storage::{Int8Block, column_bytes};
 use crate::{Dot, Generated, Gpu, knob};
 
 /// Bounds the local memory of a block's results.
-const MOST_PANELS: u32 = 32;
+const MOST_PANELS: u32 = 64;
 
 pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
-    let subgroups = knob("WARPS", 8);
+    let subgroups = knob("WARPS", 16);
     let all_panels: u32 =
         product.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
     let fair_share =
-        (all_panels * product.slots).div_ceil(knob("BLOCKS", 2) * gpu.processors).min(MOST_PANELS);
+        (all_panels * product.slots).div_ceil(knob("BLOCKS", 1) * gpu.processors).min(MOST_PANELS);
     let block_panels = |segment: &Segment| {
         let least = fair_share.div_ceil(segment.matrices.len() as u32).min(segment.panels());
         let step = segment.epilogue.granule / PANEL_ROWS;
@@ -38,7 +38,7 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
 
     let grid = product.grid(all_blocks, 1);
     Frame::trace(&product.name("matvec"), (product.task, product.context), 32 * subgroups, grid, |frame| {
-        gpu::keep_resident(knob("RESIDENT", 3));
+        gpu::keep_resident(knob("RESIDENT", 1));
         let input = match product.prologue {
             Some(_) => {
                 frame.keep_local(product.input);
@@ -106,16 +106,36 @@ impl Block<'_> {
         let start =
             |slot: u32| load((first + slot * team).min(count - 1)).into_iter().map(Var::new).collect();
         let buffers: Vec<Vec<Var>> = (0..depth).map(start).collect();
-        let ahead = (knob("L2", 0) << 10) / self.subgroups / unit_bytes;
-        if ahead > 0 && rounds > depth {
-            let index = first + (gpu::thread() % 32 + depth) * team;
-            when(index.lt(count) & (gpu::thread() % 32).lt(ahead), || {
-                gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes))
-            });
-        }
-        let input = self.fetch_input(copy_to);
+        let ahead = |kib: u32, skip: u32| {
+            let ahead = (kib << 10) / self.subgroups / unit_bytes;
+            if ahead > 0 && rounds > depth {
+                let lines = (ahead * team * unit_bytes).div_ceil(128);
+                let start =
+                    weights.plus((depth * team * unit_bytes) + (skip << 10) / segment.matrices.len() as u32);
+                let end = (count - depth * team) * unit_bytes;
+                if knob("BULK", 1) == 1 {
+                    let index = first + (gpu::thread() % 32 + depth) * team;
+                    when(index.lt(count) & (gpu::thread() % 32).lt(ahead), || {
+                        gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes))
+                    });
+                } else {
+                    repeat_range(
+                        gpu::thread() % (32 * team),
+                        (end.shift_right_signed(7)).min(lines),
+                        32 * team,
+                        |line| start.at(line, 128).prefetch_far(),
+                    );
+                }
+            }
+        };
+        ahead(knob("L2", 0), 0);
+        let input = self.fetch_input(copy_to, &|| ahead(knob("POST", 0), 0));
+        let admit_round = (rounds.div_ceil(depth).saturating_sub(knob("BEFORE", 1))) * depth;
 
         repeat_range(0, rounds, depth, |round| {
+            if knob("LATE", 0) == 2 {
+                when(round.equals(admit_round), || frame.signal_early_launch(ir::GpuOp::AdmitNext));
+            }
             for (slot, buffer) in (0..).zip(&buffers) {
                 let index = first + (round + slot) * team;
                 when(index.lt(count), || {
@@ -131,6 +151,9 @@ impl Block<'_> {
                 });
             }
         });
+        if knob("LATE", 0) == 3 {
+            frame.signal_early_launch(ir::GpuOp::AdmitNext);
+        }
         gpu::barrier();
         let columns = (self.first_panel * PANEL_ROWS, self.panels * PANEL_ROWS);
         segment.finish(frame, self.batch, columns, &|matrix, _, column| {
@@ -141,7 +164,7 @@ impl Block<'_> {
     }
 
     /// Waits for the input and brings it to local memory.
-    fn fetch_input(&self, copy_to: Option<Ptr>) -> Ptr {
+    fn fetch_input(&self, copy_to: Option<Ptr>, post: &dyn Fn()) -> Ptr {
         let Self { product, frame, .. } = *self;
         product
             .prologue
@@ -151,6 +174,7 @@ impl Block<'_> {
         if product.choice.is_none() {
             frame.await_inputs();
         }
+        post();
         product.run_prologue(frame);
         let row = product.input_row(frame, self.batch, int(0));
         if let Some(copy) = copy_to {

@@ -113,12 +113,17 @@ impl Cuda {
     fn function(&self, kernel: &Kernel) -> DriverResult<Function> {
         let name = CString::new(kernel.name.as_str()).map_err(|error| error.to_string())?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // Launches overlap on a processor only if they divide its memory between shared memory and
+        // cache in the same way. So all but the largest kernels ask for the same division.
+        let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        let shared_percent = if kernel.local_bytes > 80 << 10 { 100 } else { 50 };
         let mut handle = ptr::null_mut();
         // SAFETY: the module is loaded, the name is a C string, and the handle is set before its use.
         unsafe {
             cuda!(cuModuleGetFunction(&mut handle, self.module, name.as_ptr()))?;
             cuda!(cuFuncSetAttribute(handle, limit, kernel.local_bytes as c_int))
                 .map_err(|reason| format!("{} bytes of shared memory: {reason}", kernel.local_bytes))?;
+            cuda!(cuFuncSetAttribute(handle, carveout, shared_percent))?;
         }
         Ok(Function { handle, threads: kernel.threads, shared_bytes: kernel.local_bytes })
     }
