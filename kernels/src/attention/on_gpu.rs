@@ -13,8 +13,9 @@ use super::{Attention, NO_SCORE, Queries};
 use crate::frame::Frame;
 use crate::lang::ir::{Access, GpuOp};
 use crate::lang::*;
-use crate::{Argument, Generated, Gpu, Unsupported, knob};
+use crate::{Argument, Generated, Gpu, Unsupported};
 
+const SUBGROUPS: u32 = 8;
 const TILE_ROWS: u32 = 16;
 /// Added to each row in local memory, so that the rows of a tile lie in different banks.
 const ROW_PADDING: u32 = 16;
@@ -41,22 +42,20 @@ impl Shape {
         let decodes = context.max_tokens <= 32;
         let wanted_slices = value_size.div_ceil(128);
         let slices = (1..=wanted_slices).rfind(|slices| value_size.is_multiple_of(16 * slices)).unwrap_or(1);
-        let most_row_tiles = if decodes { 1 } else { (knob("ATT_TILES", 4)).min(8 / slices).max(1) };
+        let most_row_tiles = if decodes { 1 } else { (SUBGROUPS / slices).max(1) };
         let shapes = (1..=most_row_tiles)
             .rev()
             .flat_map(|row_tiles| [64, 32, 16].map(|positions| (row_tiles, positions)));
         let shape = |(row_tiles, positions)| {
             let heads = attention.heads_per_block(TILE_ROWS * row_tiles);
             let blocks = attention.cache_heads * attention.group / heads * context.max_tokens;
-            let splits = (knob("ATT_BLOCKS", 1) * gpu.processors / blocks)
-                .min(context.limits.context / (2 * positions))
-                .clamp(1, 32);
+            let splits = (gpu.processors / blocks).min(context.limits.context / (2 * positions)).clamp(1, 32);
             Self {
                 heads,
                 tokens: if decodes { 1 } else { TILE_ROWS * row_tiles / heads },
                 row_tiles,
                 slices,
-                bands: if decodes { (knob("BANDS", 8) / slices).clamp(1, positions / 16) } else { 1 },
+                bands: if decodes { (SUBGROUPS / slices).clamp(1, positions / 16) } else { 1 },
                 positions,
                 splits: if decodes { splits } else { 1 },
                 key_stride: 2 * attention.key_size() + ROW_PADDING,

@@ -14,7 +14,7 @@ use crate::format::{Decoder, GROUP, Group, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::ir::{Access, GpuOp};
 use crate::lang::*;
-use crate::{Argument, Generated, Gpu, knob};
+use crate::{Argument, Generated, Gpu};
 
 const SUBGROUPS: u32 = 8;
 const THREADS: u32 = 32 * SUBGROUPS;
@@ -86,15 +86,12 @@ impl Shape {
         let blocks = blocks * product.grid_slots();
         let mut rows = product.expert_tiles().map_or(row_tile(product.max_rows(), gpu), |(tile, _)| tile);
         let waves = |rows: u32| (blocks * product.max_rows().div_ceil(rows)).div_ceil(gpu.processors);
-        // A tile twice as long decodes each weight half as often, and takes this share of the time of two.
-        if gpu.wide_products
-            && product.choice.is_none()
-            && waves(256) * 2 * knob("LONG", 85) < waves(128) * 100
-        {
+        // A tile twice as long decodes each weight half as often, and takes about 85% of the time of two.
+        if gpu.wide_products && product.choice.is_none() && waves(256) * 2 * 85 < waves(128) * 100 {
             rows = 256;
         }
         let budget = if rows <= 64 { gpu.local_bytes / 2 } else { gpu.local_bytes } - 1024;
-        let stages = (budget / (rows * STAGE_ROW_BYTES)).clamp(3, knob("STAGES", 6));
+        let stages = (budget / (rows * STAGE_ROW_BYTES)).clamp(3, 4);
         let slots = gpu.processors * if rows <= 64 { 2 } else { 1 };
         let splits = match product.choice {
             Some(_) => 1,

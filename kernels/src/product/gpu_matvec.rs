@@ -13,17 +13,22 @@ use crate::format::{Decoder, GROUP, Layout, PANEL_ROWS, Words};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{Int8Block, column_bytes};
-use crate::{Dot, Generated, Gpu, knob};
+use crate::{Dot, Generated, Gpu};
 
-/// Bounds the local memory of a block's results.
-const MOST_PANELS: u32 = 64;
+/// One large block for each processor spreads the work more evenly than several small ones.
+const SUBGROUPS: u32 = 16;
+/// What a subgroup has on its way into registers.
+const BYTES_IN_FLIGHT: u32 = 5000;
+/// What a block fetches into the shared cache besides, which keeps memory busy during the prologue.
+const PREFETCH_BYTES: u32 = 80 << 10;
+const PANEL_SUM_BYTES: u32 = SUBGROUPS * 4 * PANEL_ROWS;
 
 pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
-    let subgroups = knob("WARPS", 16);
     let all_panels: u32 =
         product.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
-    let fair_share =
-        (all_panels * product.slots).div_ceil(knob("BLOCKS", 1) * gpu.processors).min(MOST_PANELS);
+    let fair_share = (all_panels * product.slots)
+        .div_ceil(gpu.processors)
+        .min((gpu.local_bytes / 3 / PANEL_SUM_BYTES).min(64));
     let block_panels = |segment: &Segment| {
         let least = fair_share.div_ceil(segment.matrices.len() as u32).min(segment.panels());
         let step = segment.epilogue.granule / PANEL_ROWS;
@@ -37,8 +42,7 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
     let all_blocks = product.segments.iter().map(blocks).sum();
 
     let grid = product.grid(all_blocks, 1);
-    Frame::trace(&product.name("matvec"), (product.task, product.context), 32 * subgroups, grid, |frame| {
-        gpu::keep_resident(knob("RESIDENT", 1));
+    Frame::trace(&product.name("matvec"), (product.task, product.context), 32 * SUBGROUPS, grid, |frame| {
         let input = match product.prologue {
             Some(_) => {
                 frame.keep_local(product.input);
@@ -47,8 +51,10 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
             None => Some(local(column_bytes(product.encoding, product.columns))),
         };
         let most_panels = product.segments.iter().map(block_panels).max().unwrap_or(0);
-        let sums = local(most_panels * subgroups * 4 * PANEL_ROWS);
-        frame.share(most_panels * subgroups * 4, |index| sums.at(index, 16).store(F32, float(0.0).splat(4)));
+        let sums = local(most_panels * PANEL_SUM_BYTES);
+        frame.share(most_panels * PANEL_SUM_BYTES / 16, |index| {
+            sums.at(index, 16).store(F32, float(0.0).splat(4))
+        });
         if product.choice.is_some() {
             frame.await_inputs();
         }
@@ -56,17 +62,8 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
         product.with_batch(frame, (slot, block_y()), 1, |batch| {
             product.each_segment(block_x() % all_blocks, blocks, |segment, index| {
                 let panels = block_panels(segment);
-                Block {
-                    product,
-                    frame,
-                    segment,
-                    batch,
-                    first_panel: index * panels,
-                    panels,
-                    subgroups,
-                    sums,
-                }
-                .run(input);
+                Block { product, frame, segment, batch, first_panel: index * panels, panels, sums }
+                    .run(input);
             });
         });
     })
@@ -79,7 +76,6 @@ struct Block<'a> {
     batch: &'a Batch,
     first_panel: Val,
     panels: u32,
-    subgroups: u32,
     /// For each panel and subgroup, 16 floats.
     sums: Ptr,
 }
@@ -90,7 +86,7 @@ impl Block<'_> {
         let layout = segment.matrices[0].layout;
         let (units, unit_bytes) = (layout.units(product.columns), layout.unit_bytes());
         // With two matrices, each has half of the subgroups.
-        let team = self.subgroups / segment.matrices.len() as u32;
+        let team = SUBGROUPS / segment.matrices.len() as u32;
         let subgroup = gpu::thread() / 32;
         let weights = segment.start_for(frame, self.batch, product.columns, subgroup / team);
         let weights = weights.at(self.first_panel, units * unit_bytes);
@@ -100,42 +96,26 @@ impl Block<'_> {
         };
 
         let rounds = (self.panels * units).div_ceil(team);
-        let depth = (knob("FLIGHT", 5000) / unit_bytes).clamp(1, rounds);
+        let depth = (BYTES_IN_FLIGHT / unit_bytes).clamp(1, rounds);
         let first = subgroup % team;
         let load = |index: Val| layout.load_unit(weights.at(index, unit_bytes));
         let start =
             |slot: u32| load((first + slot * team).min(count - 1)).into_iter().map(Var::new).collect();
         let buffers: Vec<Vec<Var>> = (0..depth).map(start).collect();
-        let ahead = |kib: u32, skip: u32| {
-            let ahead = (kib << 10) / self.subgroups / unit_bytes;
-            if ahead > 0 && rounds > depth {
-                let lines = (ahead * team * unit_bytes).div_ceil(128);
-                let start =
-                    weights.plus((depth * team * unit_bytes) + (skip << 10) / segment.matrices.len() as u32);
-                let end = (count - depth * team) * unit_bytes;
-                if knob("BULK", 1) == 1 {
-                    let index = first + (gpu::thread() % 32 + depth) * team;
-                    when(index.lt(count) & (gpu::thread() % 32).lt(ahead), || {
-                        gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes))
-                    });
-                } else {
-                    repeat_range(
-                        gpu::thread() % (32 * team),
-                        (end.shift_right_signed(7)).min(lines),
-                        32 * team,
-                        |line| start.at(line, 128).prefetch_far(),
-                    );
-                }
-            }
-        };
-        ahead(knob("L2", 0), 0);
-        let input = self.fetch_input(copy_to, &|| ahead(knob("POST", 0), 0));
-        let admit_round = (rounds.div_ceil(depth).saturating_sub(knob("BEFORE", 1))) * depth;
+        product.prologue.iter().chain([&segment.epilogue]).for_each(|chain| chain.prefetch_weights(frame));
+        if product.choice.is_none() {
+            frame.await_inputs();
+        }
+        if rounds > depth {
+            let lane = gpu::thread() % 32;
+            let index = first + (lane + depth) * team;
+            when(index.lt(count) & lane.lt(PREFETCH_BYTES / SUBGROUPS / unit_bytes), || {
+                gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes));
+            });
+        }
+        let input = self.fetch_input(copy_to);
 
         repeat_range(0, rounds, depth, |round| {
-            if knob("LATE", 0) == 2 {
-                when(round.equals(admit_round), || frame.signal_early_launch(ir::GpuOp::AdmitNext));
-            }
             for (slot, buffer) in (0..).zip(&buffers) {
                 let index = first + (round + slot) * team;
                 when(index.lt(count), || {
@@ -151,9 +131,6 @@ impl Block<'_> {
                 });
             }
         });
-        if knob("LATE", 0) == 3 {
-            frame.signal_early_launch(ir::GpuOp::AdmitNext);
-        }
         gpu::barrier();
         let columns = (self.first_panel * PANEL_ROWS, self.panels * PANEL_ROWS);
         segment.finish(frame, self.batch, columns, &|matrix, _, column| {
@@ -163,18 +140,9 @@ impl Block<'_> {
         });
     }
 
-    /// Waits for the input and brings it to local memory.
-    fn fetch_input(&self, copy_to: Option<Ptr>, post: &dyn Fn()) -> Ptr {
+    /// Brings the input to local memory.
+    fn fetch_input(&self, copy_to: Option<Ptr>) -> Ptr {
         let Self { product, frame, .. } = *self;
-        product
-            .prologue
-            .iter()
-            .chain([&self.segment.epilogue])
-            .for_each(|chain| chain.prefetch_weights(frame));
-        if product.choice.is_none() {
-            frame.await_inputs();
-        }
-        post();
         product.run_prologue(frame);
         let row = product.input_row(frame, self.batch, int(0));
         if let Some(copy) = copy_to {
@@ -235,6 +203,6 @@ impl Block<'_> {
     }
 
     fn place(&self, panel: Val, subgroup: Val) -> Ptr {
-        self.sums.at(panel * self.subgroups + subgroup, 4 * PANEL_ROWS)
+        self.sums.at(panel * SUBGROUPS + subgroup, 4 * PANEL_ROWS)
     }
 }
