@@ -24,9 +24,9 @@ pub struct PlanArguments {
     /// Most tokens in a sequence, up to the plan's
     #[arg(short, long, value_name = "N", alias = "context")]
     ctx_size: Option<u32>,
-    /// Sequences at once, up to the plan's; also -np
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    pub parallel: u32,
+    /// Sequences at once, up to the plan's; also -np [default: 1, and the plan's for serve]
+    #[arg(long, value_name = "N")]
+    parallel: Option<u32>,
     /// Keep the host's weights from being paged out
     #[arg(long)]
     mlock: bool,
@@ -50,6 +50,15 @@ pub struct Opened {
 
 impl PlanArguments {
     pub fn open(&self) -> Result<Opened> {
+        self.open_with(self.parallel.or(Some(1)))
+    }
+
+    /// As [`open`](Self::open), but `-np` defaults to the plan's.
+    pub fn open_for_every_sequence(&self) -> Result<Opened> {
+        self.open_with(self.parallel)
+    }
+
+    fn open_with(&self, sequences: Option<u32>) -> Result<Opened> {
         let plan = PlanFile::open(self.plan.iter().chain(&self.model).next().expect("clap requires one"))?;
         if self.gguf.is_some() && plan.manifest().external.is_none() {
             crate::note("warning: --gguf is not used, since this plan holds its weights");
@@ -61,7 +70,7 @@ impl PlanArguments {
         let options = Options {
             threads: self.threads.filter(|&threads| threads > 0).map(i32::cast_unsigned),
             context: self.ctx_size.filter(|&context| context > 0),
-            sequences: Some(self.parallel),
+            sequences,
             gguf: self.gguf.clone(),
             copy_weights: self.no_mmap,
             lock_weights: self.mlock,

@@ -2,11 +2,13 @@
 
 mod arguments;
 mod bench;
+mod chat;
 mod generate;
 mod load;
 mod logits;
 mod profile;
 mod sampling;
+mod serve;
 mod workload;
 
 use std::io::{self, Write};
@@ -26,6 +28,10 @@ struct Arguments {
 enum Command {
     /// Continue a prompt, and print the new text
     Generate(generate::Arguments),
+    /// Talk with the model in the terminal
+    Chat(chat::Arguments),
+    /// Answer OpenAI's API over HTTP
+    Serve(serve::Arguments),
     /// Measure tokens per second in prefill and decode
     Bench(bench::Arguments),
     /// Show the time spent in each kernel
@@ -37,6 +43,8 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Arguments::parse_from(arguments::respell::<Arguments>(std::env::args_os())).command {
         Command::Generate(arguments) => generate::run(&arguments),
+        Command::Chat(arguments) => chat::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
         Command::Logits(arguments) => logits::run(&arguments),

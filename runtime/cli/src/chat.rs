@@ -1,0 +1,189 @@
+//! `sinter-run chat`: a conversation in the terminal.
+
+use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use signal_hook::consts::SIGINT;
+use sinter_session::{Answer, Ending, Error, Message, Session, Settings};
+use sinter_text::read_prompt_file;
+
+use crate::load::PlanArguments;
+use crate::note;
+use crate::sampling::SamplingArguments;
+
+const HELP: &str = "\
+/clear   start a new conversation
+/undo    take back the last message and its answer
+/retry   answer the last message again
+/exit    leave, as Ctrl-D does
+Ctrl-C stops an answer. A line that ends in \\ goes on in the next.";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    plan: PlanArguments,
+    /// A system message; also -sys
+    #[arg(long, alias = "system", value_name = "TEXT", allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+    /// A file that holds the system message
+    #[arg(long, value_name = "FILE", conflicts_with = "system_prompt")]
+    system_prompt_file: Option<PathBuf>,
+    /// Keep typed lines in this file, for the up arrow in later chats
+    #[arg(long, value_name = "FILE")]
+    history: Option<PathBuf>,
+    /// Most tokens in an answer; -1 goes on to an end token or a full context
+    #[arg(short = 'n', long, alias = "predict", value_name = "N", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-2..))]
+    n_predict: i32,
+    #[command(flatten)]
+    sampling: SamplingArguments,
+}
+
+struct Chat {
+    session: Session,
+    settings: Settings,
+    system: Option<Message>,
+    /// The user's messages and their answers, in pairs.
+    turns: Vec<[Message; 2]>,
+    is_interrupted: Arc<AtomicBool>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let opened = arguments.plan.open()?;
+    let sampling = arguments.sampling.settings(opened.limits.context)?;
+    let from_file = arguments.system_prompt_file.as_ref().map(|file| read_prompt_file(file)).transpose()?;
+    let mut chat = Chat {
+        session: Session::new::<anyhow::Error, _>(&opened.plan, || opened.load())?,
+        settings: Settings { sampling, max_tokens: arguments.n_predict.try_into().ok(), stops: Vec::new() },
+        system: from_file.or(arguments.system_prompt.clone()).map(|text| Message::new("system", text)),
+        turns: Vec::new(),
+        is_interrupted: Arc::default(),
+    };
+    chat.session.warnings().for_each(|warning| note(format_args!("warning: {warning}")));
+
+    let is_interactive = io::stdin().is_terminal();
+    let mut editor =
+        DefaultEditor::with_config(rustyline::Config::builder().max_history_size(1000)?.build())?;
+    if let Some(file) = arguments.history.as_ref().filter(|file| file.exists()) {
+        editor.load_history(file).with_context(|| format!("cannot read {}", file.display()))?;
+    }
+    if is_interactive {
+        signal_hook::flag::register(SIGINT, chat.is_interrupted.clone())?;
+        note("Type a message, or /help.");
+    }
+
+    while let Some(line) = read_message(&mut editor, is_interactive)? {
+        editor.add_history_entry(&line)?;
+        if let Some(file) = &arguments.history {
+            editor.append_history(file).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        let result = match line.trim() {
+            "" => continue,
+            "/exit" | "/quit" => break,
+            command => chat.obey(command).unwrap_or_else(|| chat.answer(line.clone())),
+        };
+        match result {
+            // The person can shorten the message or clear the conversation. A script cannot.
+            Err(error)
+                if is_interactive
+                    && matches!(error.downcast_ref(), Some(Error::Prompt(_) | Error::Chat(_))) =>
+            {
+                note(format_args!("error: {error}; /clear starts a new conversation\n"));
+            }
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+/// `None` at the end of the input.
+fn read_message(editor: &mut DefaultEditor, is_interactive: bool) -> Result<Option<String>> {
+    let mut message = String::new();
+    loop {
+        let prompt = match (is_interactive, message.is_empty()) {
+            (false, _) => "",
+            (true, true) => "> ",
+            (true, false) => "  ",
+        };
+        match editor.readline(prompt) {
+            Ok(line) => match line.strip_suffix('\\') {
+                Some(start) => message += &format!("{start}\n"),
+                None => return Ok(Some(message + &line)),
+            },
+            Err(ReadlineError::Interrupted) => {
+                message.clear();
+                note("Ctrl-D or /exit leaves.");
+            }
+            Err(ReadlineError::Eof) => return Ok(Some(message).filter(|message| !message.is_empty())),
+            Err(error) => return Err(error).context("cannot read the input"),
+        }
+    }
+}
+
+impl Chat {
+    /// `None` where the line is no command.
+    fn obey(&mut self, line: &str) -> Option<Result<()>> {
+        match line {
+            "/help" => note(HELP),
+            "/clear" => self.turns.clear(),
+            "/undo" | "/retry" => match self.turns.pop() {
+                Some([question, _]) if line == "/retry" => return Some(self.answer(question.content)),
+                Some(_) => {}
+                None => note("There is no message yet."),
+            },
+            _ => return None,
+        }
+        Some(Ok(()))
+    }
+
+    fn answer(&mut self, text: String) -> Result<()> {
+        let question = Message::new("user", text);
+        let messages = self.system.iter().chain(self.turns.iter().flatten()).chain([&question]);
+        let prompt = self.session.chat_prompt(&messages.cloned().collect::<Vec<_>>())?;
+
+        self.is_interrupted.store(false, Ordering::Relaxed);
+        let (mut output, mut written) = (io::stdout().lock(), Ok(()));
+        let is_terminal = output.is_terminal();
+        let answer = self.session.generate(&prompt, &self.settings, |text| {
+            // A model's text must not be able to send the terminal commands.
+            let text =
+                text.replace(|c: char| is_terminal && c.is_control() && !c.is_ascii_whitespace(), "\u{fffd}");
+            written = output.write_all(text.as_bytes()).and_then(|()| output.flush());
+            let goes_on = written.is_ok() && !self.is_interrupted.load(Ordering::Relaxed);
+            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        written.and_then(|()| writeln!(output))?;
+
+        note(format_args!("[{}]\n", summary(&answer, prompt.len(), self.session.context())));
+        if answer.new_tokens > 0 {
+            self.turns.push([question, Message::new("assistant", answer.text)]);
+        }
+        Ok(())
+    }
+}
+
+fn summary(answer: &Answer, prompt_tokens: usize, context: u32) -> String {
+    let Answer { cached_tokens, new_tokens, .. } = *answer;
+    let mut parts = Vec::from_iter(match answer.ending {
+        Ending::Stop => None,
+        Ending::MaxTokens => Some("cut off by -n".into()),
+        Ending::ContextFull => Some("the context is full; /clear starts a new conversation".into()),
+        Ending::Interrupted => Some("stopped".to_owned()),
+    });
+    if new_tokens > 0 {
+        let computed = prompt_tokens - cached_tokens;
+        let rate = computed as f64 / answer.prefill_time.as_secs_f64();
+        parts.push(format!("prefill {computed} tokens ({cached_tokens} cached), {rate:.0} tokens/s"));
+    }
+    if new_tokens > 1 {
+        let rate = (new_tokens - 1) as f64 / answer.decode_time.as_secs_f64();
+        parts.push(format!("decode {} tokens, {rate:.1} tokens/s", new_tokens - 1));
+    }
+    parts.push(format!("context {} of {context}", (prompt_tokens + new_tokens).min(context as usize)));
+    parts.join("; ")
+}

@@ -1,0 +1,156 @@
+//! `sinter-run serve`: an OpenAI-compatible server.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use sinter_server::{Config, Model, Server, Shutdown};
+
+use crate::load::PlanArguments;
+use crate::note;
+use crate::sampling::SamplingArguments;
+
+/// A server that takes llama-server's place must not lose the key that it was given.
+const KEY_VARIABLES: [&str; 2] = ["SINTER_API_KEY", "LLAMA_API_KEY"];
+const LOG_BACKLOG: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    plan: PlanArguments,
+    /// The address to listen on; 0.0.0.0 is every one
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// 0 picks a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// Keys that clients must send, separated by commas; also $SINTER_API_KEY or $LLAMA_API_KEY
+    #[arg(long, value_name = "KEY")]
+    api_key: Vec<String>,
+    /// A file with one key on each line
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Let web pages from this origin call the server; repeatable, and * is every one
+    #[arg(long, value_name = "ORIGIN")]
+    cors_origin: Vec<String>,
+    /// The model's name in replies [default: the plan's file name, without its extension]
+    #[arg(short, long, value_name = "NAME")]
+    alias: Option<String>,
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+    /// Variables for the template, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Most tokens in any answer; -1 goes on to an end token or a full context
+    #[arg(short = 'n', long, alias = "predict", value_name = "N", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-2..))]
+    n_predict: i32,
+    /// A larger request body gets a 413
+    #[arg(long, value_name = "N", default_value_t = Config::default().max_body_bytes)]
+    max_body_bytes: usize,
+    /// Sequences that may wait for a slot; further requests get a 429
+    #[arg(long, value_name = "N", default_value_t = Config::default().max_queue)]
+    max_queue: u32,
+    /// Close a connection that sends no request, or takes none of its reply, for this long
+    #[arg(long, alias = "timeout", value_name = "SECONDS", default_value_t = Config::default().idle_timeout.as_secs(), value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    idle_timeout: u64,
+    /// Write no line for each request
+    #[arg(long)]
+    log_disable: bool,
+    /// llama-server's switches for what is always so here.
+    #[arg(long, aliases = ["metrics", "cont-batching", "no-webui", "no-context-shift"], hide = true, action = clap::ArgAction::Count)]
+    jinja: u8,
+    #[command(flatten)]
+    sampling: SamplingArguments,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let opened = arguments.plan.open_for_every_sequence()?;
+    let template = arguments.chat_template_file.as_ref().map(|file| read_text(file)).transpose()?;
+    let mut model = Model::of_plan(&opened.plan, opened.limits, template.as_deref())?;
+    model.name = arguments.alias.clone().unwrap_or(model.name);
+    model.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
+
+    // A reader of standard error that falls behind must cost lines, not requests.
+    let (log, lines) = mpsc::sync_channel(LOG_BACKLOG);
+    thread::Builder::new().name("sinter-log".into()).spawn(move || lines.into_iter().for_each(note))?;
+    let config = Config {
+        api_keys: arguments.keys()?,
+        cors_origins: arguments.cors_origin.clone(),
+        max_body_bytes: arguments.max_body_bytes,
+        max_queue: arguments.max_queue,
+        idle_timeout: Duration::from_secs(arguments.idle_timeout),
+        max_tokens: arguments.n_predict.try_into().ok(),
+        sampling: arguments.sampling.settings(opened.limits.context)?,
+        template_variables: arguments.chat_template_kwargs.clone().unwrap_or_default(),
+        log: (!arguments.log_disable).then(|| log.clone()),
+    };
+    let (has_keys, name, slots) = (!config.api_keys.is_empty(), model.name.clone(), model.slots());
+
+    let signals = Signals::new([SIGTERM, SIGINT])?;
+    let server = Server::start(arguments.address(), model, config)?;
+    let shutdown = server.shutdown();
+    thread::Builder::new().name("sinter-signals".into()).spawn(move || watch(signals, &shutdown, &log))?;
+    if !has_keys && !server.address().ip().is_loopback() {
+        note("warning: there is no API key, so anyone who can reach this port can use the model");
+    }
+
+    let mut engine = opened.load()?;
+    note(format_args!(
+        "serving {name} on http://{} (-c {} -np {slots} -t {})",
+        server.address(),
+        opened.limits.context,
+        engine.threads()
+    ));
+    Ok(server.run(&mut engine)?)
+}
+
+/// The first signal drains the server, and a second ends it at once.
+fn watch(mut signals: Signals, shutdown: &Shutdown, log: &mpsc::SyncSender<String>) {
+    let mut signals = signals.forever();
+    signals.next();
+    if !shutdown.is_serving() {
+        process::exit(0);
+    }
+    shutdown.begin();
+    log.try_send("finishing open requests; a second signal drops them".into()).ok();
+    signals.next();
+    process::exit(1);
+}
+
+fn read_text(file: &Path) -> Result<String> {
+    let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+impl Arguments {
+    fn address(&self) -> String {
+        let host = self.host.trim_matches(['[', ']']);
+        if host.contains(':') { format!("[{host}]:{}", self.port) } else { format!("{host}:{}", self.port) }
+    }
+
+    /// A source that is there but empty is an error, never an open server.
+    fn keys(&self) -> Result<Vec<String>> {
+        let variables =
+            KEY_VARIABLES.iter().filter_map(env::var_os).map(|list| list.to_string_lossy().into_owned());
+        let lists: Vec<String> = self.api_key.iter().cloned().chain(variables).collect();
+        let mut keys: Vec<String> =
+            lists.iter().flat_map(|list| list.split(',')).map(|key| key.trim().into()).collect();
+        if let Some(file) = &self.api_key_file {
+            let (text, before) = (read_text(file)?, keys.len());
+            keys.extend(
+                text.lines()
+                    .map(str::trim)
+                    .filter(|line| !line.is_empty() && !line.starts_with('#'))
+                    .map(String::from),
+            );
+            ensure!(keys.len() > before, "{} has no keys", file.display());
+        }
+        Ok(keys)
+    }
+}

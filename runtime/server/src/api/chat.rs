@@ -1,0 +1,96 @@
+//! `/v1/chat/completions`
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value, json};
+use sinter_text::{ChatPrompt, ChatRequest};
+
+use super::options::{self, MOST_LOGPROBS};
+use super::tools::{self, Offer};
+use super::{Fields, Prepared, Style};
+use crate::error::{ApiError, ApiResult};
+use crate::grammar::{Answer, Calls, Shape};
+use crate::reply::Toolbox;
+use crate::server::Shared;
+
+struct Conversation {
+    prompt: ChatPrompt,
+    offer: Offer,
+    earlier_calls: usize,
+}
+
+pub fn prepare_chat(mut fields: Fields, shared: &Shared) -> ApiResult<Prepared> {
+    let (model, form) = (&shared.model, shared.model.dialect.form);
+    let top_logprobs =
+        match (fields.or("logprobs", false)?, fields.whole_number("top_logprobs", 0, MOST_LOGPROBS)?) {
+            (true, count) => count.or(Some(0)),
+            (false, None | Some(0)) => None,
+            (false, _) => {
+                return Err(ApiError::invalid("top_logprobs", "top_logprobs needs logprobs to be true"));
+            }
+        };
+    let mut recipe = options::recipe(&mut fields, top_logprobs, shared)?;
+    let Conversation { prompt, offer, earlier_calls } = Conversation::read(&mut fields, shared)?;
+    options::check_prompt(&prompt.tokens, "messages", model)?;
+
+    let reasoning = model.dialect.reasoning_after(&prompt.text);
+    let schema = options::answer_schema(&mut fields)?;
+    let answer =
+        if offer.must_call { Answer::None } else { schema.as_ref().map_or(Answer::Text, Answer::Json) };
+    let has_tools = !offer.callable.is_empty();
+    if has_tools || schema.is_some() {
+        let calls = has_tools.then_some(Calls { form, tools: &offer.callable, several: offer.several });
+        recipe.constraint = Some(model.grammars()?.compile(&Shape { reasoning, answer, calls })?);
+    }
+    recipe.shows_markup = true;
+    let names = offer.callable.into_iter().map(|tool| tool.name).collect();
+    Ok(Prepared {
+        prompts: options::choices(&mut fields, vec![prompt.tokens])?,
+        recipe,
+        delivery: options::delivery(&mut fields)?,
+        style: Style::Chat {
+            reasoning,
+            tools: has_tools.then(|| Arc::new(Toolbox { form, names })),
+            earlier_calls,
+        },
+    })
+}
+
+/// `/apply-template`: the prompt that a chat request would run.
+pub fn apply_template(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
+    Ok(json!({"prompt": Conversation::read(&mut fields, shared)?.prompt.text}))
+}
+
+impl Conversation {
+    fn read(fields: &mut Fields, shared: &Shared) -> ApiResult<Self> {
+        let (model, dialect) = (&shared.model, &shared.model.dialect);
+        let template = model.template.as_ref().map_err(ApiError::bad_request)?;
+        let mut request = ChatRequest::new(fields.required("messages")?);
+        if request.messages.is_empty() {
+            return Err(ApiError::invalid("messages", "messages must not be empty"));
+        }
+        let earlier_calls = request.messages.iter().filter_map(|message| message["tool_calls"].as_array());
+        let earlier_calls = earlier_calls.map(Vec::len).sum();
+
+        let offer = Offer::read(fields)?;
+        if !dialect.template_writes_calls {
+            tools::write_calls_as_text(&mut request.messages, dialect.form)?;
+        }
+        if dialect.template_lists_tools {
+            request.tools = offer.listed.clone();
+        } else if !offer.listed.is_empty() {
+            tools::describe(&offer.listed, dialect.form, &mut request.messages);
+        }
+        request.add_generation_prompt = fields.or("add_generation_prompt", true)?;
+        request.kwargs = shared.config.template_variables.clone();
+        request
+            .kwargs
+            .extend(fields.value("reasoning_effort").map(|effort| ("reasoning_effort".into(), effort)));
+        request.kwargs.extend(fields.or("chat_template_kwargs", Map::new())?);
+
+        let prompt = template
+            .render(&model.tokenizer, &request)
+            .map_err(|error| ApiError::invalid("messages", error))?;
+        Ok(Self { prompt, offer, earlier_calls })
+    }
+}

@@ -1,0 +1,53 @@
+//! Reads the fields of a request, so that each refusal names its field.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::{ApiError, ApiResult};
+
+/// The fields that have not been taken yet. A null counts as absent.
+pub struct Fields(Map<String, Value>);
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> ApiResult<Self> {
+        match serde_json::from_slice(body) {
+            Ok(Value::Object(fields)) => Ok(Self(fields)),
+            Ok(_) => Err(ApiError::bad_request("the body must be a JSON object")),
+            Err(error) => Err(ApiError::bad_request(format!("the body is not valid JSON: {error}"))),
+        }
+    }
+
+    pub fn value(&mut self, name: &str) -> Option<Value> {
+        self.0.swap_remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn get<T: DeserializeOwned>(&mut self, name: &'static str) -> ApiResult<Option<T>> {
+        self.value(name).map(|value| convert(name, value)).transpose()
+    }
+
+    pub fn or<T: DeserializeOwned>(&mut self, name: &'static str, default: T) -> ApiResult<T> {
+        Ok(self.get(name)?.unwrap_or(default))
+    }
+
+    pub fn required<T: DeserializeOwned>(&mut self, name: &'static str) -> ApiResult<T> {
+        self.get(name)?.ok_or_else(|| ApiError::invalid(name, format!("{name} is required")))
+    }
+
+    pub fn whole_number(&mut self, name: &'static str, least: i64, most: i64) -> ApiResult<Option<i64>> {
+        let check = |value: Value| {
+            let whole = value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64);
+            whole.filter(|number| (least..=most).contains(number)).ok_or_else(|| {
+                let range = if most == i64::MAX { "up".into() } else { format!("to {most}") };
+                ApiError::invalid(
+                    name,
+                    format!("{name} must be a whole number from {least} {range}, not {value}"),
+                )
+            })
+        };
+        self.value(name).map(check).transpose()
+    }
+}
+
+pub fn convert<T: DeserializeOwned>(name: &'static str, value: Value) -> ApiResult<T> {
+    serde_json::from_value(value).map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))
+}

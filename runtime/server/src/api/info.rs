@@ -1,0 +1,92 @@
+//! The routes that need no engine, in llama-server's shapes.
+
+use serde_json::{Value, json};
+use sinter_text::{EncodeOptions, SamplerSettings};
+
+use super::Fields;
+use super::response::unix_seconds;
+use crate::error::{ApiError, ApiResult};
+use crate::server::Shared;
+
+pub fn model(shared: &Shared) -> Value {
+    json!({
+        "id": shared.model.name,
+        "object": "model",
+        "created": unix_seconds(shared.started),
+        "owned_by": "sinter",
+        "meta": {"n_ctx": shared.model.limits.context, "n_vocab": shared.model.vocabulary},
+    })
+}
+
+pub fn properties(shared: &Shared) -> Value {
+    let (model, config) = (&shared.model, &shared.config);
+    let spelling = |token: Option<u32>| token.map(|token| model.tokenizer.decode(&[token], true));
+    let SamplerSettings { top_k, penalty_window, .. } = config.sampling;
+    json!({
+        "model_alias": model.name,
+        "total_slots": model.slots(),
+        "default_generation_settings": {
+            "n_ctx": model.limits.context,
+            "params": {
+                "n_predict": config.max_tokens.map_or(-1, i64::from),
+                "temperature": decimal(config.sampling.temperature),
+                "top_k": top_k,
+                "top_p": decimal(config.sampling.top_p),
+                "min_p": decimal(config.sampling.min_p),
+                "repeat_last_n": penalty_window,
+                "repeat_penalty": decimal(config.sampling.repeat_penalty),
+                "frequency_penalty": decimal(config.sampling.frequency_penalty),
+                "presence_penalty": decimal(config.sampling.presence_penalty),
+            },
+        },
+        "chat_template": model.template.as_ref().ok().map(|template| template.source(false)),
+        "tool_call_form": model.dialect.form.name,
+        "bos_token": spelling(model.tokenizer.bos()),
+        "eos_token": spelling(model.tokenizer.eos()),
+        "modalities": {"vision": false, "audio": false},
+        "limits": {
+            "max_body_bytes": config.max_body_bytes,
+            "max_queue": config.max_queue,
+            "idle_seconds": config.idle_timeout.as_secs_f64(),
+        },
+        "build_info": concat!("sinter ", env!("CARGO_PKG_VERSION")),
+    })
+}
+
+pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
+    const MOST_PIECES: usize = 1 << 17;
+    let tokenizer = &shared.model.tokenizer;
+    let options = EncodeOptions {
+        add_special: fields.or("add_special", false)?,
+        parse_special: fields.or("parse_special", true)?,
+    };
+    let tokens = tokenizer.encode(fields.required::<String>("content")?, options);
+    if !fields.or("with_pieces", false)? {
+        return Ok(json!({"tokens": tokens}));
+    }
+    if tokens.len() > MOST_PIECES {
+        let message = format!("with_pieces takes at most {MOST_PIECES} tokens, not {}", tokens.len());
+        return Err(ApiError::invalid("with_pieces", message));
+    }
+    let describe = |token| {
+        let bytes = tokenizer.piece(token);
+        json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
+    };
+    Ok(json!({"tokens": tokens.into_iter().map(describe).collect::<Value>()}))
+}
+
+pub fn detokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
+    let tokenizer = &shared.model.tokenizer;
+    let tokens: Vec<u32> = fields.required("tokens")?;
+    let vocabulary = shared.model.vocabulary.max(tokenizer.vocabulary_size() as u32);
+    if let Some(token) = tokens.iter().find(|&&token| token >= vocabulary) {
+        let message = format!("token id {token} is outside the vocabulary of {vocabulary}");
+        return Err(ApiError::invalid("tokens", message));
+    }
+    Ok(json!({"content": tokenizer.decode(&tokens, true)}))
+}
+
+/// 0.8 in single precision would otherwise be written as 0.800000011920929.
+fn decimal(number: f32) -> f64 {
+    number.to_string().parse().unwrap_or_default()
+}

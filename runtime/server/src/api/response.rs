@@ -1,0 +1,383 @@
+//! Writes a request's events as OpenAI's chunks, or as one whole response.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use rand::distr::{Alphanumeric, SampleString};
+use serde_json::{Map, Value, json};
+use sinter_text::{Logprobs, Tokenizer};
+
+use super::Delivery;
+use crate::error::ApiResult;
+use crate::reply::form::Ids;
+use crate::reply::{Parser, Part, Reasoning, Toolbox};
+use crate::schedule::{Event, Finish, Summary};
+use crate::server::Shared;
+
+pub enum Style {
+    Chat {
+        reasoning: Reasoning,
+        tools: Option<Arc<Toolbox>>,
+        earlier_calls: usize,
+    },
+    /// For each prompt, the text that its choices start with.
+    Text {
+        echoes: Vec<String>,
+    },
+}
+
+pub struct Responder {
+    shared: Arc<Shared>,
+    id: String,
+    created: u64,
+    delivery: Delivery,
+    is_chat: bool,
+    choices_per_prompt: usize,
+    earlier_calls: usize,
+    choices: Vec<Choice>,
+}
+
+struct Choice {
+    parser: Parser,
+    /// What has not been sent yet. Without streaming, that is everything.
+    unsent: Delta,
+    calls: usize,
+    /// Characters in the tokens so far.
+    offset: usize,
+    has_begun: bool,
+    summary: Option<Summary>,
+}
+
+#[derive(Default)]
+struct Delta {
+    reasoning: String,
+    content: String,
+    calls: Vec<Call>,
+    tokens: Vec<Token>,
+}
+
+struct Call {
+    index: usize,
+    /// The id and the name, in the delta that begins the call.
+    start: Option<(String, String)>,
+    arguments: String,
+}
+
+struct Token {
+    id: u32,
+    offset: usize,
+    logprobs: Logprobs,
+}
+
+impl Responder {
+    pub fn new(shared: Arc<Shared>, style: Style, delivery: Delivery, choices: usize) -> Self {
+        let is_chat = matches!(style, Style::Chat { .. });
+        let (reasoning, tools, earlier_calls, echoes) = match style {
+            Style::Chat { reasoning, tools, earlier_calls } => {
+                (reasoning, tools, earlier_calls, vec![String::new()])
+            }
+            Style::Text { echoes } => (Reasoning::Off, None, 0, echoes),
+        };
+        let choices_per_prompt = choices / echoes.len();
+        let choice = |index: usize| Choice {
+            parser: Parser::new(reasoning, tools.clone()),
+            unsent: Delta { content: echoes[index / choices_per_prompt].clone(), ..Delta::default() },
+            calls: 0,
+            offset: 0,
+            has_begun: false,
+            summary: None,
+        };
+        Self {
+            shared,
+            id: format!("{}-{}", if is_chat { "chatcmpl" } else { "cmpl" }, random_word(24)),
+            created: unix_seconds(SystemTime::now()),
+            delivery,
+            is_chat,
+            choices_per_prompt,
+            earlier_calls,
+            choices: (0..choices).map(choice).collect(),
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.choices.iter().all(|choice| choice.summary.is_some())
+    }
+
+    /// Takes an event, and returns the chunks to stream for it.
+    pub fn take(&mut self, index: usize, event: Event) -> ApiResult<Vec<Value>> {
+        let choice = &mut self.choices[index];
+        let parts = match event {
+            Event::Failed(error) => return Err(error),
+            Event::Text { text, token } => {
+                if let Some((id, logprobs)) = token {
+                    choice.unsent.tokens.push(Token { id, offset: choice.offset, logprobs });
+                    choice.offset += spelling(&self.shared.model.tokenizer, id).chars().count();
+                }
+                choice.parser.push(&text)
+            }
+            Event::Finished(summary) => {
+                choice.summary = Some(summary);
+                choice.parser.finish()
+            }
+        };
+        for part in parts {
+            choice.add(part, self.shared.model.dialect.form.ids, self.earlier_calls);
+        }
+        Ok(match self.delivery {
+            Delivery::Whole => Vec::new(),
+            Delivery::Stream { include_usage } => self.chunks(index, include_usage),
+        })
+    }
+
+    /// The response, once every choice has finished.
+    pub fn whole(&mut self) -> Value {
+        let choices = (0..self.choices.len()).map(|index| self.flush(index)).collect();
+        let mut response = self.envelope(choices);
+        (response["usage"], response["timings"]) = (self.usage(), self.timings());
+        response
+    }
+
+    fn chunks(&mut self, index: usize, include_usage: bool) -> Vec<Value> {
+        let mut choices = Vec::new();
+        let choice = &mut self.choices[index];
+        if !std::mem::replace(&mut choice.has_begun, true) && self.is_chat {
+            let delta = json!({"role": "assistant", "content": ""});
+            choices.push(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null}));
+        }
+        // Some clients stop reading at a finish reason, so it gets a chunk of its own.
+        let summary = choice.summary.take();
+        if !choice.unsent.is_empty() {
+            choices.push(self.flush(index));
+        }
+        self.choices[index].summary = summary;
+        if summary.is_some() {
+            choices.push(self.flush(index));
+        }
+
+        let mut chunks: Vec<Value> = choices.into_iter().map(|choice| self.envelope(vec![choice])).collect();
+        if include_usage {
+            chunks.iter_mut().for_each(|chunk| chunk["usage"] = Value::Null);
+        }
+        if summary.is_some() && self.is_finished() {
+            if include_usage {
+                let mut totals = self.envelope(Vec::new());
+                totals["usage"] = self.usage();
+                chunks.push(totals);
+            }
+            chunks.last_mut().expect("a finish has a chunk")["timings"] = self.timings();
+        }
+        chunks
+    }
+
+    /// An entry of `choices` with all that is unsent.
+    fn flush(&mut self, index: usize) -> Value {
+        let (choice, tokenizer) = (&mut self.choices[index], &self.shared.model.tokenizer);
+        let delta = std::mem::take(&mut choice.unsent);
+        let logprobs = (!delta.tokens.is_empty()).then(|| {
+            if self.is_chat {
+                chat_logprobs(&delta.tokens, tokenizer)
+            } else {
+                text_logprobs(&delta.tokens, tokenizer)
+            }
+        });
+        let (key, body) = match (self.is_chat, self.delivery) {
+            (false, _) => ("text", delta.content.into()),
+            (true, Delivery::Whole) => ("message", delta.into_message()),
+            (true, Delivery::Stream { .. }) => ("delta", delta.into_delta()),
+        };
+        json!({"index": index, key: body, "logprobs": logprobs, "finish_reason": choice.finish_reason()})
+    }
+
+    fn envelope(&self, choices: Vec<Value>) -> Value {
+        let object = match (self.is_chat, self.delivery) {
+            (false, _) => "text_completion",
+            (true, Delivery::Whole) => "chat.completion",
+            (true, Delivery::Stream { .. }) => "chat.completion.chunk",
+        };
+        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.shared.model.name});
+        envelope["choices"] = choices.into();
+        envelope
+    }
+
+    /// The tokens of each prompt count once, however many choices it has.
+    fn totals(&self) -> Summary {
+        let mut total = Summary {
+            finish: Finish::Stop,
+            prompt_tokens: 0,
+            cached_tokens: 0,
+            new_tokens: 0,
+            prefill_time: Duration::ZERO,
+            decode_time: Duration::ZERO,
+        };
+        for (index, choice) in self.choices.iter().enumerate() {
+            let Some(summary) = choice.summary else { continue };
+            if index % self.choices_per_prompt == 0 {
+                total.prompt_tokens += summary.prompt_tokens;
+                total.cached_tokens += summary.cached_tokens;
+            }
+            total.new_tokens += summary.new_tokens;
+            total.prefill_time = total.prefill_time.max(summary.prefill_time);
+            total.decode_time = total.decode_time.max(summary.decode_time);
+        }
+        total
+    }
+
+    fn usage(&self) -> Value {
+        let total = self.totals();
+        json!({
+            "prompt_tokens": total.prompt_tokens,
+            "completion_tokens": total.new_tokens,
+            "total_tokens": total.prompt_tokens + total.new_tokens,
+            "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
+        })
+    }
+
+    /// As llama-server reports them.
+    fn timings(&self) -> Value {
+        let total = self.totals();
+        let computed = total.prompt_tokens - total.cached_tokens;
+        // Each first token comes out of its prompt's last step.
+        let decoded = total.new_tokens.saturating_sub(self.choices.len());
+        let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64().max(1e-9);
+        json!({
+            "cache_n": total.cached_tokens,
+            "prompt_n": computed,
+            "prompt_ms": total.prefill_time.as_secs_f64() * 1e3,
+            "prompt_per_second": rate(computed, total.prefill_time),
+            "predicted_n": total.new_tokens,
+            "predicted_ms": total.decode_time.as_secs_f64() * 1e3,
+            "predicted_per_second": rate(decoded, total.decode_time),
+        })
+    }
+}
+
+impl Drop for Responder {
+    fn drop(&mut self) {
+        let Summary { prompt_tokens, cached_tokens, new_tokens, prefill_time, decode_time, .. } =
+            self.totals();
+        let (id, config) = (&self.id, &self.shared.config);
+        if self.is_finished() {
+            config.log(format_args!(
+                "{id}: {prompt_tokens} prompt tokens ({cached_tokens} cached) in {prefill_time:.0?}, \
+                 {new_tokens} new in {decode_time:.0?}"
+            ));
+        } else {
+            config.log(format_args!("{id}: not finished"));
+        }
+    }
+}
+
+impl Choice {
+    fn add(&mut self, part: Part, ids: Ids, earlier_calls: usize) {
+        let unsent = &mut self.unsent;
+        match part {
+            Part::Reasoning(text) => unsent.reasoning += &text,
+            Part::Content(text) => unsent.content += &text,
+            Part::Call(name) => {
+                let id = match ids {
+                    Ids::Any => format!("call_{}", random_word(24)),
+                    Ids::NineCharacters => random_word(9),
+                    Ids::Numbered => format!("functions.{name}:{}", earlier_calls + self.calls),
+                };
+                unsent.calls.push(Call {
+                    index: self.calls,
+                    start: Some((id, name)),
+                    arguments: String::new(),
+                });
+                self.calls += 1;
+            }
+            Part::Arguments(arguments) => match unsent.calls.last_mut() {
+                Some(call) => call.arguments += &arguments,
+                None => unsent.calls.push(Call { index: self.calls - 1, start: None, arguments }),
+            },
+        }
+    }
+
+    fn finish_reason(&self) -> Option<&'static str> {
+        Some(match self.summary?.finish {
+            Finish::Length => "length",
+            Finish::Stop if self.calls > 0 => "tool_calls",
+            Finish::Stop => "stop",
+        })
+    }
+}
+
+impl Delta {
+    fn is_empty(&self) -> bool {
+        self.reasoning.is_empty()
+            && self.content.is_empty()
+            && self.calls.is_empty()
+            && self.tokens.is_empty()
+    }
+
+    fn into_message(self) -> Value {
+        let content = self.calls.is_empty().then_some("");
+        self.write_into(json!({"role": "assistant", "content": content}), false)
+    }
+
+    fn into_delta(self) -> Value {
+        self.write_into(json!({}), true)
+    }
+
+    fn write_into(self, mut object: Value, with_indexes: bool) -> Value {
+        for (key, text) in [("content", self.content), ("reasoning_content", self.reasoning)] {
+            if !text.is_empty() {
+                object[key] = text.into();
+            }
+        }
+        let write_call = |Call { index, start, arguments }| {
+            let mut call = match start {
+                Some((id, name)) => json!({"id": id, "type": "function", "function": {"name": name}}),
+                None => json!({"function": {}}),
+            };
+            call["function"]["arguments"] = arguments.into();
+            if with_indexes {
+                call["index"] = index.into();
+            }
+            call
+        };
+        if !self.calls.is_empty() {
+            object["tool_calls"] = self.calls.into_iter().map(write_call).collect();
+        }
+        object
+    }
+}
+
+fn chat_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> Value {
+    let entry = |id, logprob| json!({"token": spelling(tokenizer, id), "logprob": logprob, "bytes": tokenizer.piece(id)});
+    let with_top = |Token { id, logprobs, .. }: &Token| {
+        let mut chosen = entry(*id, logprobs.chosen);
+        chosen["top_logprobs"] = logprobs.top.iter().map(|top| entry(top.token, top.logprob)).collect();
+        chosen
+    };
+    json!({"content": tokens.iter().map(with_top).collect::<Value>()})
+}
+
+fn text_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> Value {
+    let top = |token: &Token| {
+        let mut top = Map::new();
+        // Tokens that are parts of characters share a spelling, and the likeliest keeps it.
+        for other in &token.logprobs.top {
+            top.entry(spelling(tokenizer, other.token)).or_insert(other.logprob.into());
+        }
+        top
+    };
+    json!({
+        "tokens": tokens.iter().map(|token| spelling(tokenizer, token.id)).collect::<Value>(),
+        "token_logprobs": tokens.iter().map(|token| token.logprobs.chosen).collect::<Value>(),
+        "top_logprobs": tokens.iter().map(top).collect::<Value>(),
+        "text_offset": tokens.iter().map(|token| token.offset).collect::<Value>(),
+    })
+}
+
+fn spelling(tokenizer: &Tokenizer, token: u32) -> String {
+    tokenizer.decode(&[token], true)
+}
+
+fn random_word(length: usize) -> String {
+    Alphanumeric.sample_string(&mut rand::rng(), length)
+}
+
+pub fn unix_seconds(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs()
+}

@@ -1,0 +1,53 @@
+use std::sync::mpsc::SyncSender;
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+use sinter_text::SamplerSettings;
+
+/// What the operator chooses.
+#[derive(Clone)]
+pub struct Config {
+    /// A request must carry one of these. With none, no key is asked for.
+    pub api_keys: Vec<String>,
+    /// Web origins whose pages may read replies; `*` stands for all.
+    pub cors_origins: Vec<String>,
+    /// A larger request body is refused with 413.
+    pub max_body_bytes: usize,
+    /// Sequences that may wait for a slot. Further requests are refused with 429.
+    pub max_queue: u32,
+    /// The time that a client has to send its headers, to send its body, and to take more of a reply.
+    pub idle_timeout: Duration,
+    /// A ceiling on the new tokens of each answer.
+    pub max_tokens: Option<u32>,
+    /// Used where a request does not say otherwise.
+    pub sampling: SamplerSettings,
+    /// Variables for the chat template, which a request's own override.
+    pub template_variables: Map<String, Value>,
+    /// Gets a line for each refusal and each answer, never with text from either side. Lines are dropped
+    /// while it is full.
+    pub log: Option<SyncSender<String>>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            api_keys: Vec::new(),
+            cors_origins: Vec::new(),
+            max_body_bytes: 8 << 20,
+            max_queue: 128,
+            idle_timeout: Duration::from_secs(75),
+            max_tokens: None,
+            sampling: SamplerSettings::default(),
+            template_variables: Map::new(),
+            log: None,
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn log(&self, line: std::fmt::Arguments) {
+        if let Some(log) = &self.log {
+            log.try_send(line.to_string()).ok();
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Failures of the server, and failures of one request.
+
+use std::io;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+/// Why a server did not start, or had to stop.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error("this plan's model has no tokenizer")]
+    NoTokenizer,
+    #[error(transparent)]
+    Vocabulary(#[from] sinter_text::CorruptTextModel),
+    #[error(transparent)]
+    Tokenizer(#[from] sinter_text::TokenizerError),
+    #[error(transparent)]
+    Template(#[from] sinter_text::ChatError),
+    #[error("an API key must be one or more visible ASCII characters, with no spaces")]
+    ApiKey,
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: String, cause: io::Error },
+    #[error("cannot start the server's threads: {0}")]
+    Threads(io::Error),
+    #[error(transparent)]
+    Engine(#[from] sinter_runtime::Error),
+}
+
+/// A refusal or a failure, in the shape that OpenAI's clients expect.
+#[derive(Clone, Debug)]
+pub(crate) struct ApiError {
+    pub status: StatusCode,
+    pub message: String,
+    /// The field of the request that is at fault.
+    pub param: Option<&'static str>,
+    pub code: Option<&'static str>,
+}
+
+pub(crate) type ApiResult<T> = Result<T, ApiError>;
+
+impl ApiError {
+    pub fn new(status: StatusCode, message: impl ToString) -> Self {
+        // A message may quote the request, which can be megabytes long.
+        const LONGEST_MESSAGE: usize = 1000;
+        let mut message = message.to_string();
+        message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+        Self { status, message, param: None, code: None }
+    }
+
+    pub fn bad_request(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn invalid(param: &'static str, message: impl ToString) -> Self {
+        Self { param: Some(param), ..Self::bad_request(message) }
+    }
+
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            404 => "not_found_error",
+            429 => "rate_limit_error",
+            503 => "unavailable_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let advice = match self.status.as_u16() {
+            401 => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            429 | 503 => Some([(header::RETRY_AFTER, "1")]),
+            _ => None,
+        };
+        (self.status, advice, crate::http::json(&self.to_json())).into_response()
+    }
+}

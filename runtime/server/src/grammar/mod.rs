@@ -1,0 +1,131 @@
+//! Holds a model to a JSON schema or to well-formed tool calls, through llguidance.
+
+mod lark;
+mod schema;
+
+use std::sync::Arc;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::Model;
+use crate::error::{ApiError, ApiResult};
+use crate::reply::Reasoning;
+use crate::reply::form::Form;
+
+/// An index of one vocabulary, from which constraints are compiled.
+pub struct Grammars(ParserFactory);
+
+/// What a reply may look like.
+pub struct Shape<'a> {
+    pub reasoning: Reasoning,
+    pub answer: Answer<'a>,
+    pub calls: Option<Calls<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Answer<'a> {
+    Text,
+    Json(&'a Value),
+    /// The model must call a tool.
+    None,
+}
+
+pub struct Calls<'a> {
+    pub form: &'static Form,
+    pub tools: &'a [Tool],
+    pub several: bool,
+}
+
+#[derive(Clone)]
+pub struct Tool {
+    pub name: String,
+    pub parameters: Value,
+    /// Parameters that cannot be enforced in full are refused.
+    pub strict: bool,
+}
+
+/// One sequence's place in a grammar.
+#[derive(Clone)]
+pub struct Constraint(Matcher);
+
+impl Grammars {
+    pub fn new(model: &Model) -> ApiResult<Self> {
+        let ends: Vec<u32> = model.end_tokens().collect();
+        let Some(&end) = ends.first() else {
+            return Err(ApiError::bad_request(
+                "schemas and tools need an end token, and this model has none",
+            ));
+        };
+        // Markup is text to the grammar as it is to the parser. Other control tokens match nothing.
+        let spell = |token| {
+            let is_hidden = model.tokenizer.is_control(token) && !model.dialect.is_markup(token);
+            let mark = (is_hidden || ends.contains(&token)).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+            mark.into_iter().chain(model.tokenizer.piece(token).iter().copied()).collect()
+        };
+        let words: Vec<Vec<u8>> = (0..model.vocabulary).map(spell).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(model.vocabulary, end), &words).with_eos_tokens(&ends);
+        let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&environment).map_err(ApiError::internal)?;
+        factory.quiet().limits_mut().verbose_errors = false;
+        Ok(Self(factory))
+    }
+
+    pub fn compile(&self, shape: &Shape) -> ApiResult<Constraint> {
+        if let Answer::Json(schema) = shape.answer {
+            self.check(&schema::prepare(schema, false)).map_err(|reason| {
+                ApiError::invalid("response_format", format!("the schema cannot be enforced: {reason}"))
+            })?;
+        }
+        let tools = shape.calls.as_ref().map_or(&[][..], |calls| calls.tools);
+        let parameters = tools.iter().map(|tool| self.parameters_of(tool)).collect::<ApiResult<Vec<_>>>()?;
+        self.start(TopLevelGrammar::from_lark(lark::write(shape, &parameters)))
+            .map_err(|reason| ApiError::bad_request(format!("the schemas cannot be enforced: {reason}")))
+    }
+
+    /// Without `strict`, as much of a tool's schema is enforced as can be.
+    fn parameters_of(&self, tool: &Tool) -> ApiResult<Value> {
+        let parameters = schema::prepare(&schema::as_object(&tool.parameters), !tool.strict);
+        match self.check(&parameters) {
+            Ok(()) => Ok(parameters),
+            Err(_) if !tool.strict => Ok(schema::prepare(&json!({"type": "object"}), false)),
+            Err(reason) => {
+                let message = format!("the parameters of {} cannot be enforced: {reason}", tool.name);
+                Err(ApiError::invalid("tools", message))
+            }
+        }
+    }
+
+    fn check(&self, schema: &Value) -> Result<(), String> {
+        self.start(TopLevelGrammar::from_json_schema(schema.clone())).map(drop)
+    }
+
+    fn start(&self, grammar: TopLevelGrammar) -> Result<Constraint, String> {
+        let mut matcher = Matcher::new(self.0.create_parser(grammar));
+        // Some grammars turn out empty or too costly only here, where the request can still be refused.
+        matcher.compute_mask_or_eos().map_err(|error| first_line(&error))?;
+        Ok(Constraint(matcher))
+    }
+}
+
+impl Constraint {
+    pub fn allowed_tokens(&mut self) -> ApiResult<SimpleVob> {
+        self.0.compute_mask_or_eos().map_err(gave_up)
+    }
+
+    /// Moves past an allowed token, and says whether nothing may follow it.
+    pub fn take(&mut self, token: u32) -> ApiResult<bool> {
+        self.0.consume_token(token).map_err(gave_up)?;
+        Ok(self.0.is_stopped())
+    }
+}
+
+fn gave_up(error: impl ToString) -> ApiError {
+    ApiError::bad_request(format!("the schema cannot be enforced any further: {}", first_line(&error)))
+}
+
+fn first_line(error: &impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}

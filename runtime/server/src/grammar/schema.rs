@@ -1,0 +1,88 @@
+//! Narrows a JSON schema, so that a model ends its answer. Whatever fits the result fits the original.
+
+use serde_json::{Map, Value, json};
+
+/// With unbounded white space, a model can fill its context between two fields.
+const WHITE_SPACE: &str = r" |\n[ \t]{0,40}";
+
+/// With `lenient`, keywords that llguidance does not know are ignored instead of refused.
+pub fn prepare(schema: &Value, lenient: bool) -> Value {
+    let mut schema = match schema {
+        Value::Object(_) => schema.clone(),
+        other => json!({"allOf": [other]}),
+    };
+    // Closing the branches of these would change what they mean together.
+    if !has_key(&schema, &["allOf", "oneOf"]) {
+        close_objects(&mut schema);
+    }
+    schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "lenient": lenient});
+    schema
+}
+
+/// The arguments of a call are an object, whatever its schema allows.
+pub fn as_object(parameters: &Value) -> Value {
+    let mut schema = parameters.as_object().cloned().unwrap_or_default();
+    schema.insert("type".into(), "object".into());
+    let no_parameters = schema.get("properties").is_some_and(|listed| listed == &json!({}));
+    if no_parameters && can_close(&schema) {
+        schema.insert("additionalProperties".into(), false.into());
+    }
+    schema.into()
+}
+
+/// An object that lists its properties and says nothing of others gets no others, as in llama.cpp.
+fn close_objects(schema: &mut Value) {
+    let Some(schema) = schema.as_object_mut() else { return };
+    let lists_properties = schema.get("properties").is_some_and(|listed| listed != &json!({}));
+    if lists_properties && can_close(schema) {
+        schema.insert("additionalProperties".into(), false.into());
+    }
+    for (keyword, value) in schema {
+        match (keyword.as_str(), value) {
+            ("properties" | "$defs" | "definitions", Value::Object(named)) => {
+                named.values_mut().for_each(close_objects);
+            }
+            ("anyOf", Value::Array(branches)) if !lists_properties => {
+                branches.iter_mut().for_each(close_objects)
+            }
+            ("prefixItems", Value::Array(items)) => items.iter_mut().for_each(close_objects),
+            ("items" | "additionalProperties", inner) => close_objects(inner),
+            _ => {}
+        }
+    }
+}
+
+fn can_close(schema: &Map<String, Value>) -> bool {
+    const OPENERS: [&str; 7] =
+        ["additionalProperties", "patternProperties", "minProperties", "$ref", "anyOf", "allOf", "oneOf"];
+    let is_listed = |name: &Value| name.as_str().is_some_and(|name| schema["properties"].get(name).is_some());
+    !OPENERS.iter().any(|&keyword| schema.contains_key(keyword))
+        && schema.get("required").and_then(Value::as_array).is_none_or(|names| names.iter().all(is_listed))
+}
+
+fn has_key(value: &Value, keys: &[&str]) -> bool {
+    match value {
+        Value::Object(fields) => {
+            fields.iter().any(|(key, field)| keys.contains(&key.as_str()) || has_key(field, keys))
+        }
+        Value::Array(items) => items.iter().any(|item| has_key(item, keys)),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn objects_are_closed_only_where_that_keeps_them_satisfiable() {
+        let is_closed = |schema: Value| prepare(&schema, false)["additionalProperties"] == false;
+        assert!(is_closed(json!({"properties": {"a": {}}, "required": ["a"]})));
+        assert!(!is_closed(json!({"type": "object"})));
+        assert!(!is_closed(json!({"properties": {"a": {}}, "required": ["b"]})));
+        assert!(!is_closed(json!({"properties": {"a": {}}, "additionalProperties": true})));
+        assert!(!is_closed(json!({"properties": {"a": {"allOf": [{}]}}})));
+        let nested = prepare(&json!({"items": {"anyOf": [{"properties": {"a": {}}}]}}), false);
+        assert_eq!(nested["items"]["anyOf"][0]["additionalProperties"], false);
+    }
+}

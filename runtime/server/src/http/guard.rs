@@ -1,0 +1,72 @@
+//! What every request passes on its way in and out: keys, cross-origin headers, counts and the log.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use crate::Error;
+use crate::error::ApiError;
+use crate::server::Shared;
+
+/// Probes carry no key.
+pub const HEALTH_PATHS: [&str; 2] = ["/health", "/v1/health"];
+
+/// Hashes are all of one length and compare in constant time, so timing tells nothing of a key.
+pub struct Keys(Vec<blake3::Hash>);
+
+impl Keys {
+    pub fn new(keys: &[String]) -> Result<Self, Error> {
+        if keys.iter().any(|key| key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+            return Err(Error::ApiKey);
+        }
+        Ok(Self(keys.iter().map(|key| blake3::hash(key.as_bytes())).collect()))
+    }
+
+    fn admit(&self, headers: &HeaderMap) -> bool {
+        let text = |name: &str| headers.get(name)?.to_str().ok();
+        let bearer = text("authorization").and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        let is_known = |key: &str| {
+            let offered = blake3::hash(key.trim().as_bytes());
+            self.0.iter().fold(false, |found, known| found | (*known == offered))
+        };
+        self.0.is_empty() || bearer.into_iter().chain(text("x-api-key")).any(is_known)
+    }
+}
+
+pub async fn guard(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let is_allowed = |origin: &&HeaderValue| {
+        shared.config.cors_origins.iter().any(|allowed| allowed == "*" || *origin == allowed)
+    };
+    let origin = headers.get(header::ORIGIN).filter(is_allowed).cloned();
+    let is_probe = HEALTH_PATHS.contains(&request.uri().path());
+
+    let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
+        let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+        let allowed = asked.map(|asked| [(header::ACCESS_CONTROL_ALLOW_HEADERS, asked)]);
+        (StatusCode::NO_CONTENT, allowed, ()).into_response()
+    } else if is_probe || shared.keys.admit(headers) {
+        next.run(request).await
+    } else {
+        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong");
+        refusal.with_code("invalid_api_key").into_response()
+    };
+
+    if let Some(origin) = origin {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::VARY, HeaderValue::from_static("origin"));
+    }
+    if !is_probe {
+        let status = response.status();
+        *shared.metrics.lock().responses.entry(status.as_u16()).or_default() += 1;
+        if !status.is_success() {
+            // Neither the path nor the message is logged, since both can quote the client.
+            shared.config.log(format_args!("refused a request: {status}"));
+        }
+    }
+    response
+}

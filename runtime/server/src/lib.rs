@@ -1,0 +1,36 @@
+//! An OpenAI-compatible server for Sinter plans.
+//!
+//! ```text
+//! http        connections, keys, limits            a thread of its own
+//!  -> api       JSON to jobs                         a small pool, since templates and schemas can be slow
+//!   -> schedule  batching, prefix reuse, sampling     the thread that calls `Server::run`
+//!  <- reply     reasoning and tool calls in the text
+//! ```
+//!
+//! ```no_run
+//! use sinter_runtime::{Engine, Options, PlanFile};
+//! use sinter_server::{Config, Model, Server};
+//!
+//! let plan = PlanFile::open("model.plan")?;
+//! let model = Model::of_plan(&plan, plan.manifest().limits, None)?;
+//! let server = Server::start("127.0.0.1:8080", model, Config::default())?;
+//! server.run(&mut Engine::load(&plan, &Options::default())?)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod api;
+mod config;
+mod error;
+mod grammar;
+mod http;
+mod metrics;
+mod model;
+mod reply;
+mod schedule;
+mod server;
+
+pub use config::Config;
+pub use error::Error;
+pub use model::Model;
+pub use schedule::Backend;
+pub use server::{Server, Shutdown};

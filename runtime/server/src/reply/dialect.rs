@@ -1,0 +1,90 @@
+//! Learns from a model's template and vocabulary how it marks reasoning and tool calls.
+
+use serde_json::json;
+use sinter_text::{ChatRequest, ChatTemplate, EncodeOptions, Tokenizer};
+
+use super::form::{FORMS, Form, Piece, QWEN, pieces};
+
+const THOUGHT_TAGS: [ThoughtTags; 3] = [
+    ThoughtTags { open: "<think>", close: "</think>" },
+    ThoughtTags { open: "[THINK]", close: "[/THINK]" },
+    ThoughtTags { open: "◁think▷", close: "◁/think▷" },
+];
+
+pub struct Dialect {
+    pub form: &'static Form,
+    /// The template writes earlier calls and their results. Otherwise the server does, in `form`.
+    pub template_writes_calls: bool,
+    /// The template tells the model of its tools. Otherwise the server does.
+    pub template_lists_tools: bool,
+    pub thought_tags: Option<ThoughtTags>,
+    markup_tokens: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThoughtTags {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+/// Where a prompt leaves the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reasoning {
+    Off,
+    /// The reply may open with a thought.
+    Possible(ThoughtTags),
+    /// The prompt has opened one.
+    Begun(ThoughtTags),
+}
+
+impl Dialect {
+    pub fn detect(template: Option<&ChatTemplate>, tokenizer: &Tokenizer) -> Self {
+        let source = template.map(|template| template.source(true).replace('\\', "")).unwrap_or_default();
+        let known = FORMS.into_iter().find(|form| form.signs.iter().all(|sign| source.contains(sign)));
+        let form = known.unwrap_or(&QWEN);
+        let is_used =
+            |tags: &ThoughtTags| source.contains(tags.close) || tokenizer.find_token(tags.close).is_some();
+        let thought_tags = THOUGHT_TAGS.into_iter().find(is_used);
+
+        let texts = form.patterns().flat_map(pieces).filter_map(|piece| match piece {
+            Piece::Text(text) => Some(text),
+            _ => None,
+        });
+        let texts = texts.chain(thought_tags.iter().flat_map(|tags| [tags.open, tags.close]));
+        let options = EncodeOptions { add_special: false, parse_special: true };
+        let tokens = texts.flat_map(|text| tokenizer.encode(text, options));
+        Self {
+            form,
+            template_writes_calls: known.is_some(),
+            template_lists_tools: known
+                .and(template)
+                .is_some_and(|template| lists_tools(template, tokenizer)),
+            thought_tags,
+            markup_tokens: tokens.filter(|&token| tokenizer.is_control(token)).collect(),
+        }
+    }
+
+    /// Whether this is a control token that the parser must see.
+    pub fn is_markup(&self, token: u32) -> bool {
+        self.markup_tokens.contains(&token)
+    }
+
+    pub fn reasoning_after(&self, prompt: &str) -> Reasoning {
+        match self.thought_tags {
+            Some(tags) if prompt.trim_end().ends_with(tags.open) => Reasoning::Begun(tags),
+            Some(tags) if !prompt.trim_end().ends_with(tags.close) => Reasoning::Possible(tags),
+            _ => Reasoning::Off,
+        }
+    }
+}
+
+fn lists_tools(template: &ChatTemplate, tokenizer: &Tokenizer) -> bool {
+    const NAME: &str = "probe_of_the_template";
+    let parameters = json!({"type": "object", "properties": {}, "required": []});
+    let function = json!({"name": NAME, "description": "", "parameters": parameters});
+    let request = ChatRequest {
+        tools: vec![json!({"type": "function", "function": function})],
+        ..ChatRequest::new(vec![json!({"role": "user", "content": "Hello"})])
+    };
+    template.render(tokenizer, &request).is_ok_and(|prompt| prompt.text.contains(NAME))
+}

@@ -1,0 +1,293 @@
+//! Cache pages as a tree of prefixes, so that sequences share what they have in common.
+//!
+//! A full page is published under the page before it, and from then on is only read. A page that no running
+//! sequence holds is idle: it keeps its contents until a page is needed and none is free.
+
+use std::collections::BTreeMap;
+
+use sinter_runtime::{PAGE_POSITIONS, Span};
+
+pub const PAGE: usize = PAGE_POSITIONS as usize;
+
+pub struct PrefixCache {
+    /// One for each page, and a last one for the empty prefix.
+    nodes: Vec<Node>,
+    free: Vec<u32>,
+    /// By time of release. A sequence releases its last page first, so the oldest has no children.
+    idle: BTreeMap<u64, u32>,
+    clock: u64,
+}
+
+/// A sequence's tokens, and the pages that hold the first of them.
+///
+/// Its full pages are published. A last page that is not full is its own.
+pub struct Lease {
+    pub tokens: Vec<u32>,
+    cached: usize,
+    pages: Vec<u32>,
+}
+
+#[derive(Clone, Default)]
+struct Node {
+    parent: u32,
+    children: Vec<u32>,
+    /// Fewer than a page only where a sequence ended.
+    tokens: Vec<u32>,
+    holders: u32,
+    released_at: u64,
+}
+
+impl Lease {
+    pub fn new(tokens: Vec<u32>) -> Self {
+        Self { tokens, cached: 0, pages: Vec::new() }
+    }
+
+    /// Tokens that are in the cache.
+    pub fn cached(&self) -> usize {
+        self.cached
+    }
+
+    pub fn pending(&self) -> usize {
+        self.tokens.len() - self.cached
+    }
+
+    /// The span of the next `count` tokens, with logits if they are the last.
+    pub fn span(&self, count: usize) -> Span<'_> {
+        Span {
+            tokens: &self.tokens[self.cached..][..count],
+            position: self.cached as u32,
+            pages: &self.pages,
+            outputs: u32::from(count == self.pending()),
+        }
+    }
+
+    /// Whether `other` has yet to publish the very page that this needs next.
+    pub fn could_share_next_page_of(&self, other: &Self) -> bool {
+        let end = self.cached + PAGE;
+        self.cached.is_multiple_of(PAGE)
+            && end < self.tokens.len()
+            && other.cached < end
+            && other.tokens.starts_with(&self.tokens[..end])
+    }
+}
+
+impl PrefixCache {
+    /// There must be enough pages for all leases to fill their contexts at once.
+    pub fn new(pages: u32) -> Self {
+        Self {
+            nodes: vec![Node::default(); pages as usize + 1],
+            free: (0..pages).rev().collect(),
+            idle: BTreeMap::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn idle_pages(&self) -> usize {
+        self.idle.len()
+    }
+
+    pub fn held_pages(&self) -> usize {
+        self.nodes.len() - 1 - self.free.len() - self.idle.len()
+    }
+
+    /// Skips the tokens that the cache already holds, short of the last, whose logits are needed.
+    pub fn reuse(&mut self, lease: &mut Lease) {
+        if lease.pages.len() * PAGE != lease.cached {
+            return;
+        }
+        loop {
+            let wanted = &lease.tokens[lease.cached..lease.tokens.len() - 1];
+            let parent = self.parent_at(lease, lease.pages.len());
+            if let Some(page) = wanted.get(..PAGE).and_then(|tokens| self.child_with(parent, tokens)) {
+                self.hold(page);
+                lease.pages.push(page);
+                lease.cached += PAGE;
+                continue;
+            }
+            // Part of a page cannot be shared, but a page that nothing depends on can be taken over.
+            let spare = self.node(parent).children.iter().filter_map(|&page| {
+                let Node { children, tokens, holders, .. } = self.node(page);
+                let common = tokens.iter().zip(wanted).take_while(|(kept, wanted)| kept == wanted).count();
+                // Taking it loses the rest of its tokens, which must be worth it.
+                (*holders == 0 && children.is_empty() && 2 * common >= tokens.len()).then_some((common, page))
+            });
+            if let Some((common, page)) = spare.max() {
+                self.evict(page);
+                lease.pages.push(page);
+                lease.cached += common;
+            }
+            return;
+        }
+    }
+
+    /// Takes the pages for the next `count` tokens.
+    pub fn reserve(&mut self, lease: &mut Lease, count: usize) {
+        while lease.pages.len() * PAGE < lease.cached + count {
+            let page = self.free.pop().or_else(|| self.evict_oldest());
+            lease.pages.push(page.expect("the cache has a whole context for each slot"));
+        }
+    }
+
+    /// Records that a step has written `count` more tokens, and publishes the pages that they fill.
+    pub fn advance(&mut self, lease: &mut Lease, count: usize) {
+        let filled = lease.cached / PAGE..(lease.cached + count) / PAGE;
+        lease.cached += count;
+        for index in filled {
+            let (parent, tokens) = (self.parent_at(lease, index), &lease.tokens[index * PAGE..][..PAGE]);
+            match self.child_with(parent, tokens) {
+                Some(twin) => {
+                    self.hold(twin);
+                    self.free.push(std::mem::replace(&mut lease.pages[index], twin));
+                }
+                None => self.publish(lease.pages[index], parent, tokens),
+            }
+        }
+    }
+
+    /// Ends a lease. What it has computed stays, for as long as there is room.
+    pub fn release(&mut self, mut lease: Lease) {
+        let full = lease.cached / PAGE;
+        let (parent, rest) = (self.parent_at(&lease, full), &lease.tokens[full * PAGE..lease.cached]);
+        let keeps_rest = !rest.is_empty() && self.child_with(parent, rest).is_none();
+        if keeps_rest {
+            self.publish(lease.pages[full], parent, rest);
+        }
+        self.free.extend(lease.pages.drain(full + usize::from(keeps_rest)..));
+        for &page in lease.pages.iter().rev() {
+            let node = &mut self.nodes[page as usize];
+            node.holders -= 1;
+            if node.holders == 0 {
+                self.clock += 1;
+                node.released_at = self.clock;
+                self.idle.insert(self.clock, page);
+            }
+        }
+    }
+
+    pub fn forget_idle_pages(&mut self) {
+        while let Some(page) = self.evict_oldest() {
+            self.free.push(page);
+        }
+    }
+
+    fn node(&self, page: u32) -> &Node {
+        &self.nodes[page as usize]
+    }
+
+    fn parent_at(&self, lease: &Lease, index: usize) -> u32 {
+        lease.pages[..index].last().copied().unwrap_or(self.nodes.len() as u32 - 1)
+    }
+
+    fn child_with(&self, parent: u32, start: &[u32]) -> Option<u32> {
+        self.node(parent).children.iter().copied().find(|&page| self.node(page).tokens.starts_with(start))
+    }
+
+    fn hold(&mut self, page: u32) {
+        let node = &mut self.nodes[page as usize];
+        if node.holders == 0 {
+            self.idle.remove(&node.released_at);
+        }
+        node.holders += 1;
+    }
+
+    fn publish(&mut self, page: u32, parent: u32, tokens: &[u32]) {
+        self.nodes[page as usize] = Node { parent, tokens: tokens.to_vec(), holders: 1, ..Node::default() };
+        self.nodes[parent as usize].children.push(page);
+    }
+
+    fn evict_oldest(&mut self) -> Option<u32> {
+        let (_, &page) = self.idle.first_key_value()?;
+        self.evict(page);
+        Some(page)
+    }
+
+    fn evict(&mut self, page: u32) {
+        let node = std::mem::take(&mut self.nodes[page as usize]);
+        debug_assert!(node.holders == 0 && node.children.is_empty());
+        self.idle.remove(&node.released_at);
+        self.nodes[node.parent as usize].children.retain(|&child| child != page);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    fn compute(cache: &mut PrefixCache, tokens: impl IntoIterator<Item = u32>) -> usize {
+        let mut lease = Lease::new(tokens.into_iter().collect());
+        cache.reuse(&mut lease);
+        let (reused, count) = (lease.cached(), lease.pending());
+        cache.reserve(&mut lease, count);
+        cache.advance(&mut lease, count);
+        cache.release(lease);
+        reused
+    }
+
+    #[test]
+    fn a_conversation_resumes_at_its_last_token() {
+        let mut cache = PrefixCache::new(8);
+        assert_eq!(compute(&mut cache, 0..150), 0);
+        assert_eq!(compute(&mut cache, 0..200), 150);
+        assert_eq!(compute(&mut cache, 0..200), 199);
+        assert_eq!(compute(&mut cache, (0..100).chain(0..100)), 64);
+        assert_eq!(compute(&mut cache, 0..201), 200);
+    }
+
+    #[test]
+    fn the_least_recently_used_prefix_loses_its_end_first() {
+        let mut cache = PrefixCache::new(5);
+        compute(&mut cache, 0..128);
+        compute(&mut cache, 1000..1128);
+        compute(&mut cache, 2000..2128);
+        assert_eq!(compute(&mut cache, 1000..1129), 128);
+        assert_eq!(compute(&mut cache, 0..129), 0);
+        assert_eq!(compute(&mut cache, 1000..1129), 128);
+    }
+
+    /// Each cache position remembers the whole prefix that it was computed from.
+    #[test]
+    fn every_lease_reads_only_its_own_prefix_and_no_page_leaks() {
+        const SLOTS: usize = 3;
+        const CONTEXT: usize = 4 * PAGE;
+        let mut random = StdRng::seed_from_u64(8);
+        let mut cache = PrefixCache::new((SLOTS * CONTEXT / PAGE) as u32);
+        let mut memory = vec![Vec::new(); SLOTS * CONTEXT];
+        let mut slots: [Option<Lease>; SLOTS] = Default::default();
+        let mut reused = 0;
+        for _ in 0..5000 {
+            let slot = &mut slots[random.random_range(0..SLOTS)];
+            let lease = slot.get_or_insert_with(|| {
+                let length = random.random_range(1..=CONTEXT);
+                Lease::new(
+                    (0..length).map(|at| u32::from(at % 40 == 20 && random.random_bool(0.3))).collect(),
+                )
+            });
+            let before = lease.cached();
+            cache.reuse(lease);
+            reused += lease.cached() - before;
+            let count = random.random_range(1..=lease.pending());
+            cache.reserve(lease, count);
+            let place = |lease: &Lease, at: usize| lease.pages[at / PAGE] as usize * PAGE + at % PAGE;
+            for at in 0..lease.cached {
+                assert_eq!(memory[place(lease, at)], lease.tokens[..=at]);
+            }
+            for at in lease.cached..lease.cached + count {
+                memory[place(lease, at)] = lease.tokens[..=at].to_vec();
+            }
+            if random.random_bool(0.95) {
+                cache.advance(lease, count);
+            }
+            if lease.pending() == 0 || random.random_bool(0.1) {
+                cache.release(slot.take().unwrap());
+            }
+        }
+        slots.into_iter().flatten().for_each(|lease| cache.release(lease));
+        assert!(reused > 10_000, "{reused}");
+        assert_eq!(cache.held_pages(), 0);
+        cache.forget_idle_pages();
+        cache.free.sort_unstable();
+        assert_eq!(cache.free, Vec::from_iter(0..12));
+    }
+}

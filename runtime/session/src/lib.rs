@@ -1,0 +1,230 @@
+//! Text in and text out, over one sequence of a Sinter plan.
+//!
+//! ```no_run
+//! use std::ops::ControlFlow;
+//!
+//! use sinter_session::{Message, Options, Session, Settings};
+//!
+//! let mut session = Session::open("model.plan", &Options::default())?;
+//! let prompt = session.chat_prompt(&[Message::new("user", "What is the capital of France?")])?;
+//! session.generate(&prompt, &Settings::default(), |text| {
+//!     print!("{text}");
+//!     ControlFlow::Continue(())
+//! })?;
+//! # Ok::<(), sinter_session::Error>(())
+//! ```
+//!
+//! For several sequences in a step, or for logits, use `sinter_runtime` itself.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+pub use sinter_runtime::Options;
+use sinter_runtime::{Engine, PageAllocator, PlanFile, Sequence, check_tokens};
+pub use sinter_text::SamplerSettings;
+use sinter_text::{
+    ChatError, ChatRequest, ChatTemplate, Decoder, EncodeOptions, Sampler, StopMatcher, TextModel, Tokenizer,
+};
+
+/// A loaded plan with one sequence, whose cache lasts from one prompt to the next.
+pub struct Session {
+    engine: Engine,
+    tokenizer: Tokenizer,
+    /// A model whose template cannot be parsed still continues raw prompts.
+    template: Result<ChatTemplate, ChatError>,
+    pages: PageAllocator,
+    sequence: Sequence,
+    /// The tokens that the sequence holds.
+    cached: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// `system`, `user` or `assistant`.
+    pub role: String,
+    pub content: String,
+}
+
+/// How one answer is written. The default samples as llama.cpp does, until an end token or a full context.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub sampling: SamplerSettings,
+    pub max_tokens: Option<u32>,
+    /// The text ends just before the first of these.
+    pub stops: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub text: String,
+    pub ending: Ending,
+    /// Tokens of the prompt that were still in the cache.
+    pub cached_tokens: usize,
+    /// Sampled tokens, an end token included.
+    pub new_tokens: usize,
+    /// Until the first token, and from there to the last.
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// An end token or a stop string.
+    Stop,
+    MaxTokens,
+    ContextFull,
+    /// The callback asked for it.
+    Interrupted,
+}
+
+/// Each message is complete by itself. The session stays usable after any of them.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    #[error(transparent)]
+    Plan(#[from] sinter_runtime::PlanError),
+    #[error(transparent)]
+    Engine(#[from] sinter_runtime::Error),
+    #[error(transparent)]
+    Prompt(#[from] sinter_runtime::InputError),
+    #[error("this plan's model has no tokenizer")]
+    NoTokenizer,
+    #[error(transparent)]
+    Vocabulary(#[from] sinter_text::CorruptTextModel),
+    #[error(transparent)]
+    Tokenizer(#[from] sinter_text::TokenizerError),
+    #[error(transparent)]
+    Chat(#[from] ChatError),
+    #[error(transparent)]
+    Sampler(#[from] sinter_text::SamplerError),
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+}
+
+impl Session {
+    /// Loads a plan, with the cache of one sequence. A plan holds machine code: open only plans that you
+    /// would trust as programs.
+    pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
+        let plan = PlanFile::open(path)?;
+        Self::new(&plan, || Engine::load(&plan, &Options { sequences: Some(1), ..options.clone() }))
+    }
+
+    /// As [`open`](Self::open), with the engine from `load`, which runs once the tokenizer is known to work.
+    pub fn new<E: From<Error>, L: Into<E>>(
+        plan: &PlanFile,
+        load: impl FnOnce() -> Result<Engine, L>,
+    ) -> Result<Self, E> {
+        let model = TextModel::from_bytes(plan.text().ok_or(Error::NoTokenizer)?).map_err(Error::from)?;
+        let tokenizer = Tokenizer::new(&model).map_err(Error::from)?;
+        let engine = load().map_err(L::into)?;
+        Ok(Self {
+            tokenizer,
+            template: ChatTemplate::new(&model),
+            pages: PageAllocator::new(engine.pages()),
+            sequence: Sequence::new(),
+            cached: Vec::new(),
+            engine,
+        })
+    }
+
+    /// Most tokens in a prompt and its answer.
+    pub fn context(&self) -> u32 {
+        self.engine.limits().context
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Faults of the model's tokenizer and template that the user should hear of once.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        let about_template = self.template.as_ref().ok().and_then(ChatTemplate::warning);
+        self.tokenizer.warnings().iter().map(String::as_str).chain(about_template)
+    }
+
+    /// The tokens of a raw prompt. Control tokens in it are parsed.
+    pub fn text_prompt(&self, text: &str) -> Vec<u32> {
+        self.tokenizer.encode(text, EncodeOptions::default())
+    }
+
+    /// The tokens that ask for the assistant's next turn. Control tokens in messages stay text.
+    pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
+        let template = self.template.as_ref().map_err(ChatError::clone)?;
+        let messages =
+            messages.iter().map(|message| json!({"role": message.role, "content": message.content}));
+        Ok(template.render(&self.tokenizer, &ChatRequest::new(messages.collect()))?.tokens)
+    }
+
+    /// Continues a whole prompt. Whatever it shares with the last prompt and answer is not computed again.
+    ///
+    /// `on_text` is called after every step, with whole characters or with nothing, and can end the answer.
+    pub fn generate(
+        &mut self,
+        prompt: &[u32],
+        settings: &Settings,
+        mut on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Answer, Error> {
+        let (limits, vocabulary) = (self.engine.limits(), self.engine.vocabulary());
+        check_tokens(prompt, 0, limits.context, vocabulary)?;
+        let mut sampler = Sampler::new(settings.sampling.clone(), vocabulary as usize)?;
+        sampler.observe(prompt);
+        let (mut decoder, mut stops) = (Decoder::new(false), StopMatcher::new(&settings.stops));
+        let cached_tokens = self.keep_prefix_of(&prompt[..prompt.len() - 1]);
+
+        let started = Instant::now();
+        let (mut text, mut new_tokens, mut prefill_time) = (String::new(), 0, None);
+        let mut pending = prompt[cached_tokens..].to_vec();
+        let ending = loop {
+            if settings.max_tokens == Some(new_tokens) {
+                break Ending::MaxTokens;
+            } else if self.cached.len() + pending.len() > limits.context as usize {
+                break Ending::ContextFull;
+            }
+            let known = text.len();
+            if pending.len() > limits.step_tokens as usize {
+                let step = ..limits.step_tokens as usize;
+                self.sequence.extend(&mut self.engine, &mut self.pages, &pending[step])?;
+                self.cached.extend(pending.drain(step));
+            } else {
+                let logits = self.sequence.feed(&mut self.engine, &mut self.pages, &pending)?;
+                self.cached.append(&mut pending);
+                let token = sampler.sample(logits)?;
+                prefill_time.get_or_insert_with(|| started.elapsed());
+                new_tokens += 1;
+                if self.tokenizer.is_end_of_generation(token) {
+                    break Ending::Stop;
+                }
+                pending.push(token);
+                text += stops.push(decoder.push(&self.tokenizer, token));
+            }
+            if on_text(&text[known..]).is_break() {
+                break Ending::Interrupted;
+            } else if stops.matched().is_some() {
+                break Ending::Stop;
+            }
+        };
+        let rest = stops.push(decoder.finish()).to_owned() + stops.finish();
+        if ending != Ending::Interrupted && !rest.is_empty() {
+            text += &rest;
+            let _ = on_text(&rest);
+        }
+
+        let elapsed = started.elapsed();
+        let prefill_time = prefill_time.unwrap_or(elapsed);
+        let (new_tokens, decode_time) = (new_tokens as usize, elapsed - prefill_time);
+        Ok(Answer { text, ending, cached_tokens, new_tokens, prefill_time, decode_time })
+    }
+
+    fn keep_prefix_of(&mut self, tokens: &[u32]) -> usize {
+        let common = self.cached.iter().zip(tokens).take_while(|(cached, token)| cached == token).count();
+        self.sequence.truncate(&mut self.pages, common as u32);
+        self.cached.truncate(common);
+        common
+    }
+}
