@@ -82,7 +82,7 @@ def check(a: argparse.Namespace) -> Iterator[Result]:
                 except CommandError as error:
                     yield Result(case, target, "compile", str(error))
                     continue
-                flags = ["--strict"] * a.strict
+                flags = ["--strict"] if a.strict else []
                 yield from run_plan(a, case, target, plan, token_ids(case, a.work), case.rows, flags)
 
 
@@ -195,7 +195,8 @@ def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
         path = work / "llama.cpp" / f"{fingerprint(model.relative_to(work), ids, case.rows, cache)}.npy"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
-            np.save(path, peer.logits(model, ids, cache == "exact", case.rows, (cache, cache)))
+            # llama.cpp's threads spin, so on a busy machine one is the fastest.
+            np.save(path, peer.logits(model, ids, cache == "exact", case.rows, (cache, cache), threads=1))
         return np.asarray(np.load(path))
 
     exact = logits("exact")

@@ -143,12 +143,17 @@ def write_float32_copy(source: Path, target: Path) -> None:
 
 
 def logits(
-    model: Path, ids: list[int], exact: bool, last: int = 0, cache: tuple[str, str] = ("f16", "f16")
+    model: Path,
+    ids: list[int],
+    exact: bool,
+    last: int = 0,
+    cache: tuple[str, str] = ("f16", "f16"),
+    threads: int = 2,
 ) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         if exact:
             write_float32_copy(model, model := Path(folder) / "float32.gguf")
-        peer = Peer(model, len(ids), exact=exact, cache=cache)
+        peer = Peer(model, len(ids), threads, exact=exact, cache=cache)
         rows = peer.logits(ids, last)
         peer.close()
         return rows

@@ -1,0 +1,69 @@
+#!/usr/bin/env python3
+"""Record what llama.cpp and the gguf package make of the models in tests/, in tests/recorded.
+
+    record_test_data.py            every model; needed after any change to tests/src
+    record_test_data.py qwen2      only the named ones
+
+NAME.logits holds a checksum of the model and its ids (u64), the median and the worst KL divergence
+of llama.cpp from the exact logits (two f32), and those logits (i16, in 2048ths), all little-endian.
+tables.txt holds, for each weight type, a checksum of the values that gguf.dequantize gives.
+"""
+
+import argparse
+import json
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import peer
+
+ROOT = Path(__file__).resolve().parent.parent
+RECORDED = ROOT / "tests" / "recorded"
+STEPS_PER_UNIT = 2048
+
+
+def record_logits(folder: Path, case: dict[str, Any], rows: int) -> None:
+    model, ids, cache = folder / f"{case['name']}.gguf", case["ids"], case["cache"]
+    exact = peer.logits(model, ids, True, rows)
+    theirs = peer.divergence(exact, peer.logits(model, ids, False, rows, (cache, cache)))
+    steps = np.round(exact * STEPS_PER_UNIT)
+    if not (np.abs(steps).max() < 2**15 and np.isfinite(theirs).all()):
+        raise ValueError(f"the logits of {case['name']} are too large to record")
+    header = struct.pack("<Qff", case["checksum"], np.median(theirs), theirs.max())
+    (RECORDED / f"{case['name']}.logits").write_bytes(header + steps.astype("<i2").tobytes())
+    print(f"{case['name']:20} llama.cpp's median {np.median(theirs):.2e}, worst {theirs.max():.2e}")
+
+
+def table_checksum(model: Path, rows: int) -> int:
+    table = next(t for t in gguf.GGUFReader(model).tensors if t.name == "token_embd.weight")
+    # Adding zero makes -0 and 0 the same.
+    values = gguf.dequantize(table.data[:rows], table.tensor_type) + np.float32(0)
+    checksum = 0xCBF29CE484222325
+    for word in values.view(np.uint32).ravel().tolist():
+        checksum = (checksum ^ word) * 0x100000001B3 % 2**64
+    return checksum
+
+
+def main() -> None:
+    p = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    p.add_argument("names", nargs="*")
+    names = p.parse_args().names
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        command = ["cargo", "run", "--quiet", "--example", "write_test_models", "--", name]
+        listed = json.loads(subprocess.check_output(command, cwd=ROOT))
+        if unknown := set(names) - {case["name"] for case in listed["cases"]}:
+            p.error(f"no model is called {', '.join(sorted(unknown))}")
+        for case in listed["cases"]:
+            if not names or case["name"] in names:
+                record_logits(folder, case, listed["rows"])
+        sums = {t: table_checksum(folder / f"table-{t}.gguf", listed["table_rows"]) for t in listed["types"]}
+        (RECORDED / "tables.txt").write_text("".join(f"{t} {value:016x}\n" for t, value in sums.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+//! Writes the tests' models to a folder, and lists them as JSON for `bench/record_test_data.py`.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use serde_json::json;
+use sinter_tests::{cases, checksum, type_names};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let folder = PathBuf::from(env::args_os().nth(1).ok_or("usage: write_test_models FOLDER")?);
+    fs::create_dir_all(&folder)?;
+    let mut listed = Vec::new();
+    for case in cases::all() {
+        let bytes = case.file().bytes();
+        fs::write(folder.join(format!("{}.gguf", case.name)), &bytes)?;
+        let checksum = checksum(bytes.into_iter().map(u32::from).chain(case.ids()));
+        listed.push(json!({"name": case.name, "ids": case.ids(), "cache": case.cache, "checksum": checksum}));
+    }
+    for name in type_names() {
+        fs::write(folder.join(format!("table-{name}.gguf")), cases::transparent(name).bytes())?;
+    }
+    let (rows, table_rows) = (cases::ROWS, cases::TABLE_ROWS);
+    println!("{}", json!({"cases": listed, "rows": rows, "types": type_names(), "table_rows": table_rows}));
+    Ok(())
+}

@@ -1,0 +1,41 @@
+//! Each weight type decodes to the bits that `gguf.dequantize` gives, from both repacked layouts.
+
+use sinter_compiler::Options;
+use sinter_runtime::Span;
+use sinter_tests::cases::{TABLE_ROWS, transparent};
+use sinter_tests::{checksum, type_names};
+
+use crate::plan::{BackEnd, Plan, run_step};
+
+const RECORDED: &str = include_str!("../../recorded/tables.txt");
+
+#[test]
+fn in_the_layout_of_cpus() {
+    assert_eq!(wrong_types(BackEnd::Cranelift), [""; 0]);
+}
+
+#[test]
+fn in_the_layout_of_gpus() {
+    assert_eq!(wrong_types(BackEnd::SM_90), [""; 0]);
+}
+
+#[test]
+fn every_type_of_the_kernels_is_tested() {
+    let (mut tested, mut supported) = (type_names(), sinter_kernels::format_names());
+    tested.sort_unstable();
+    supported.sort_unstable();
+    assert_eq!(tested, supported);
+}
+
+fn wrong_types(back_end: BackEnd) -> Vec<&'static str> {
+    // Single steps multiply in float32, even on a GPU.
+    let options = Options { step_tokens: 1, ..back_end.options(1) };
+    let is_wrong = |name: &&str| {
+        let mut engine = Plan::new(&transparent(name), &options).engine();
+        let row = |id| run_step(&mut engine, &[Span { tokens: &[id], position: 0, pages: &[0], outputs: 1 }]);
+        // Adding zero makes -0 and 0 the same.
+        let sum = checksum((0..TABLE_ROWS).flat_map(row).flatten().map(|value| (value + 0.0).to_bits()));
+        !RECORDED.lines().any(|line| line == format!("{name} {sum:016x}"))
+    };
+    type_names().into_iter().filter(is_wrong).collect()
+}

@@ -1,0 +1,34 @@
+//! From a GGUF to logits, on every back end. `docs/testing.md` has the overview.
+
+/// Makes one test for each back end of a function that takes a [`BackEnd`](plan::BackEnd).
+macro_rules! on_every_back_end {
+    ($($function:ident),+) => {$(
+        mod $function {
+            use crate::plan::BackEnd;
+
+            #[test]
+            fn on_this_cpu() {
+                super::$function(BackEnd::Native);
+            }
+
+            #[test]
+            fn through_cranelift() {
+                super::$function(BackEnd::Cranelift);
+            }
+
+            #[test]
+            fn on_a_simulated_gpu() {
+                super::$function(BackEnd::SM_90);
+            }
+        }
+    )+};
+}
+
+mod accuracy;
+mod commands;
+mod decoders;
+mod determinism;
+mod file_variants;
+mod judge;
+mod plan;
+mod random_shapes;
