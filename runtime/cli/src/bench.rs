@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use serde_json::json;
 
+use crate::ceilings;
 use crate::load::{PlanArguments, Progress};
 use crate::workload::{Phase, Sizes, Workload};
 
@@ -17,6 +18,9 @@ pub struct Arguments {
     /// Timed runs, of which the median is reported
     #[arg(short, long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     repetitions: u32,
+    /// Do not measure the machine's read bandwidth and dot-product peak, which takes 512 MiB
+    #[arg(long)]
+    no_ceilings: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -35,11 +39,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     // Sequences that decode together share each read of the weights.
     let bandwidth = decode / f64::from(sequences) * model.bytes_read_per_token as f64 / 1e9;
 
+    drop(workload);
+    let on_host = opened.plan.manifest().devices.len() == 1 && !arguments.no_ceilings;
+    let peak = (on_host && sizes.prefill > 0).then(|| ceilings::dot_product_peak(threads as usize)).flatten();
+    let memory = (on_host && sizes.decode > 0).then(|| ceilings::read_bandwidth(threads as usize)).transpose()?;
+    let share = |reached: f64, ceiling: Option<f64>| {
+        ceiling.map_or(String::new(), |ceiling| format!(", {:.0}% of this machine's {ceiling:.1}", 100.0 * reached / ceiling))
+    };
+
     let mut output = io::stdout().lock();
     if arguments.json {
         let report = json!({
             "prefill_tps": prefill, "decode_tps": decode,
             "prefill_gops": operations, "decode_gbps": bandwidth,
+            "peak_gops": peak, "read_gbps": memory,
             "prefill_runs": prefill_runs, "decode_runs": decode_runs,
             "prefill_tokens": sizes.prefill, "decode_tokens": sizes.decode, "depth": sizes.depth,
             "sequences": sequences, "threads": threads,
@@ -58,15 +71,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if sizes.prefill > 0 {
         writeln!(
             output,
-            "prefill {:>6} tokens {prefill:>10.1} tokens/s {operations:>10.1} GOP/s",
-            sizes.prefill
+            "prefill {:>6} tokens {prefill:>10.1} tokens/s {operations:>10.1} GOP/s{}",
+            sizes.prefill, share(operations, peak)
         )?;
     }
     if sizes.decode > 0 {
         writeln!(
             output,
-            "decode  {:>6} tokens {decode:>10.1} tokens/s {bandwidth:>10.1} GB/s of weights",
-            sizes.decode
+            "decode  {:>6} tokens {decode:>10.1} tokens/s {bandwidth:>10.1} GB/s of weights{}",
+            sizes.decode, share(bandwidth, memory)
         )?;
     }
     Ok(())

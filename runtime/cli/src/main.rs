@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod chat;
+mod ceilings;
 mod generate;
 mod load;
 mod logits;
