@@ -10,6 +10,7 @@ use crate::storage::Int8Block;
 
 /// A group of weights for each lane.
 pub(super) trait Weights {
+    fn lanes(&self) -> u32;
     fn quad(&self, index: u32) -> Val;
     fn scale(&self, span: u32) -> Val;
     fn offset(&self, span: u32) -> Val;
@@ -43,6 +44,10 @@ impl<'a> Decoded<'a> {
 }
 
 impl Weights for Decoded<'_> {
+    fn lanes(&self) -> u32 {
+        self.quads[0].lanes()
+    }
+
     fn quad(&self, index: u32) -> Val {
         self.quads[index as usize]
     }
@@ -132,8 +137,9 @@ impl<'a> Unscaled<'a> {
                 }
             }
         };
+        let lanes = weights[0].lanes();
         let start = |activations: &Activations| {
-            if bias == 0 { int(0) } else { activations.negated_sum(span, index) * bias }
+            if bias == 0 { int(0) } else { activations.negated_sum(span, index).splat(lanes) * bias }
         };
         if self.dot == Dot::Quads {
             let mut sums = vec![activations.iter().map(start).collect(); weights.len()];

@@ -1,17 +1,24 @@
 //! The product with many rows, whose speed is that of the multipliers.
 //!
-//! A stretch of the strip's columns is decoded to bytes and float scales that fit the first cache
-//! level. Register tiles of activations then sweep over it.
+//! A stretch of the strip's columns is decoded to bytes and float scales that fit the core's own
+//! caches. Register tiles of activations then sweep over it.
 
 use super::Strip;
 use super::tile::Tile;
+use crate::Cpu;
 use crate::format::{Decoder, GROUP, Integers};
 use crate::lang::*;
 use crate::product::integer::{Decoded, Weights};
 use crate::storage::column_bytes;
 
-pub(super) const VECTORS: u32 = 2;
-pub(super) const STAGING_BYTES: u32 = 24 << 10;
+pub(super) const STAGING_BYTES: u32 = 160 << 10;
+/// An expert has few rows to repay a trip through the second cache level, so its stretch fits the first.
+const EXPERT_STAGING_BYTES: u32 = 24 << 10;
+
+/// The vectors and the rows of a register tile. A wide one reads the activations less often.
+pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
+    if cpu.registers >= 32 { (4, 3) } else { (crate::knob("V", 2), crate::knob("ROWS", 4)) }
+}
 
 /// The decoded weights of one group. Each of its *entries* has a vector for each of the strip's:
 /// eight quads, then scales, then offsets; or 32 floats.
@@ -19,6 +26,7 @@ pub(super) const STAGING_BYTES: u32 = 24 << 10;
 struct Staged {
     start: Ptr,
     lanes: u32,
+    vectors: u32,
     spans: u32,
 }
 
@@ -28,8 +36,9 @@ pub(super) fn multiply(strip: &Strip, staging: Ptr) {
         .format
         .integers()
         .map_or(GROUP, |integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some())));
-    let group_bytes = entries * VECTORS * 4 * strip.cpu.lanes;
-    let stretch = STAGING_BYTES / group_bytes / layout.groups * layout.columns();
+    let group_bytes = entries * strip.vectors() * 4 * strip.cpu.lanes;
+    let budget = if strip.product.choice.is_some() { crate::knob("ES", EXPERT_STAGING_BYTES) } else { crate::knob("DS", STAGING_BYTES) };
+    let stretch = (budget / group_bytes / layout.groups).max(1) * layout.columns();
     let stretch = columns.div_ceil(columns.div_ceil(stretch)).next_multiple_of(layout.columns());
     let run = |index: Val, columns: u32| {
         let stretch = Stretch { strip, staging, group_bytes, first: index * stretch, columns };
@@ -54,7 +63,7 @@ impl Stretch<'_> {
     fn staged(&self, group: Val, vector: u32) -> Staged {
         let (lanes, format) = (self.strip.cpu.lanes, self.strip.layout.format);
         let spans = format.integers().map_or(0, |integers| GROUP / integers.span);
-        Staged { start: self.staging.at(group, self.group_bytes).plus(4 * lanes * vector), lanes, spans }
+        Staged { start: self.staging.at(group, self.group_bytes).plus(4 * lanes * vector), lanes, vectors: self.strip.vectors(), spans }
     }
 
     fn packed(&self, vector: usize) -> Ptr {
@@ -64,8 +73,8 @@ impl Stretch<'_> {
 
     fn decode(&self) {
         let (layout, lanes) = (self.strip.layout, self.strip.cpu.lanes);
-        repeat(VECTORS, |vector| {
-            let packed = self.packed(0).if_else(vector.equals(0), self.packed(1));
+        repeat(self.strip.vectors(), |vector| {
+            let packed = (1..self.strip.vectors()).fold(self.packed(0), |chosen, other| self.packed(other as usize).if_else(vector.equals(other), chosen));
             self.strip.each_unit(self.columns, |unit, groups| {
                 let start = packed.at(unit, layout.unit_bytes());
                 let words = layout.words(|word| start.plus(64 * word).load(I32, lanes));
@@ -88,10 +97,10 @@ impl Stretch<'_> {
 
     fn sweep(&self) {
         let (cpu, count) = (self.strip.cpu, self.strip.batch.count);
-        let rows = crate::knob("ROWS", if cpu.registers >= 32 { 6 } else { 4 });
+        let rows = tile_shape(cpu).1;
         let row = Var::new(0);
-        // Full tiles, then small ones where a full one would be mostly waste.
-        for (rows, least) in [(rows, rows - 1), (2, 1)] {
+        // Full tiles, then single rows where a full one would be mostly waste.
+        for (rows, least) in [(rows, rows - 1), (1, 1)] {
             repeat_while(
                 || (row.get() + least).le(count),
                 || {
@@ -107,10 +116,10 @@ impl Stretch<'_> {
     fn prefetch_weights(&self, row: Val, rows: u32) {
         let layout = self.strip.layout;
         let bytes = layout.panel_bytes(self.columns);
-        let expected_rows = if self.strip.product.choice.is_some() { 12 } else { 64 };
+        let expected_rows = if self.strip.product.choice.is_some() { 9 } else { 192 };
         let lines_per_row = (bytes / 64).div_ceil(expected_rows);
         when(row.lt(expected_rows), || {
-            for vector in (0..VECTORS as usize).step_by((16 / self.strip.cpu.lanes) as usize) {
+            for vector in (0..self.strip.weights.len()).step_by((16 / self.strip.cpu.lanes) as usize) {
                 let start = self.packed(vector).plus(bytes).at(row, 64 * lines_per_row);
                 (0..rows * lines_per_row).for_each(|line| start.plus(64 * line).prefetch_far());
             }
@@ -128,7 +137,7 @@ impl Stretch<'_> {
             let first = self.staged(block * (format.block / GROUP), 0);
             let staged = |group: u32| -> Vec<Staged> {
                 let start = |vector| first.start.plus(group * self.group_bytes + 4 * first.lanes * vector);
-                (0..VECTORS).map(|vector| Staged { start: start(vector), ..first }).collect()
+                (0..first.vectors).map(|vector| Staged { start: start(vector), ..first }).collect()
             };
             match format.integers() {
                 Some(integers) => tile.add_block(strip, integers, &blocks, |sums, group, activations| {
@@ -147,7 +156,7 @@ impl Stretch<'_> {
 
 impl Staged {
     fn entry(&self, index: u32) -> Ptr {
-        self.start.plus(index * VECTORS * 4 * self.lanes)
+        self.start.plus(index * self.vectors * 4 * self.lanes)
     }
 
     fn store(&self, integers: &Integers, weights: &Decoded) {
@@ -162,6 +171,10 @@ impl Staged {
 }
 
 impl Weights for Staged {
+    fn lanes(&self) -> u32 {
+        self.lanes
+    }
+
     fn quad(&self, index: u32) -> Val {
         self.entry(index).load(I32, self.lanes)
     }

@@ -46,7 +46,7 @@ pub(super) fn generate(product: &Product, cpu: Cpu) -> Generated {
             product.max_rows().div_ceil(product.max_rows().div_ceil(fitting))
         }
     };
-    let vectors = if streams { streaming::vectors(cpu, tile) } else { blocked::VECTORS };
+    let vectors = if streams { streaming::vectors(cpu, tile) } else { blocked::tile_shape(cpu).0 };
     let block_columns = |segment: &Segment| {
         let columns = (vectors * cpu.lanes).max(32).max(segment.epilogue.granule);
         if product.slots > 1 { columns.min(1 << segment.width.trailing_zeros()) } else { columns }
@@ -120,6 +120,10 @@ fn each_matrix(
 }
 
 impl Strip<'_> {
+    fn vectors(&self) -> u32 {
+        self.weights.len() as u32
+    }
+
     /// The inputs of consecutive rows of the batch. Those past its end repeat the last.
     fn inputs(&self, first: Val, count: u32) -> Vec<Ptr> {
         let index = |row: u32| if count == 1 { first } else { (first + row).min(self.batch.count - 1) };

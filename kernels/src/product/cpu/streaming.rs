@@ -12,13 +12,11 @@ use crate::product::integer::Decoded;
 use crate::storage::column_bytes;
 
 const LINE_BYTES: u32 = 64;
+const PREFETCH_BYTES: u32 = 2560;
 
+/// The vectors of a strip: as many as leave two registers for each sum.
 pub(super) fn vectors(cpu: Cpu, rows: u32) -> u32 {
-    let one_row = crate::knob("STREAMS", 4);
-    (one_row * cpu.registers / 32 / rows)
-        .max(if rows == 1 { one_row } else { 1 })
-        .min(one_row)
-        .max(if rows == 1 { PANEL_ROWS / cpu.lanes } else { 1 })
+    (cpu.registers / 4 / rows).clamp(1, 4)
 }
 
 pub(super) fn multiply(strip: &Strip, rows: u32) {
@@ -81,7 +79,7 @@ impl Prefetch {
             (strip.layout.unit_bytes(), strip.layout.panel_bytes(strip.product.columns));
         let vectors = strip.weights.len() as u32;
         let panels = (vectors * strip.cpu.lanes).div_ceil(PANEL_ROWS);
-        let ahead = unit * unit_bytes + crate::knob("AHEAD", 2048).min(panel_bytes);
+        let ahead = unit * unit_bytes + PREFETCH_BYTES.min(panel_bytes);
         // Past its panel's end, a stream goes on in the next block's.
         let ahead = ahead + (ahead + unit_bytes / 2).ge(panel_bytes).select((panels - 1) * panel_bytes, 0);
         let starts = strip.weights.iter().map(|start| start.at(ahead, 1)).collect();
