@@ -13,6 +13,8 @@ pub struct Cpu {
     /// Vector registers.
     pub registers: u32,
     pub dot: Dot,
+    /// It can look up bytes in tables of 128 that it holds in registers.
+    pub byte_tables: bool,
 }
 
 /// The processor's best product of bytes.

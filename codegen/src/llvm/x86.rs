@@ -38,11 +38,13 @@ impl X86 {
 
 impl Primitives for X86 {
     fn setup(&self) -> Setup {
-        let Features { avx2, avx512, avx_vnni, avx512_vnni } = self.features;
+        let Features { avx2, avx512, avx_vnni, avx512_vnni, avx512_vbmi } = self.features;
         let level = 2 + u32::from(avx2) + u32::from(avx512);
         // Each level implies a few instructions that plans do not ask the processor for.
         let mut features = String::from("-cx16,-sahf,-movbe");
-        for (present, name) in [(avx_vnni, ",+avxvnni"), (avx512_vnni, ",+avx512vnni")] {
+        for (present, name) in
+            [(avx_vnni, ",+avxvnni"), (avx512_vnni, ",+avx512vnni"), (avx512_vbmi, ",+avx512vbmi")]
+        {
             features.extend(present.then_some(name));
         }
         Setup {
@@ -92,6 +94,21 @@ impl Primitives for X86 {
                 );
                 b.binary(Add, b.view(sums, Lane::Short), products)
             }),
+            &CpuOp::SelectBytes { bit } => {
+                let [selector, set, clear] = [x[0], x[1], x[2]].map(|word| b.view(word, Lane::Byte));
+                let [mask, zero] = [1 << bit, 0].map(|byte| b.constant(Lane::Byte, lanes(selector), byte));
+                let chosen = b.compare_integers(IntPredicate::NE, b.binary(And, selector, mask), zero);
+                b.view(b.select(chosen, set, clear), Lane::Word)
+            }
+            &CpuOp::SpreadBits { first, step } => {
+                // `vpmultishiftqb` takes each byte's first bit within a pair of words.
+                let starts = |word: u32| {
+                    [0, 1, 2, 3].map(|i| (word % 2 * 32 + i * step).wrapping_add_signed(first) as u8)
+                };
+                let control = b.words((0..lanes(x[0])).map(|word| u32::from_le_bytes(starts(word))));
+                byte_operation(b, "llvm.x86.avx512.pmultishift.qb.512", &[control, x[0]])
+            }
+            CpuOp::ByteTable => byte_operation(b, "llvm.x86.avx512.vpermi2var.qi.512", &[x[1], x[0], x[2]]),
             CpuOp::AddHalves => in_registers(b, [x[0]], |[sums]| {
                 let ones = b.constant(Lane::Short, 2 * lanes(sums), 1);
                 packed(b, PMADDWD, Lane::Word, &[b.view(sums, Lane::Short), ones])
@@ -175,6 +192,12 @@ fn in_registers<'c, const N: usize>(
     let lanes = lanes(operands[0]);
     let result = operation(operands.map(|operand| b.resize(operand, lanes.max(4))));
     b.resize(b.view(result, Lane::Word), lanes)
+}
+
+/// Calls an intrinsic on the bytes of vectors of words.
+fn byte_operation<'c>(b: &Builder<'c>, name: &str, operands: &[Value<'c>]) -> Value<'c> {
+    let bytes: Vec<_> = operands.iter().map(|&operand| b.view(operand, Lane::Byte)).collect();
+    b.view(b.intrinsic(name, bytes[0].get_type(), &bytes), Lane::Word)
 }
 
 /// Calls the intrinsic of the operands' width.

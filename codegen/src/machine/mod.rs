@@ -88,7 +88,7 @@ impl Machine {
         match &self.backend {
             Backend::Cranelift(host) => {
                 let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
-                Target::Cpu(Cpu { lanes: 4, registers: 16, dot })
+                Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false })
             }
             Backend::Simulated { card, .. } => Target::Gpu(card.gpu()),
             #[cfg(feature = "llvm")]

@@ -12,6 +12,7 @@ pub(crate) struct Features {
     pub avx512: bool,
     pub avx_vnni: bool,
     pub avx512_vnni: bool,
+    pub avx512_vbmi: bool,
 }
 
 type FeatureSet = &'static [&'static str];
@@ -21,9 +22,10 @@ const V3: FeatureSet = &["avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "lzcnt"];
 const V4: FeatureSet = &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"];
 const AVX_VNNI: FeatureSet = &["avxvnni"];
 const AVX512_VNNI: FeatureSet = &["avx512vnni"];
+const AVX512_VBMI: FeatureSet = &["avx512vbmi"];
 
 /// LLVM's processor names, by their features.
-const PROCESSORS: [(&[FeatureSet], &str); 6] = [
+const PROCESSORS: [(&[FeatureSet], &str); 7] = [
     (
         &[V2],
         "x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx ivybridge core-avx-i silvermont slm goldmont \
@@ -36,12 +38,10 @@ const PROCESSORS: [(&[FeatureSet], &str); 6] = [
          sierraforest grandridge clearwaterforest",
     ),
     (&[V2, V3, V4], "x86-64-v4 skylake-avx512 skx cannonlake"),
+    (&[V2, V3, V4, AVX512_VNNI], "cascadelake cooperlake"),
+    (&[V2, V3, V4, AVX512_VNNI, AVX512_VBMI], "icelake-client icelake-server tigerlake rocketlake znver4"),
     (
-        &[V2, V3, V4, AVX512_VNNI],
-        "cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake znver4",
-    ),
-    (
-        &[V2, V3, V4, AVX_VNNI, AVX512_VNNI],
+        &[V2, V3, V4, AVX_VNNI, AVX512_VNNI, AVX512_VBMI],
         "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake znver5",
     ),
 ];
@@ -50,7 +50,13 @@ impl Features {
     pub fn of(host: &HostCode) -> Self {
         let has =
             |set: FeatureSet| set.iter().all(|name| host.features.iter().any(|feature| feature == name));
-        Self { avx2: has(V3), avx512: has(V4), avx_vnni: has(AVX_VNNI), avx512_vnni: has(AVX512_VNNI) }
+        Self {
+            avx2: has(V3),
+            avx512: has(V4),
+            avx_vnni: has(AVX_VNNI),
+            avx512_vnni: has(AVX512_VNNI),
+            avx512_vbmi: has(AVX512_VBMI),
+        }
     }
 
     pub fn has_vnni(self) -> bool {
@@ -66,7 +72,12 @@ impl Features {
             Self { avx2: true, .. } => (8, 16, self.avx_vnni),
             _ => (4, 16, false),
         };
-        Cpu { lanes, registers, dot: if quads { Dot::Quads } else { Dot::Pairs } }
+        Cpu {
+            lanes,
+            registers,
+            dot: if quads { Dot::Quads } else { Dot::Pairs },
+            byte_tables: self.avx512_vbmi,
+        }
     }
 }
 
@@ -89,7 +100,7 @@ pub(super) fn detect() -> Option<HostCode> {
     }
     let detected = detected!(
         "sse3" "ssse3" "sse4.1" "sse4.2" "popcnt" "avx" "avx2" "fma" "f16c" "bmi1" "bmi2" "lzcnt"
-        "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avxvnni" "avx512vnni"
+        "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avxvnni" "avx512vnni" "avx512vbmi"
     );
     let present = |sets: &[FeatureSet]| sets.concat().iter().all(|&name| detected.contains(&(name, true)));
     PROCESSORS.iter().rev().find(|(sets, _)| present(sets)).map(|(sets, _)| host_code(sets))

@@ -18,8 +18,12 @@ fn processors_have_their_width_and_product() {
         ("x86-64-v4", 16, 32, Dot::Pairs),
         ("emeraldrapids", 16, 32, Dot::Quads),
     ] {
-        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot });
-        let widest = if cfg!(feature = "llvm") { Target::Cpu(Cpu { lanes, registers, dot }) } else { narrow };
+        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false });
+        let widest = if cfg!(feature = "llvm") {
+            Target::Cpu(Cpu { lanes, registers, dot, byte_tables: name == "emeraldrapids" })
+        } else {
+            narrow
+        };
         let spec = format!("cpu:{name}");
         assert_eq!(parse(&spec).target(), widest, "{name}");
         assert_eq!(Machine::parse(&spec, CpuCodegen::Cranelift).unwrap().target(), narrow, "{name}");

@@ -35,6 +35,7 @@ pub struct Layout {
     pub groups: u32,
     pub rows_per_lane: u32,
     pub lanes_per_row: u32,
+    byte_tables: bool,
 }
 
 /// Consecutive words of a lane that are also consecutive in memory.
@@ -65,18 +66,25 @@ pub struct Group<'a> {
 
 impl Layout {
     pub fn new(format: &'static Format, target: &Target) -> Self {
-        Self::of(format, matches!(target, Target::Gpu(_)))
+        let byte_tables = matches!(target, Target::Cpu(cpu) if cpu.byte_tables);
+        Self { byte_tables, ..Self::of(format, matches!(target, Target::Gpu(_))) }
     }
 
     pub(super) fn of(format: &'static Format, tiled: bool) -> Self {
         let block_groups = format.block / GROUP;
         if tiled {
-            return Self { format, groups: block_groups.max(4), rows_per_lane: 2, lanes_per_row: 4 };
+            return Self {
+                format,
+                groups: block_groups.max(4),
+                rows_per_lane: 2,
+                lanes_per_row: 4,
+                byte_tables: false,
+            };
         }
         // The fewest whole blocks whose small fields fill whole words.
         let bits = small_bits(format.fields);
         let groups = if block_groups > 1 { block_groups } else { 32 >> bits.trailing_zeros().min(5) };
-        Self { format, groups, rows_per_lane: 1, lanes_per_row: 1 }
+        Self { format, groups, rows_per_lane: 1, lanes_per_row: 1, byte_tables: false }
     }
 
     pub fn columns(&self) -> u32 {
@@ -230,11 +238,35 @@ impl Group<'_> {
     /// One of this group's entries, unsigned.
     pub fn get(&self, field: Field, entry: u32) -> Val {
         let place = self.place(field, entry);
-        let (word, bit) = (self.words.word(place / 32), place % 32);
-        if bit + field.bits <= 32 {
-            return word.bits(bit, field.bits);
+        if place % 32 + field.bits <= 32 {
+            return self.word(field, entry).bits(place % 32, field.bits);
         }
-        ((word >> bit) | (self.words.word(place / 32 + 1) << (32 - bit))).bits(0, field.bits)
+        self.bits_at(place, field.bits).bits(0, field.bits)
+    }
+
+    /// Whether the words are vectors of a CPU with byte tables.
+    pub(super) fn has_byte_tables(&self, field: Field) -> bool {
+        self.words.layout.byte_tables && self.word(field, 0).lanes() > 1
+    }
+
+    /// Four entries, each in the low bits of a byte. Only with byte tables.
+    pub(super) fn four(&self, field: Field, first: u32) -> Val {
+        let place = self.place(field, first);
+        match (place % 32 + 4 * field.bits <= 32, field.bits) {
+            (_, 8) => self.bits_at(place, 32),
+            (true, step) => self.word(field, first).spread_bits((place % 32) as i32, step),
+            (false, step) => self.bits_at(place, 4 * step).spread_bits(0, step),
+        }
+    }
+
+    /// A word that starts with `count` bits from a place.
+    fn bits_at(&self, place: u32, count: u32) -> Val {
+        let low = self.words.word(place / 32) >> (place % 32);
+        if place % 32 + count <= 32 {
+            low
+        } else {
+            low | (self.words.word(place / 32 + 1) << (32 - place % 32))
+        }
     }
 
     pub fn float(&self, field: Field, entry: u32) -> Val {

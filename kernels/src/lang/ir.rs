@@ -213,6 +213,14 @@ pub enum CpuOp {
     DotPairs,
     /// `(sums)`: the sum of the two signed halves.
     AddHalves,
+    /// `(word, low, high)`: replaces each byte by the byte of `low` followed by `high` that its low
+    /// seven bits pick. This and the next two are only for vectors of 16 lanes, with
+    /// [`Cpu::byte_tables`](crate::Cpu::byte_tables).
+    ByteTable,
+    /// `(selector, set, clear)`: each byte from `set` or `clear`, by this bit of the selector's byte.
+    SelectBytes { bit: u32 },
+    /// `(word)`: byte `i` is the eight bits from bit `first + i * step`. Bits outside the word are anything.
+    SpreadBits { first: i32, step: u32 },
 }
 
 /// All operands and results are scalars. A *tile* is 8 by 8 half floats spread over 32 threads:

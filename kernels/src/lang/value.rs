@@ -242,6 +242,24 @@ impl Val {
         emit(Op::Cpu(CpuOp::AddHalves), &[self], self.ty)
     }
 
+    /// See [`CpuOp::ByteTable`].
+    pub fn byte_table(self, table: &[u8]) -> Val {
+        assert_eq!(table.len(), 128);
+        let words: Vec<Val> =
+            table.as_chunks().0.iter().map(|&bytes| int(u32::from_le_bytes(bytes))).collect();
+        emit(Op::Cpu(CpuOp::ByteTable), &[self, vector(&words[..16]), vector(&words[16..])], self.ty)
+    }
+
+    /// See [`CpuOp::SelectBytes`].
+    pub fn select_bytes(self, bit: u32, set: Val, clear: Val) -> Val {
+        emit(Op::Cpu(CpuOp::SelectBytes { bit }), &[self, set, clear], self.ty)
+    }
+
+    /// See [`CpuOp::SpreadBits`].
+    pub fn spread_bits(self, first: i32, step: u32) -> Val {
+        emit(Op::Cpu(CpuOp::SpreadBits { first, step }), &[self], self.ty)
+    }
+
     fn unary(self, op: Unary, from: Scalar, to: Scalar) -> Val {
         assert_eq!(self.ty.scalar, from, "the operand of {op:?}");
         emit(Op::Unary(op), &[self], Type { scalar: to, ..self.ty })

@@ -42,9 +42,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     drop(workload);
     let on_host = opened.plan.manifest().devices.len() == 1 && !arguments.no_ceilings;
     let peak = (on_host && sizes.prefill > 0).then(|| ceilings::dot_product_peak(threads as usize)).flatten();
-    let memory = (on_host && sizes.decode > 0).then(|| ceilings::read_bandwidth(threads as usize)).transpose()?;
+    let memory =
+        (on_host && sizes.decode > 0).then(|| ceilings::read_bandwidth(threads as usize)).transpose()?;
     let share = |reached: f64, ceiling: Option<f64>| {
-        ceiling.map_or(String::new(), |ceiling| format!(", {:.0}% of this machine's {ceiling:.1}", 100.0 * reached / ceiling))
+        ceiling.map_or(String::new(), |ceiling| {
+            format!(", {:.0}% of this machine's {ceiling:.1}", 100.0 * reached / ceiling)
+        })
     };
 
     let mut output = io::stdout().lock();
@@ -72,14 +75,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         writeln!(
             output,
             "prefill {:>6} tokens {prefill:>10.1} tokens/s {operations:>10.1} GOP/s{}",
-            sizes.prefill, share(operations, peak)
+            sizes.prefill,
+            share(operations, peak)
         )?;
     }
     if sizes.decode > 0 {
         writeln!(
             output,
             "decode  {:>6} tokens {decode:>10.1} tokens/s {bandwidth:>10.1} GB/s of weights{}",
-            sizes.decode, share(bandwidth, memory)
+            sizes.decode,
+            share(bandwidth, memory)
         )?;
     }
     Ok(())

@@ -16,9 +16,13 @@ pub fn read_bandwidth(threads: usize) -> std::io::Result<f64> {
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     // Pages that differ cannot be shared by the system.
-    memory.chunks_mut(4096).enumerate().for_each(|(page, bytes)| bytes[..8].copy_from_slice(&(page as u64 + 1).to_le_bytes()));
+    memory
+        .chunks_mut(4096)
+        .enumerate()
+        .for_each(|(page, bytes)| bytes[..8].copy_from_slice(&(page as u64 + 1).to_le_bytes()));
     let shares: Vec<&[u8]> = memory.chunks_exact(READ_BYTES / threads).collect();
-    let fastest = [1, 2, 4, 8].map(|streams| best_seconds(threads, |thread| read_lines(shares[thread], streams)));
+    let fastest =
+        [1, 2, 4, 8].map(|streams| best_seconds(threads, |thread| read_lines(shares[thread], streams)));
     Ok(READ_BYTES as f64 / fastest.into_iter().fold(f64::INFINITY, f64::min) / 1e9)
 }
 
@@ -38,10 +42,20 @@ fn read_lines(bytes: &[u8], streams: usize) {
     let mut sum = 0_u8;
     for offset in (0..length).step_by(64) {
         for stream in 0..streams {
-            sum ^= bytes[stream * length + offset];
+            let place = &bytes[stream * length + offset];
+            prefetch(std::ptr::from_ref(place).wrapping_add(2048));
+            sum ^= *place;
         }
     }
     black_box(sum);
+}
+
+fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is valid for any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
 }
 
 /// The shortest time in which all threads did their work together.

@@ -2,8 +2,8 @@
 
 mod arguments;
 mod bench;
-mod chat;
 mod ceilings;
+mod chat;
 mod generate;
 mod load;
 mod logits;

@@ -2,15 +2,8 @@
 
 use super::*;
 
-const CODES: Field = Field::new(
-    "codes",
-    11,
-    8,
-    Placed(0, |entry, bit| match bit {
-        0..8 => 8 * entry + bit,
-        _ => 256 + 4 * entry + bit - 8,
-    }),
-);
+const CODES: Field = Field::new("codes", 8, 8, Packed(0));
+const HIGH: Field = Field::new("high", 3, 8, Placed(32, strided::<0, 4>));
 const DOWN: Field = Field::new("down", 1, 8, Placed(32, strided::<3, 4>));
 const SCALES: Field =
     Field::new("scales", 3, 16, Placed(48, |entry, bit| entry / 4 * 16 + entry % 4 * 3 + bit));
@@ -20,9 +13,9 @@ pub static FORMAT: Format = Format {
     name: "IQ1_M",
     block: 256,
     bytes: 56,
-    fields: &[CODES, DOWN, SCALES, SCALE],
+    fields: &[CODES, HIGH, DOWN, SCALES, SCALE],
     decoder: Decoder::Integers(Integers {
-        quads: |group| iq1_s::eighths(|i| group.get(CODES, i), |i| group.get(DOWN, i)),
+        quads: |group| iq1_s::eighths(group, (CODES, HIGH), DOWN),
         max: 18,
         bias: 9,
         span: 16,

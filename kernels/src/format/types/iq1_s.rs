@@ -4,33 +4,27 @@
 use super::*;
 
 const SCALE: Field = Field::new("scale", 16, 256, Packed(0));
-const CODES: Field = Field::new(
-    "codes",
-    11,
-    8,
-    Placed(2, |entry, bit| match bit {
-        0..8 => 8 * entry + bit,
-        _ => 256 + entry / 4 * 16 + entry % 4 * 3 + bit - 8,
-    }),
-);
+const CODES: Field = Field::new("codes", 8, 8, Packed(2));
+const HIGH: Field = Field::new("high", 3, 8, Placed(34, |entry, bit| entry / 4 * 16 + entry % 4 * 3 + bit));
 const SCALES: Field = Field::new("scales", 3, 32, Placed(34, strided::<12, 16>));
 const DOWN: Field = Field::new("down", 1, 32, Placed(34, strided::<15, 16>));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq1_s.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq1_s.txt"));
 
 /// Each weight in eighths, plus 9.
-pub fn eighths(code: impl Fn(u32) -> Val, down: impl Fn(u32) -> Val) -> [Val; 8] {
-    let trits = split(|i| code(i).lookup(&CODEBOOK));
-    std::array::from_fn(|quad| (trits[quad] << 3) | ((down(quad as u32 / 2) - 1) & 0x0202_0202))
+pub fn eighths(group: &Group, (codes, high): (Field, Field), down: Field) -> [Val; 8] {
+    let trits = CODEBOOK.digits(group, codes, Some(high));
+    let up = |quad: usize| (group.get(down, 4 * quad as u32 / down.per) - 1) & 0x0202_0202;
+    std::array::from_fn(|quad| (trits[quad] << 3) | up(quad))
 }
 
 pub static FORMAT: Format = Format {
     name: "IQ1_S",
     block: 256,
     bytes: 50,
-    fields: &[SCALE, CODES, SCALES, DOWN],
+    fields: &[SCALE, CODES, HIGH, SCALES, DOWN],
     decoder: Decoder::Integers(Integers {
-        quads: |group| eighths(|i| group.get(CODES, i), |_| group.get(DOWN, 0)),
+        quads: |group| eighths(group, (CODES, HIGH), DOWN),
         max: 18,
         bias: 9,
         span: 32,

@@ -3,29 +3,25 @@
 use super::*;
 
 const SCALE: Field = Field::new("scale", 16, 256, Packed(0));
-const CODES: Field = Field::new(
-    "codes",
-    10,
-    8,
-    Placed(2, |entry, bit| match bit {
-        0..8 => 8 * entry + bit,
-        _ => 512 + 2 * entry + bit - 8,
-    }),
-);
+const CODES: Field = Field::new("codes", 8, 8, Packed(2));
+const HIGH: Field = Field::new("high", 2, 8, Packed(66));
 const SIGNS: Field = Field::new("signs", 1, 1, Packed(34));
 const SCALES: Field = Field::new("scales", 4, 16, Packed(74));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq2_s.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq2_s.txt"));
 
 pub static FORMAT: Format = Format {
     name: "IQ2_S",
     block: 256,
     bytes: 82,
-    fields: &[SCALE, CODES, SIGNS, SCALES],
+    fields: &[SCALE, CODES, HIGH, SIGNS, SCALES],
     decoder: Decoder::Integers(Integers {
         quads: |group| {
-            let (codes, signs) = (split(|i| group.get(CODES, i).lookup(&CODEBOOK)), group.plane(SIGNS, 3));
-            signed_levels(std::array::from_fn(|quad| codes[quad] | signs[quad]), &iq2_xxs::LEVELS)
+            signed_levels(
+                CODEBOOK.digits(group, CODES, Some(HIGH)),
+                group.plane(SIGNS, SIGN_BIT),
+                &iq2_xxs::LEVELS,
+            )
         },
         max: BIAS + 43,
         bias: BIAS,

@@ -3,21 +3,25 @@
 use super::*;
 
 const SCALE: Field = Field::new("scale", 16, 256, Packed(0));
-const CODES: Field = Field::new("codes", 9, 8, Placed(2, strided::<0, 16>));
+const CODES: Field = Field::new("codes", 8, 8, Placed(2, strided::<0, 16>));
+const HIGH: Field = Field::new("high", 1, 8, Placed(2, strided::<8, 16>));
 const SIGNS: Field = Field::new("signs", 7, 8, Placed(2, strided::<9, 16>));
 const SCALES: Field = Field::new("scales", 4, 16, Packed(66));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq2_xs.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq2_xs.txt"));
 
 pub static FORMAT: Format = Format {
     name: "IQ2_XS",
     block: 256,
     bytes: 74,
-    fields: &[SCALE, CODES, SIGNS, SCALES],
+    fields: &[SCALE, CODES, HIGH, SIGNS, SCALES],
     decoder: Decoder::Integers(Integers {
         quads: |group| {
-            let octet = |i| group.get(CODES, i).lookup(&CODEBOOK) | even_signs(group.get(SIGNS, i));
-            signed_levels(split(octet), &iq2_xxs::LEVELS)
+            signed_levels(
+                CODEBOOK.digits(group, CODES, Some(HIGH)),
+                even_signs(group, SIGNS),
+                &iq2_xxs::LEVELS,
+            )
         },
         max: BIAS + 43,
         bias: BIAS,

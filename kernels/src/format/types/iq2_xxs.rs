@@ -7,7 +7,7 @@ const CODES: Field = Field::new("codes", 8, 8, Placed(2, |entry, bit| entry / 4 
 const SIGNS: Field = Field::new("signs", 7, 8, Placed(6, |entry, bit| entry / 4 * 64 + entry % 4 * 7 + bit));
 const SCALES: Field = Field::new("scales", 4, 32, Placed(6, strided::<28, 64>));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq2_xxs.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq2_xxs.txt"));
 pub const LEVELS: [u8; 3] = [8, 25, 43];
 
 pub static FORMAT: Format = Format {
@@ -16,10 +16,7 @@ pub static FORMAT: Format = Format {
     bytes: 66,
     fields: &[SCALE, CODES, SIGNS, SCALES],
     decoder: Decoder::Integers(Integers {
-        quads: |group| {
-            let octet = |i| group.get(CODES, i).lookup(&CODEBOOK) | even_signs(group.get(SIGNS, i));
-            signed_levels(split(octet), &LEVELS)
-        },
+        quads: |group| signed_levels(CODEBOOK.digits(group, CODES, None), even_signs(group, SIGNS), &LEVELS),
         max: BIAS + 43,
         bias: BIAS,
         span: 32,

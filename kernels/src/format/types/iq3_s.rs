@@ -3,30 +3,25 @@
 use super::*;
 
 const SCALE: Field = Field::new("scale", 16, 256, Packed(0));
-const CODES: Field = Field::new(
-    "codes",
-    9,
-    4,
-    Placed(2, |entry, bit| match bit {
-        0..8 => 8 * entry + bit,
-        _ => 512 + entry,
-    }),
-);
+const CODES: Field = Field::new("codes", 8, 4, Packed(2));
+const HIGH: Field = Field::new("high", 1, 4, Packed(66));
 const SIGNS: Field = Field::new("signs", 1, 1, Packed(74));
 const SCALES: Field = Field::new("scales", 4, 32, Packed(106));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq3_s.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq3_s.txt"));
 
 pub static FORMAT: Format = Format {
     name: "IQ3_S",
     block: 256,
     bytes: 110,
-    fields: &[SCALE, CODES, SIGNS, SCALES],
+    fields: &[SCALE, CODES, HIGH, SIGNS, SCALES],
     decoder: Decoder::Integers(Integers {
         quads: |group| {
-            let signs = group.plane(SIGNS, 3);
-            let code = |quad: usize| group.get(CODES, quad as u32).lookup(&CODEBOOK) | signs[quad];
-            signed_levels(std::array::from_fn(code), &[1, 3, 5, 7, 9, 11, 13, 15])
+            signed_levels(
+                CODEBOOK.digits(group, CODES, Some(HIGH)),
+                group.plane(SIGNS, SIGN_BIT),
+                &[1, 3, 5, 7, 9, 11, 13, 15],
+            )
         },
         max: BIAS + 15,
         bias: BIAS,

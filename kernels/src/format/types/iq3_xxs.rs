@@ -7,7 +7,7 @@ const CODES: Field = Field::new("codes", 8, 4, Packed(2));
 const SIGNS: Field = Field::new("signs", 7, 8, Placed(66, |entry, bit| entry / 4 * 32 + entry % 4 * 7 + bit));
 const SCALES: Field = Field::new("scales", 4, 32, Placed(66, strided::<28, 32>));
 
-static CODEBOOK: Codebook = Codebook::new(|| parse(include_str!("../codebooks/iq3_xxs.txt")));
+static CODEBOOK: Codebook = Codebook::new(include_str!("../codebooks/iq3_xxs.txt"));
 
 pub static FORMAT: Format = Format {
     name: "IQ3_XXS",
@@ -16,9 +16,11 @@ pub static FORMAT: Format = Format {
     fields: &[SCALE, CODES, SIGNS, SCALES],
     decoder: Decoder::Integers(Integers {
         quads: |group| {
-            let signs = split(|i| even_signs(group.get(SIGNS, i)));
-            let code = |quad: usize| group.get(CODES, quad as u32).lookup(&CODEBOOK) | signs[quad];
-            signed_levels(std::array::from_fn(code), &[4, 12, 20, 28, 36, 44, 52, 62])
+            signed_levels(
+                CODEBOOK.digits(group, CODES, None),
+                even_signs(group, SIGNS),
+                &[4, 12, 20, 28, 36, 44, 52, 62],
+            )
         },
         max: BIAS + 62,
         bias: BIAS,

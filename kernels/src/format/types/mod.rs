@@ -1,9 +1,9 @@
 //! The weight formats. Each is one file, and one name in the list below.
 
 use super::Source::{Computed, Packed, Placed};
-use super::codebook::{BIAS, Codebook, even_signs, parse, signed_levels, split};
+use super::codebook::{BIAS, Codebook, SIGN_BIT, even_signs, signed_levels};
 use super::places::{six_bit_pairs, stacked, strided};
-use super::{Decoder, Field, Format, Integers};
+use super::{Decoder, Field, Format, Group, Integers};
 use crate::lang::{Ptr, U8, Val};
 
 macro_rules! formats {

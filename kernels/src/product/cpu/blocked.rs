@@ -37,7 +37,11 @@ pub(super) fn multiply(strip: &Strip, staging: Ptr) {
         .integers()
         .map_or(GROUP, |integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some())));
     let group_bytes = entries * strip.vectors() * 4 * strip.cpu.lanes;
-    let budget = if strip.product.choice.is_some() { crate::knob("ES", EXPERT_STAGING_BYTES) } else { crate::knob("DS", STAGING_BYTES) };
+    let budget = if strip.product.choice.is_some() {
+        crate::knob("ES", EXPERT_STAGING_BYTES)
+    } else {
+        crate::knob("DS", STAGING_BYTES)
+    };
     let stretch = (budget / group_bytes / layout.groups).max(1) * layout.columns();
     let stretch = columns.div_ceil(columns.div_ceil(stretch)).next_multiple_of(layout.columns());
     let run = |index: Val, columns: u32| {
@@ -63,7 +67,12 @@ impl Stretch<'_> {
     fn staged(&self, group: Val, vector: u32) -> Staged {
         let (lanes, format) = (self.strip.cpu.lanes, self.strip.layout.format);
         let spans = format.integers().map_or(0, |integers| GROUP / integers.span);
-        Staged { start: self.staging.at(group, self.group_bytes).plus(4 * lanes * vector), lanes, vectors: self.strip.vectors(), spans }
+        Staged {
+            start: self.staging.at(group, self.group_bytes).plus(4 * lanes * vector),
+            lanes,
+            vectors: self.strip.vectors(),
+            spans,
+        }
     }
 
     fn packed(&self, vector: usize) -> Ptr {
@@ -74,7 +83,9 @@ impl Stretch<'_> {
     fn decode(&self) {
         let (layout, lanes) = (self.strip.layout, self.strip.cpu.lanes);
         repeat(self.strip.vectors(), |vector| {
-            let packed = (1..self.strip.vectors()).fold(self.packed(0), |chosen, other| self.packed(other as usize).if_else(vector.equals(other), chosen));
+            let packed = (1..self.strip.vectors()).fold(self.packed(0), |chosen, other| {
+                self.packed(other as usize).if_else(vector.equals(other), chosen)
+            });
             self.strip.each_unit(self.columns, |unit, groups| {
                 let start = packed.at(unit, layout.unit_bytes());
                 let words = layout.words(|word| start.plus(64 * word).load(I32, lanes));
