@@ -60,6 +60,17 @@ pub fn row_chain(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<
     Ok(pair_with(node, chain_users(graph, node).map(|(_, user)| user)))
 }
 
+/// Chains that feed one node, such as the head norms of queries and keys, share a launch.
+pub fn joined_chains(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let mut chains: Vec<NodeId> = Vec::new();
+    for source in graph.node(node).inputs().into_iter().filter_map(|input| graph.producer(input)) {
+        if is_chain(graph, source) && !chains.contains(&source) {
+            chains.push(source);
+        }
+    }
+    Ok(chains.windows(2).map(|pair| Patch::Merge(pair.to_vec())).collect())
+}
+
 fn pair_with(node: NodeId, others: impl IntoIterator<Item = NodeId>) -> Vec<Patch> {
     others.into_iter().map(|other| Patch::Merge(vec![node, other])).collect()
 }
@@ -81,10 +92,13 @@ fn rowwise_users(graph: &Graph, node: NodeId) -> impl Iterator<Item = (ValueId, 
     uses.filter(|&(_, user)| graph.node(user).is_rowwise())
 }
 
-/// Angles serve every layer, so they join the chain of none.
 fn chain_users(graph: &Graph, node: NodeId) -> impl Iterator<Item = (ValueId, NodeId)> {
-    let is_chain = graph.node(node).is_rowwise() && !matches!(first_op(graph, node), Op::Angles(_));
-    is_chain.then(|| rowwise_users(graph, node)).into_iter().flatten()
+    is_chain(graph, node).then(|| rowwise_users(graph, node)).into_iter().flatten()
+}
+
+/// Angles serve every layer, so they join the chain of none.
+fn is_chain(graph: &Graph, node: NodeId) -> bool {
+    graph.node(node).is_rowwise() && !matches!(first_op(graph, node), Op::Angles(_))
 }
 
 /// Such a `Combine` takes a launch anyway. The sums after it belong in its chain, which can then

@@ -28,7 +28,7 @@ pub trait Generators {
 }
 
 /// Each is one pass over the graph.
-const RULES: [Rule; 10] = [
+const RULES: &[Rule] = &[
     Rule::new("drop_selection", outputs::drop_selection),
     Rule::new("hoist_selection", outputs::hoist_selection),
     Rule::new("encode_input", operands::encode_input),
@@ -39,12 +39,13 @@ const RULES: [Rule; 10] = [
     Rule::new("row_chain", fusion::row_chain_up_to_norm),
     Rule::new("prologue", fusion::prologue),
     Rule::new("row_chain", fusion::row_chain),
+    Rule::new("joined_chains", fusion::joined_chains),
 ];
 
 /// Runs every pass. Returns the merges that no generator could take.
 pub fn rewrite(graph: &mut Graph, generators: &dyn Generators) -> Result<Vec<NearMiss>> {
     let mut driver = Driver::new(graph, generators);
-    for rule in &RULES {
+    for rule in RULES {
         driver.run(rule)?;
     }
     Ok(driver.finish())

@@ -79,6 +79,7 @@ cases! {
     encodings: [64],
     experts: [1, 64],
     feed_forward: [1, 64],
+    joined_chains: [1],
     no_cycle: [1],
     selection: [1, 64],
 }
