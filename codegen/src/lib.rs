@@ -40,6 +40,10 @@ pub fn compile(machine: &Machine, kernels: &[Kernel], programs: &[Vec<Launch>]) 
         Backend::X86(host) => llvm::lower_x86(host, kernels)?,
         #[cfg(feature = "llvm")]
         Backend::Cuda(card) => (llvm::lower_ptx(*card, kernels)?.into_bytes(), vec![0; kernels.len()]),
+        #[cfg(feature = "llvm")]
+        Backend::Rocm(chip) => (llvm::lower_amdgcn(chip, kernels)?, vec![0; kernels.len()]),
+        #[cfg(feature = "llvm")]
+        Backend::Musa(chip) => (llvm::lower_musa(*chip, kernels)?.into_bytes(), vec![0; kernels.len()]),
     };
     let program_entries = match machine.cpu() {
         _ if programs.is_empty() => Vec::new(),

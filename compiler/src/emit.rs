@@ -6,12 +6,12 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sinter_gguf::Model;
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::{
-    Command, ExternalFile, ExternalWeights, Launch, LoadStep, Manifest, PlanWriter, StepLayout,
+    Command, DeviceKind, ExternalFile, ExternalWeights, Launch, LoadStep, Manifest, PlanWriter, StepLayout,
 };
 
 use crate::blueprint::Blueprint;
 use crate::program::{DeviceContents, NodeLaunch};
-use crate::{Options, Result, Weights, weights};
+use crate::{Error, Options, Result, Weights, weights};
 
 const HOST: u32 = 0;
 
@@ -119,7 +119,11 @@ fn write_code(
 
     let message = format!("Compiling {} kernels for {machine} with {}", kernels.len(), machine.generator());
     let _progress = progress(options, message, None);
-    let code = sinter_codegen::compile(machine, kernels, stretches)?;
+    let mut code = sinter_codegen::compile(machine, kernels, stretches)?;
+    if let DeviceKind::Musa { capability, .. } = device.kind {
+        let finished = sinter_runtime::finish_musa_code(&code.bytes, capability);
+        code.bytes = finished.map_err(|error| Error::Refused(error.to_string()))?.unwrap_or(code.bytes);
+    }
     let describe = |(kernel, entry): (&Kernel, u64)| sinter_plan::Kernel {
         name: kernel.name.clone(),
         entry,

@@ -63,6 +63,8 @@ impl Device {
         let name = match machine.device_kind() {
             DeviceKind::Cpu(_) => "CPU".to_owned(),
             DeviceKind::Cuda { ordinal, .. } => format!("CUDA{ordinal}"),
+            DeviceKind::Rocm { ordinal, .. } => format!("ROCm{ordinal}"),
+            DeviceKind::Musa { ordinal, .. } => format!("MUSA{ordinal}"),
             DeviceKind::Simulated { .. } => "SIM0".to_owned(),
         };
         Self { name, machine, budget_bytes }

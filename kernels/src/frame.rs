@@ -33,6 +33,10 @@ impl<'a> Frame<'a> {
         let frame =
             Self { task, context, step, threads, arguments: RefCell::default(), locals: RefCell::default() };
         let kernel = trace(name, threads, || body(&frame));
+        let kernel = match context.target {
+            Target::Gpu(gpu) if !gpu.shuffles => exchange::replace_shuffles(kernel),
+            _ => kernel,
+        };
         Generated { kernel, grid, arguments: frame.arguments.into_inner() }
     }
 
@@ -75,7 +79,10 @@ impl<'a> Frame<'a> {
     }
 
     pub fn exp2(&self, x: Val) -> Val {
-        if self.is_gpu() { each_lane(x, gpu::exp2) } else { math::exp2(x) }
+        match self.context.target {
+            Target::Gpu(gpu) if gpu.exponentials => each_lane(x, gpu::exp2),
+            _ => math::exp2(x),
+        }
     }
 
     pub fn reciprocal(&self, x: Val) -> Val {

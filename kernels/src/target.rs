@@ -22,18 +22,29 @@ pub struct Cpu {
 pub enum Dot {
     /// Four products into 32 bits.
     Quads,
+    /// As `Quads`, with both operands signed.
+    SignedQuads,
     /// Two products into 16 bits.
     Pairs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Gpu {
-    /// Threads that run in lockstep and can exchange registers.
+    /// Threads that exchange values among themselves. The hardware may run several in lockstep.
     pub subgroup: u32,
     /// The most local memory that a block can have.
     pub local_bytes: u32,
     /// Processors on a typical card, each of which runs whole blocks.
     pub processors: u32,
+    pub dot: Dot,
+    /// Without shuffles, values pass through local memory, and the whole block must take part.
+    pub shuffles: bool,
+    /// It has [`GpuOp::AtomicAdd`](crate::lang::ir::GpuOp::AtomicAdd) and coherent loads.
+    pub atomics: bool,
+    /// It has [`GpuOp::Exp2`](crate::lang::ir::GpuOp::Exp2).
+    pub exponentials: bool,
+    /// It has the operations on tiles, and those on words of half floats.
+    pub matrix_tiles: bool,
     /// It has [`GpuOp::WideProduct`](crate::lang::ir::GpuOp::WideProduct).
     pub wide_products: bool,
     /// A launch can start before the previous one has ended.

@@ -33,7 +33,7 @@ mod sequence;
 pub use engine::Engine;
 pub use error::{Error, InputError, Result};
 pub use executable::Executable;
-pub use gpu::{CudaCard, cuda_cards};
+pub use gpu::{CudaCard, cuda_cards, finish_musa_code};
 pub use host::{check_host_code, default_threads};
 pub use inputs::{Span, check_tokens};
 pub use logits::Logits;

@@ -193,6 +193,21 @@ impl Emitter<'_> {
         })
     }
 
+    /// On Arm this tree is `sdot`.
+    pub fn signed_dot4(&mut self, sum: Value, a: Value, b: Value) -> Value {
+        self.on_vectors([sum, a, b], |e, [sum, a, b]| {
+            let [a, b] = [a, b].map(|bytes| e.cast(I8X16, bytes));
+            let low = (e.ins().swiden_low(a), e.ins().swiden_low(b));
+            let high = (e.ins().swiden_high(a), e.ins().swiden_high(b));
+            let [low, high] = [low, high].map(|(a, b)| {
+                let products = e.ins().imul(a, b);
+                e.add_in_pairs(products)
+            });
+            let products = e.ins().iadd_pairwise(low, high);
+            e.ins().iadd(products, sum)
+        })
+    }
+
     pub fn dot_pairs(&mut self, sums: Value, unsigned: Value, signed: Value) -> Value {
         self.on_vectors([sums, unsigned, signed], |e, [sums, unsigned, signed]| {
             let products = if e.abilities.x86 {

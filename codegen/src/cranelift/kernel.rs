@@ -222,6 +222,7 @@ impl<'a> Lowering<'a, '_> {
                 Some(e.lookup(table, self.kernel.tables[index as usize].len(), indices, lanes))
             }
             (&Op::ByteLookup(table), &[words], _) => Some(e.byte_lookup(words, table)),
+            (Op::SignedDot4, &[sum, a, b], _) => Some(e.signed_dot4(sum, a, b)),
             (Op::Dot4, &[sum, unsigned, signed], _) => Some(e.dot4(sum, unsigned, signed)),
             (Op::Cpu(CpuOp::DotPairs), &[sums, unsigned, signed], Runner::Cpu { .. }) => {
                 Some(e.dot_pairs(sums, unsigned, signed))

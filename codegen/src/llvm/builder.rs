@@ -4,11 +4,15 @@ use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::basic_block::BasicBlock;
 use inkwell::builder::BuilderError;
 use inkwell::context::Context;
+use inkwell::llvm_sys::core::{LLVMGetSyncScopeID, LLVMSetAtomicSyncScopeID};
 use inkwell::module::Module;
 use inkwell::targets::{TargetData, TargetMachine};
 use inkwell::types::{BasicType, BasicTypeEnum, FunctionType, VectorType};
-use inkwell::values::{BasicMetadataValueEnum, BasicValue, BasicValueEnum, FunctionValue, InstructionOpcode};
-use inkwell::{FloatPredicate, IntPredicate};
+use inkwell::values::{
+    AsValueRef, BasicMetadataValueEnum, BasicValue, BasicValueEnum, FunctionValue, InstructionOpcode,
+    InstructionValue,
+};
+use inkwell::{AtomicOrdering, AtomicRMWBinOp, FloatPredicate, IntPredicate};
 
 pub type Value<'c> = BasicValueEnum<'c>;
 
@@ -293,6 +297,42 @@ impl<'c> Builder<'c> {
     pub fn store(&self, address: Value<'c>, value: Value<'c>, alignment: u32) {
         let store = built(self.inner.build_store(address.into_pointer_value(), value));
         store.set_alignment(alignment).expect("alignments are powers of two");
+    }
+}
+
+/// Atomic operations, each within one of the target's named scopes.
+impl<'c> Builder<'c> {
+    pub fn fence(&self, ordering: AtomicOrdering, scope: &str) {
+        self.narrow_scope(built(self.inner.build_fence(ordering, false, "")), scope);
+    }
+
+    /// Acquires and releases, and gives the earlier word.
+    pub fn atomic_add(&self, address: Value<'c>, word: Value<'c>, scope: &str) -> Value<'c> {
+        let (address, word) = (address.into_pointer_value(), word.into_int_value());
+        let earlier = built(self.inner.build_atomicrmw(
+            AtomicRMWBinOp::Add,
+            address,
+            word,
+            AtomicOrdering::AcquireRelease,
+        ));
+        self.narrow_scope(earlier.as_instruction().expect("an addition is an instruction"), scope);
+        earlier.into()
+    }
+
+    pub fn atomic_load(&self, scalar: BasicTypeEnum<'c>, address: Value<'c>, scope: &str) -> Value<'c> {
+        let value = self.load(scalar, address, self.bits(scalar) / 8);
+        let load = value.as_instruction_value().expect("a load is an instruction");
+        load.set_atomic_ordering(AtomicOrdering::Monotonic).expect("a load can be monotonic");
+        self.narrow_scope(load, scope);
+        value
+    }
+
+    fn narrow_scope(&self, atomic: InstructionValue<'c>, scope: &str) {
+        // SAFETY: The instruction is atomic and of this context, and the name has that length.
+        unsafe {
+            let scope = LLVMGetSyncScopeID(self.context.raw(), scope.as_ptr().cast(), scope.len());
+            LLVMSetAtomicSyncScopeID(atomic.as_value_ref(), scope);
+        }
     }
 }
 

@@ -3,8 +3,12 @@
 //! [`walker`] translates what all targets share, and asks a [`Primitives`] for the rest. Each
 //! kernel is a module of its own, so kernels compile in parallel and do not affect one another.
 
+mod amdgcn;
 mod builder;
+mod gpu;
 mod link;
+mod lld;
+mod mtgpu;
 mod nvptx;
 mod portable;
 mod primitives;
@@ -25,9 +29,10 @@ use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::HostCode;
 
 use crate::machine::nvidia::Card;
+use crate::machine::{amd, moore_threads};
 use crate::{Error, Result};
 use builder::Builder;
-use primitives::Primitives;
+use primitives::{Output, Primitives};
 
 /// LLVM recurses along chains of operations, and unrolled kernels have long ones.
 const STACK_BYTES: usize = 64 << 20;
@@ -45,6 +50,18 @@ pub(crate) fn lower_x86(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>,
 pub(crate) fn lower_ptx(card: Card, kernels: &[Kernel]) -> Result<String> {
     let target = nvptx::Nvptx::new(card);
     Ok(target.join(&compile_all(&target, kernels)?))
+}
+
+/// A linked code object.
+pub(crate) fn lower_amdgcn(chip: &amd::Chip, kernels: &[Kernel]) -> Result<Vec<u8>> {
+    let objects = compile_all(&amdgcn::Amdgcn { chip }, kernels)?;
+    lld::link_shared(&objects)
+        .map_err(|reason| Error::Target { target: format!("rocm:{}", chip.id()), reason })
+}
+
+/// IR for the MUSA SDK to finish.
+pub(crate) fn lower_musa(chip: moore_threads::Chip, kernels: &[Kernel]) -> Result<String> {
+    Ok(mtgpu::join(kernels, &compile_all(&mtgpu::Mtgpu { chip }, kernels)?))
 }
 
 /// The output file of each kernel.
@@ -103,8 +120,9 @@ fn compile_one(target: &impl Primitives, kernel: &Kernel) -> Result<Vec<u8>> {
     module
         .run_passes(&passes, &machine, PassBuilderOptions::create())
         .map_err(|error| internal(kernel, error))?;
+    let Output::File(file_type) = setup.output else { return Ok(module.to_string().into_bytes()) };
     let output =
-        machine.write_to_memory_buffer(module, setup.output).map_err(|error| internal(kernel, error))?;
+        machine.write_to_memory_buffer(module, file_type).map_err(|error| internal(kernel, error))?;
     Ok(output.as_slice().to_vec())
 }
 
@@ -112,6 +130,8 @@ fn initialize() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         Target::initialize_x86(&InitializationConfig::default());
+        Target::initialize_aarch64(&InitializationConfig::default());
+        Target::initialize_amd_gpu(&InitializationConfig::default());
         Target::initialize_nvptx(&InitializationConfig::default());
         // LLVM has these only as options of the whole process.
         let options = [

@@ -5,23 +5,20 @@
 
 use std::ops::Range;
 
-use inkwell::attributes::AttributeLoc;
 use inkwell::targets::FileType;
 use inkwell::types::BasicTypeEnum;
 use inkwell::values::InstructionOpcode::{Add, And, FPTrunc, LShr, Or, PtrToInt, Shl, Trunc, Xor, ZExt};
 use sinter_kernels::lang::ir::{Access, GpuOp, Kernel, Op, Space};
 
 use super::builder::{Builder, Effect, Lane, Value};
+use super::gpu::{self, GLOBAL_SPACE, SHARED_SPACE};
 use super::portable;
-use super::primitives::{Frame, Load, Primitives, Refusal, Setup};
+use super::primitives::{Frame, Load, Output, Primitives, Refusal, Setup};
 use crate::machine::nvidia::Card;
 
 /// PTX 8.1 is the first with saturating conversions to half floats, and needs driver 530.
 const PTX_VERSION: (u32, u32) = (8, 1);
 const PTX_KERNEL_CONVENTION: u32 = 71;
-const GLOBAL_SPACE: u16 = 1;
-const SHARED_SPACE: u16 = 3;
-const MOST_THREADS: u32 = 1024;
 /// The last line of a module's header.
 const HEADER_END: &str = ".address_size 64\n";
 
@@ -59,25 +56,6 @@ impl Nvptx {
             format!("sm_{}", self.card.capability.min(90))
         }
     }
-
-    fn check(&self, kernel: &Kernel) -> Result<(), Refusal> {
-        let name = kernel.name.as_bytes();
-        let local_bytes = self.card.gpu().local_bytes;
-        if !name.first().is_some_and(u8::is_ascii_alphabetic)
-            || !name.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')
-        {
-            Err("a GPU kernel's name is a letter followed by letters, digits and underscores".to_owned())
-        } else if !(1..=MOST_THREADS).contains(&kernel.threads) {
-            Err(format!("it has {} threads in a block, and the target allows {MOST_THREADS}", kernel.threads))
-        } else if kernel.local_bytes > local_bytes {
-            Err(format!(
-                "it needs {} bytes of shared memory, and the target has {local_bytes}",
-                kernel.local_bytes
-            ))
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Primitives for Nvptx {
@@ -88,7 +66,7 @@ impl Primitives for Nvptx {
             features: format!("+ptx{}{}", PTX_VERSION.0, PTX_VERSION.1),
             // Knowing the ranges of thread and block indices shortens address arithmetic.
             peephole_passes: "nvvm-intr-range,instcombine<no-verify-fixpoint>",
-            output: FileType::Assembly,
+            output: Output::File(FileType::Assembly),
             lanes: 4,
             global_space: GLOBAL_SPACE.into(),
             local_space: SHARED_SPACE.into(),
@@ -97,14 +75,10 @@ impl Primitives for Nvptx {
     }
 
     fn begin<'c>(&self, b: &Builder<'c>, kernel: &Kernel) -> Result<Frame<'c>, Refusal> {
-        self.check(kernel)?;
-        // With neither `noalias` nor `readonly` on these, LLVM never takes their memory for constant.
-        let parameters = vec![b.context.ptr_type(GLOBAL_SPACE.into()).into(); kernel.arguments as usize];
         let [threads, resident] = [kernel.threads, kernel.resident_blocks].map(|count| count.to_string());
         let attributes = [("nvvm.reqntid", threads.as_str()), ("nvvm.minctasm", resident.as_str())];
-        let function = b.define(&kernel.name, &parameters, &attributes);
+        let function = gpu::define(b, kernel, self.card.gpu(), &attributes)?;
         function.set_call_conventions(PTX_KERNEL_CONVENTION);
-        function.add_attribute(AttributeLoc::Function, b.flag("convergent"));
 
         // An external array of no length is the shared memory that a launch asks for.
         let bytes = b.context.i8_type().array_type(0);
@@ -139,7 +113,7 @@ impl Primitives for Nvptx {
             GpuOp::HalvesMulAdd => vec![pure(b, "fma.rn.f16x2", Lane::Word, [x[0], x[1], x[2]])],
 
             GpuOp::CopyStart if capability < 80 => {
-                b.store(x[0], b.load(b.ty(Lane::Word, 4), x[1], 16), 16);
+                gpu::copy_at_once(b, x[0], x[1]);
                 Vec::new()
             }
             GpuOp::CopyCommit | GpuOp::CopyWait(_) if capability < 80 => Vec::new(),

@@ -1,7 +1,9 @@
 //! Primitives made of plain instructions, for targets that have nothing better.
 
-use inkwell::IntPredicate::{SGE, SGT, SLT};
-use inkwell::values::InstructionOpcode::{Add, And, FAdd, FMul, LShr, Or, SIToFP, Shl, Sub, Trunc, ZExt};
+use inkwell::IntPredicate::{NE, SGE, SGT, SLT};
+use inkwell::values::InstructionOpcode::{
+    AShr, Add, And, FAdd, FMul, LShr, Mul, Or, SIToFP, Shl, Sub, Trunc, ZExt,
+};
 
 use super::builder::{Builder, Lane, Value};
 use super::primitives::{Load, Table};
@@ -61,4 +63,35 @@ pub fn float_to_half<'c>(b: &Builder<'c>, floats: Value<'c>) -> Value<'c> {
     let halves = b.select(is_nan, constant(0x7e00), b.select(is_subnormal, subnormal, normal));
     let sign = b.immediate(And, b.immediate(LShr, bits, 16), 0x8000);
     b.cast(Trunc, b.binary(Or, halves, sign), Lane::Short)
+}
+
+pub fn dot4<'c>(b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c> {
+    let product = |index| b.binary(Mul, unsigned_byte(b, unsigned, index), signed_byte(b, signed, index));
+    (0..4).fold(sum, |sum, index| b.binary(Add, product(index), sum))
+}
+
+pub fn signed_dot4<'c>(b: &Builder<'c>, sum: Value<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
+    let product = |index| b.binary(Mul, signed_byte(b, x, index), signed_byte(b, y, index));
+    (0..4).fold(sum, |sum, index| b.binary(Add, product(index), sum))
+}
+
+/// Selects a quarter of the table for each byte, and shifts the entry out of it.
+pub fn byte_lookup<'c>(b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+    let quarter = |index: usize| b.word_like(word, u32::from_le_bytes(table.as_chunks().0[index]));
+    (0..4).fold(b.word_like(word, 0), |result, index| {
+        let code = unsigned_byte(b, word, index);
+        let has = |bit| b.compare_integers(NE, b.immediate(And, code, bit), b.word_like(word, 0));
+        let [low, high] = [0, 2].map(|first| b.select(has(4), quarter(first + 1), quarter(first)));
+        let entry =
+            b.binary(LShr, b.select(has(8), high, low), b.immediate(Shl, b.immediate(And, code, 3), 3));
+        b.binary(Or, result, b.immediate(Shl, b.immediate(And, entry, 0xff), 8 * index))
+    })
+}
+
+fn unsigned_byte<'c>(b: &Builder<'c>, word: Value<'c>, index: u32) -> Value<'c> {
+    b.immediate(And, b.immediate(LShr, word, 8 * index), 0xff)
+}
+
+fn signed_byte<'c>(b: &Builder<'c>, word: Value<'c>, index: u32) -> Value<'c> {
+    b.immediate(AShr, b.immediate(Shl, word, 24 - 8 * index), 24)
 }

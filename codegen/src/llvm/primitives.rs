@@ -18,7 +18,7 @@ pub struct Setup {
     pub features: String,
     /// The function passes that simplify instructions.
     pub peephole_passes: &'static str,
-    pub output: FileType,
+    pub output: Output,
     /// The lanes of the widest vector.
     pub lanes: u32,
     /// Where arguments and tables lie.
@@ -26,6 +26,12 @@ pub struct Setup {
     pub local_space: AddressSpace,
     /// Whether the address of an access is a multiple of its total size.
     pub aligned_accesses: bool,
+}
+
+pub enum Output {
+    File(FileType),
+    /// LLVM's own text form.
+    Ir,
 }
 
 /// The inputs of a block.
@@ -70,11 +76,17 @@ pub trait Primitives {
         operands: &[Value<'c>],
     ) -> Result<Vec<Value<'c>>, Refusal>;
 
-    fn prefetch<'c>(&self, b: &Builder<'c>, address: Value<'c>, space: Space, near: bool);
+    fn prefetch<'c>(&self, _b: &Builder<'c>, _address: Value<'c>, _space: Space, _near: bool) {}
 
     fn dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c>;
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c>;
+    fn signed_dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
+        portable::signed_dot4(b, sum, x, y)
+    }
+
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+        portable::byte_lookup(b, table, word)
+    }
 
     fn lookup<'c>(&self, b: &Builder<'c>, table: Table<'_, 'c>, index: Value<'c>) -> Value<'c> {
         portable::lookup(b, table, index)

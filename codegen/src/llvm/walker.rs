@@ -162,6 +162,7 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
             Op::Lookup(index) => target.lookup(b, self.tables[index as usize], x[0]),
             Op::ByteLookup(ref table) => target.byte_lookup(b, table, x[0]),
             Op::Dot4 => target.dot4(b, x[0], x[1], x[2]),
+            Op::SignedDot4 => target.signed_dot4(b, x[0], x[1], x[2]),
             Op::Cpu(_) | Op::Gpu(_) => return target.special(b, op, &x),
         };
         Ok(vec![value])

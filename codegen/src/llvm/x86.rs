@@ -8,7 +8,7 @@ use sinter_plan::HostCode;
 
 use super::builder::{Builder, Lane, Value, lanes, mangled};
 use super::portable;
-use super::primitives::{Frame, Primitives, Refusal, Setup, Table};
+use super::primitives::{Frame, Output, Primitives, Refusal, Setup, Table};
 use crate::machine::x86::Features;
 
 /// The intrinsics of one instruction on 128, 256 and 512 bits.
@@ -53,7 +53,7 @@ impl Primitives for X86 {
             features,
             // `instcombine` takes seconds on long chains of vector sums.
             peephole_passes: "instsimplify",
-            output: FileType::Object,
+            output: Output::File(FileType::Object),
             lanes: self.features.cpu().lanes,
             global_space: AddressSpace::default(),
             local_space: AddressSpace::default(),

@@ -1,11 +1,13 @@
 //! The machines that code can be compiled for, and what `--target` calls them.
 
+pub(crate) mod amd;
+pub(crate) mod moore_threads;
 pub(crate) mod nvidia;
 pub(crate) mod x86;
 
 use std::fmt;
 
-use sinter_kernels::{Cpu, Dot, Target};
+use sinter_kernels::{Cpu, Dot, Gpu, Target};
 use sinter_plan::{DeviceKind, HostCode};
 
 use crate::{Error, Result};
@@ -32,17 +34,21 @@ pub(crate) enum Backend {
     Cranelift(HostCode),
     Simulated {
         host: HostCode,
-        card: Card,
+        gpu: Gpu,
     },
     #[cfg(feature = "llvm")]
     X86(HostCode),
     #[cfg(feature = "llvm")]
     Cuda(Card),
+    #[cfg(feature = "llvm")]
+    Rocm(amd::Chip),
+    #[cfg(feature = "llvm")]
+    Musa(moore_threads::Chip),
 }
 
 impl Machine {
-    /// Reads `cpu`, `cpu:NAME`, `cuda:sm_NN` or `sim:sm_NN`. Plain `cuda` takes a driver to
-    /// resolve, and is the caller's job.
+    /// Reads `cpu`, `cpu:NAME`, `cuda:sm_NN`, `rocm:gfxNNN`, `musa:mp_NN`, or `sim:` and any of those
+    /// GPUs. A plain vendor such as `cuda` takes a driver to resolve, and is the caller's job.
     pub fn parse(spec: &str, codegen: CpuCodegen) -> Result<Self> {
         let refuse = |reason: String| Error::Target { target: spec.to_owned(), reason };
         let backend = match spec.split_once(':').unwrap_or((spec, "")) {
@@ -50,10 +56,20 @@ impl Machine {
             ("cpu", name) => Backend::for_cpu(x86::named(name).map_err(refuse)?, codegen),
             #[cfg(feature = "llvm")]
             ("cuda", name) => Backend::Cuda(Card::parse(name).map_err(refuse)?),
+            #[cfg(feature = "llvm")]
+            ("rocm", name) => Backend::Rocm(amd::Chip::parse(name).map_err(refuse)?),
+            #[cfg(feature = "llvm")]
+            ("musa", name) => Backend::Musa(moore_threads::Chip::parse(name).map_err(refuse)?),
             #[cfg(not(feature = "llvm"))]
-            ("cuda", _) => return Err(refuse("GPU code needs LLVM, and this build has none".into())),
-            ("sim", name) => Backend::Simulated { card: Card::parse(name).map_err(refuse)?, host: detect()? },
-            _ => return Err(refuse("expected cpu, cpu:NAME, cuda, cuda:sm_NN or sim:sm_NN".into())),
+            ("cuda" | "rocm" | "musa", _) => {
+                return Err(refuse("GPU code needs LLVM, and this build has none".into()));
+            }
+            ("sim", name) => Backend::Simulated { gpu: simulated(name).map_err(refuse)?, host: detect()? },
+            _ => {
+                return Err(refuse(
+                    "expected cpu, cpu:NAME, cuda:sm_NN, rocm:gfxNNN, musa:mp_NN or sim:GPU".into(),
+                ));
+            }
         };
         Ok(Self { name: spec.to_owned(), backend })
     }
@@ -90,11 +106,15 @@ impl Machine {
                 let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
                 Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false })
             }
-            Backend::Simulated { card, .. } => Target::Gpu(card.gpu()),
+            Backend::Simulated { gpu, .. } => Target::Gpu(*gpu),
             #[cfg(feature = "llvm")]
             Backend::X86(host) => Target::Cpu(x86::Features::of(host).cpu()),
             #[cfg(feature = "llvm")]
             Backend::Cuda(card) => Target::Gpu(card.gpu()),
+            #[cfg(feature = "llvm")]
+            Backend::Rocm(chip) => Target::Gpu(chip.gpu()),
+            #[cfg(feature = "llvm")]
+            Backend::Musa(chip) => Target::Gpu(chip.gpu()),
         }
     }
 
@@ -102,8 +122,8 @@ impl Machine {
     pub fn device_kind(&self) -> DeviceKind {
         match &self.backend {
             Backend::Cranelift(host) => DeviceKind::Cpu(host.clone()),
-            Backend::Simulated { host, card } => {
-                DeviceKind::Simulated { host: host.clone(), subgroup: card.gpu().subgroup }
+            Backend::Simulated { host, gpu } => {
+                DeviceKind::Simulated { host: host.clone(), subgroup: gpu.subgroup }
             }
             #[cfg(feature = "llvm")]
             Backend::X86(host) => DeviceKind::Cpu(host.clone()),
@@ -111,6 +131,10 @@ impl Machine {
             Backend::Cuda(card) => {
                 DeviceKind::Cuda { ordinal: 0, capability: card.capability, exact: card.has_wide_products() }
             }
+            #[cfg(feature = "llvm")]
+            Backend::Rocm(chip) => DeviceKind::Rocm { ordinal: 0, architecture: chip.id() },
+            #[cfg(feature = "llvm")]
+            Backend::Musa(chip) => DeviceKind::Musa { ordinal: 0, capability: chip.capability },
         }
     }
 
@@ -138,6 +162,15 @@ impl Backend {
             CpuCodegen::Auto => Self::X86(host),
             _ => Self::Cranelift(host),
         }
+    }
+}
+
+fn simulated(name: &str) -> Result<Gpu, String> {
+    match name {
+        _ if name.starts_with("sm_") => Card::parse(name).map(Card::gpu),
+        _ if name.starts_with("gfx") => amd::Chip::parse(name).map(|chip| chip.gpu()),
+        _ if name.starts_with("mp_") => moore_threads::Chip::parse(name).map(moore_threads::Chip::gpu),
+        _ => Err("expected a GPU such as sm_90, gfx906 or mp_22".to_owned()),
     }
 }
 

@@ -1,6 +1,6 @@
 //! NVIDIA cards, by compute capability.
 
-use sinter_kernels::Gpu;
+use sinter_kernels::{Dot, Gpu};
 
 /// `capability` is 90 for sm_90.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,11 @@ impl Card {
             subgroup: 32,
             local_bytes: local_kib * 1024,
             processors,
+            dot: Dot::Quads,
+            shuffles: true,
+            atomics: true,
+            exponentials: true,
+            matrix_tiles: true,
             wide_products: self.has_wide_products(),
             early_launch: self.capability >= 90,
         }

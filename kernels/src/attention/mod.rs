@@ -2,6 +2,8 @@
 
 mod on_cpu;
 mod on_gpu;
+mod results;
+mod without_tiles;
 
 use sinter_ir::{Cache, Op, Rows, ValueId};
 use sinter_plan::{Grid, PAGE_POSITIONS, RowCount, StepLayout};
@@ -80,7 +82,8 @@ impl<'a> Attention<'a> {
     pub fn generate(&self) -> Result<Generated, Unsupported> {
         match self.context.target {
             Target::Cpu(cpu) => Ok(on_cpu::generate(self, cpu)),
-            Target::Gpu(gpu) => on_gpu::generate(self, gpu),
+            Target::Gpu(gpu) if gpu.matrix_tiles => on_gpu::generate(self, gpu),
+            Target::Gpu(gpu) => without_tiles::generate(self, gpu),
         }
     }
 

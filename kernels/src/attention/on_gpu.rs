@@ -9,11 +9,12 @@
 use sinter_ir::{CacheFormat, ValueId};
 use sinter_plan::PAGE_POSITIONS;
 
+use super::results::Results;
 use super::{Attention, NO_SCORE, Queries};
 use crate::frame::Frame;
 use crate::lang::ir::{Access, GpuOp};
 use crate::lang::*;
-use crate::{Argument, Generated, Gpu, Unsupported};
+use crate::{Generated, Gpu, Unsupported};
 
 const SUBGROUPS: u32 = 8;
 const TILE_ROWS: u32 = 16;
@@ -32,7 +33,6 @@ struct Shape {
     /// The bytes of a row of queries or keys, and of a row of values unless those are the keys.
     key_stride: u32,
     value_stride: Option<u32>,
-    /// A result row: the head, then the maximum and the sum of its softmax.
     result_stride: u32,
 }
 
@@ -61,7 +61,7 @@ impl Shape {
                 key_stride: 2 * attention.key_size() + ROW_PADDING,
                 value_stride: (attention.parts[0].1 != attention.values)
                     .then_some(2 * value_size + ROW_PADDING),
-                result_stride: 4 * value_size + 16,
+                result_stride: Results::stride(attention),
             }
         };
         let fitting = shapes.map(shape).find(|shape| shape.local_bytes() + 1024 <= gpu.local_bytes);
@@ -107,17 +107,11 @@ pub(super) fn generate(attention: &Attention, gpu: Gpu) -> Result<Generated, Uns
             // Merging costs about as much as a stage, so a block takes at least two.
             let active = if shape.splits == 1 { int(1) } else { stages.div_ceil(2).min(shape.splits) };
             when(split.lt(active), || {
-                let block = Block { attention, frame, shape, queries, memory };
+                let results = Results { attention, frame, memory, heads: shape.heads, splits: shape.splits };
+                let block = Block { attention, frame, shape, queries, memory, results };
                 block.attend(split, active, stages);
-                let finish = || {
-                    attention.finish(frame, queries, &|row, column| {
-                        let result = block.result(row);
-                        result.at(column, 4).load(F32, 4)
-                            * gpu::reciprocal(block.softmax(result).plus(4).load_float())
-                    });
-                };
                 let group = (down * head_blocks + across, head_blocks * attention.context.max_tokens);
-                branch(active.equals(1), finish, || block.merge_splits(group, (split, active), finish));
+                results.finish(queries, group, (split, active));
             });
         });
     }))
@@ -129,6 +123,7 @@ struct Block<'a> {
     shape: Shape,
     queries: &'a Queries,
     memory: Ptr,
+    results: Results<'a>,
 }
 
 /// A thread's running softmax and sums, for its two rows.
@@ -185,8 +180,8 @@ impl Block<'_> {
         );
         self.store_results(&running);
         if shape.bands > 1 {
-            self.merge(
-                self.result(int(shape.rows())),
+            self.results.merge(
+                self.results.row(int(shape.rows())),
                 shape.rows() * shape.result_stride,
                 (int(shape.bands), shape.bands),
                 Access::Plain,
@@ -362,78 +357,22 @@ impl Block<'_> {
         }
     }
 
-    fn result(&self, row: Val) -> Ptr {
-        self.memory.at(row, self.shape.result_stride)
-    }
-
-    fn softmax(&self, result: Ptr) -> Ptr {
-        result.plus(4 * self.attention.value_size())
-    }
-
     fn store_results(&self, running: &Running) {
         let (slice, quarter) = (self.subgroup().1, gpu::thread() % 4);
         // The results of bands lie after the place of their total.
         let first_row = if self.shape.bands == 1 { int(0) } else { (self.band() + 1) * self.shape.rows() };
         let halves = if self.shape.heads * self.shape.tokens <= 8 { 1 } else { 2 };
         for (half, row) in self.own_rows().into_iter().map(|row| row + first_row).enumerate().take(halves) {
-            let first = self.result(row).at(slice * (4 * running.mixed.len() as u32) + quarter, 8);
+            let first = self.results.row(row).at(slice * (4 * running.mixed.len() as u32) + quarter, 8);
             for (eight, four) in (0..).zip(&running.mixed) {
                 first.plus(32 * eight).store(F32, vector(&[four[2 * half].get(), four[2 * half + 1].get()]));
             }
             let total = gpu::reduce(running.total[half].get(), 4, |a, b| a + b);
             let softmax = vector(&[running.maximum[half].get(), total, total, total]);
-            when((slice | quarter).equals(0), || self.softmax(self.result(row)).store(F32, softmax));
+            when((slice | quarter).equals(0), || {
+                self.results.softmax(self.results.row(row)).store(F32, softmax)
+            });
         }
-        gpu::barrier();
-    }
-
-    /// Publishes this block's results. The last block of the group replaces its own by the total, and goes on.
-    fn merge_splits(&self, (group, groups): (Val, u32), (split, active): (Val, Val), finish: impl FnOnce()) {
-        let Self { frame, shape, .. } = *self;
-        let part_bytes = shape.heads * shape.result_stride;
-        let bytes = u64::from(groups * shape.splits) * u64::from(part_bytes);
-        let parts = frame.argument(Argument::Temporary { bytes }).at(group, shape.splits * part_bytes);
-        frame.share(part_bytes / 16, |i| {
-            parts.at(split, part_bytes).at(i, 16).store(F32, self.memory.at(i, 16).load(F32, 4))
-        });
-        when(frame.arrives_last(groups, group, active), || {
-            self.merge(parts, part_bytes, (active, shape.splits), Access::Coherent);
-            finish();
-        });
-    }
-
-    /// Combines `count` sets of results, at most `most`, into the block's.
-    fn merge(&self, parts: Ptr, part_bytes: u32, (count, most): (Val, u32), access: Access) {
-        let Self { frame, shape, .. } = *self;
-        let pieces = self.attention.value_size() / 4;
-        frame.share(shape.heads * pieces, |index| {
-            let (row, piece) = (index / pieces, index % pieces);
-            let (maximum, total, mixed) = (Var::new(NO_SCORE), Var::new(0.0), Var::new(float(0.0).splat(4)));
-            // Several parts at a time, so that their loads overlap.
-            let together = most.min(8);
-            repeat_range(0, count, together, |first| {
-                let load = |i: u32| {
-                    let part = parts.at((first + i).min(count - 1), part_bytes).at(row, shape.result_stride);
-                    let softmax = self.softmax(part).load_as(F32, 2, access);
-                    let highest = (first + i).lt(count).select(softmax.lane(0), f32::NEG_INFINITY);
-                    (highest, softmax.lane(1), part.at(piece, 16).load_as(F32, 4, access))
-                };
-                let loaded: Vec<_> = (0..together).map(load).collect();
-                let highest = loaded.iter().fold(maximum.get(), |highest, part| highest.max(part.0));
-                let decay = gpu::exp2(maximum.get() - highest);
-                maximum.set(highest);
-                [total, mixed].iter().for_each(|sum| sum.update(|sum| sum * decay));
-                for (part_maximum, part_total, part_mixed) in loaded {
-                    let weight = gpu::exp2(part_maximum - highest);
-                    total.update(|sum| part_total.mul_add(weight, sum));
-                    mixed.update(|sum| part_mixed.mul_add(weight, sum));
-                }
-            });
-            self.result(row).at(piece, 16).store(F32, mixed.get());
-            when(piece.equals(0), || {
-                self.softmax(self.result(row)).store(F32, vector(&[maximum.get(), total.get()]))
-            });
-        });
         gpu::barrier();
     }
 }

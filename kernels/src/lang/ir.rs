@@ -199,6 +199,8 @@ pub enum Op {
     ByteLookup([u8; 16]),
     /// `(sum, unsigned, signed)`: adds the four products of bytes.
     Dot4,
+    /// `(sum, signed, signed)`. Only for [`Dot::SignedQuads`](crate::Dot::SignedQuads).
+    SignedDot4,
 
     Cpu(CpuOp),
     Gpu(GpuOp),

@@ -16,6 +16,7 @@
 //! ```
 
 mod control;
+pub(crate) mod exchange;
 pub mod gpu;
 pub mod ir;
 pub mod math;

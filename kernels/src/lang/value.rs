@@ -231,6 +231,12 @@ impl Val {
         emit(Op::Dot4, &operands, operands[0].ty)
     }
 
+    /// See [`Op::SignedDot4`].
+    pub fn signed_dot4(self, a: Val, b: Val) -> Val {
+        let operands = matched([self, a, b]);
+        emit(Op::SignedDot4, &operands, operands[0].ty)
+    }
+
     /// See [`CpuOp::DotPairs`].
     pub fn dot_pairs(self, unsigned: Val, signed: Val) -> Val {
         let operands = matched([self, unsigned, signed]);

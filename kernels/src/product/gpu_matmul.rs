@@ -19,7 +19,7 @@ use crate::{Argument, Generated, Gpu};
 const SUBGROUPS: u32 = 8;
 const THREADS: u32 = 32 * SUBGROUPS;
 /// The results of a block for one row.
-const RESULTS: u32 = SUBGROUPS * PANEL_ROWS;
+pub(super) const RESULTS: u32 = SUBGROUPS * PANEL_ROWS;
 const STAGE_COLUMNS: u32 = 64;
 const STAGE_ROW_BYTES: u32 = 2 * STAGE_COLUMNS;
 /// Weights are this much larger as half floats, which keeps small scales out of the subnormal range.
@@ -106,7 +106,7 @@ impl Shape {
 
 /// A block's place across and down the grid. Blocks that start together take the same weights for
 /// all of the rows, so that weights leave memory once.
-fn block_order(frame: &Frame, product: &Product, grid: Grid) -> (Val, Val) {
+pub(super) fn block_order(frame: &Frame, product: &Product, grid: Grid) -> (Val, Val) {
     if product.choice.is_some() || product.max_rows() <= grid.tile {
         return (block_x(), block_y());
     }
@@ -116,7 +116,7 @@ fn block_order(frame: &Frame, product: &Product, grid: Grid) -> (Val, Val) {
 }
 
 /// Four floats of padding spread a tile's stores over all banks.
-fn result_stride() -> u32 {
+pub(super) fn result_stride() -> u32 {
     4 * (RESULTS + 4)
 }
 

@@ -13,7 +13,7 @@ use crate::format::{Decoder, GROUP, Layout, PANEL_ROWS, Words};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{Int8Block, column_bytes};
-use crate::{Dot, Generated, Gpu};
+use crate::{Generated, Gpu};
 
 /// One large block for each processor spreads the work more evenly than several small ones.
 const SUBGROUPS: u32 = 16;
@@ -21,14 +21,14 @@ const SUBGROUPS: u32 = 16;
 const BYTES_IN_FLIGHT: u32 = 5000;
 /// What a block fetches into the shared cache besides, which keeps memory busy during the prologue.
 const PREFETCH_BYTES: u32 = 80 << 10;
-const PANEL_SUM_BYTES: u32 = SUBGROUPS * 4 * PANEL_ROWS;
 
 pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
     let all_panels: u32 =
         product.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
+    let panel_sum_bytes = subgroups(gpu) * parts(gpu) * 4 * PANEL_ROWS;
     let fair_share = (all_panels * product.slots)
-        .div_ceil(gpu.processors)
-        .min((gpu.local_bytes / 3 / PANEL_SUM_BYTES).min(64));
+        .div_ceil(gpu.processors * SUBGROUPS / subgroups(gpu))
+        .min((gpu.local_bytes / 3 / panel_sum_bytes).min(64));
     let block_panels = |segment: &Segment| {
         let least = fair_share.div_ceil(segment.matrices.len() as u32).min(segment.panels());
         let step = segment.epilogue.granule / PANEL_ROWS;
@@ -42,41 +42,64 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
     let all_blocks = product.segments.iter().map(blocks).sum();
 
     let grid = product.grid(all_blocks, 1);
-    Frame::trace(&product.name("matvec"), (product.task, product.context), 32 * SUBGROUPS, grid, |frame| {
-        let input = match product.prologue {
-            Some(_) => {
-                frame.keep_local(product.input);
-                None
-            }
-            None => Some(local(column_bytes(product.encoding, product.columns))),
-        };
-        let most_panels = product.segments.iter().map(block_panels).max().unwrap_or(0);
-        let sums = local(most_panels * PANEL_SUM_BYTES);
-        frame.share(most_panels * PANEL_SUM_BYTES / 16, |index| {
-            sums.at(index, 16).store(F32, float(0.0).splat(4))
-        });
-        if product.choice.is_some() {
-            frame.await_inputs();
-        }
-        let slot = if product.slots == 1 { int(0) } else { block_x() / all_blocks };
-        product.with_batch(frame, (slot, block_y()), 1, |batch| {
-            product.each_segment(block_x() % all_blocks, blocks, |segment, index| {
-                let panels = block_panels(segment);
-                Block { product, frame, segment, batch, first_panel: index * panels, panels, sums }
-                    .run(input);
+    Frame::trace(
+        &product.name("matvec"),
+        (product.task, product.context),
+        32 * subgroups(gpu),
+        grid,
+        |frame| {
+            let input = match product.prologue {
+                Some(_) => {
+                    frame.keep_local(product.input);
+                    None
+                }
+                None => Some(column_bytes(product.encoding, product.columns))
+                    .filter(|&bytes| bytes <= gpu.local_bytes / 2)
+                    .map(local),
+            };
+            let most_panels = product.segments.iter().map(block_panels).max().unwrap_or(0);
+            let sums = local(most_panels * panel_sum_bytes);
+            frame.share(most_panels * panel_sum_bytes / 16, |index| {
+                sums.at(index, 16).store(F32, float(0.0).splat(4))
             });
-        });
-    })
+            if product.choice.is_some() {
+                frame.await_inputs();
+            }
+            let slot = if product.slots == 1 { int(0) } else { block_x() / all_blocks };
+            product.with_batch(frame, (slot, block_y()), 1, |batch| {
+                product.each_segment(block_x() % all_blocks, blocks, |segment, index| {
+                    let panels = block_panels(segment);
+                    Block { product, frame, gpu, segment, batch, first_panel: index * panels, panels, sums }
+                        .run(input);
+                });
+            });
+        },
+    )
+}
+
+/// Simpler GPUs take smaller blocks, which leave a thread more registers and need less local memory.
+fn subgroups(gpu: Gpu) -> u32 {
+    match gpu {
+        Gpu { matrix_tiles: true, .. } => SUBGROUPS,
+        Gpu { shuffles: true, .. } => SUBGROUPS / 2,
+        _ => SUBGROUPS / 4,
+    }
+}
+
+/// The sums that a subgroup keeps for each row: without shuffles, one for each of the row's threads.
+fn parts(gpu: Gpu) -> u32 {
+    if gpu.shuffles { 1 } else { 4 }
 }
 
 struct Block<'a> {
     product: &'a Product<'a>,
     frame: &'a Frame<'a>,
+    gpu: Gpu,
     segment: &'a Segment<'a>,
     batch: &'a Batch,
     first_panel: Val,
     panels: u32,
-    /// For each panel and subgroup, 16 floats.
+    /// For each panel, subgroup and part, 16 floats.
     sums: Ptr,
 }
 
@@ -86,7 +109,7 @@ impl Block<'_> {
         let layout = segment.matrices[0].layout;
         let (units, unit_bytes) = (layout.units(product.columns), layout.unit_bytes());
         // With two matrices, each has half of the subgroups.
-        let team = SUBGROUPS / segment.matrices.len() as u32;
+        let team = subgroups(self.gpu) / segment.matrices.len() as u32;
         let subgroup = gpu::thread() / 32;
         let weights = segment.start_for(frame, self.batch, product.columns, subgroup / team);
         let weights = weights.at(self.first_panel, units * unit_bytes);
@@ -135,7 +158,8 @@ impl Block<'_> {
         let columns = (self.first_panel * PANEL_ROWS, self.panels * PANEL_ROWS);
         segment.finish(frame, self.batch, columns, &|matrix, _, column| {
             let first = self.place(column / PANEL_ROWS, int(matrix * team)).at(column % PANEL_ROWS, 4);
-            let parts = (0..team).map(|member| first.plus(member * 4 * PANEL_ROWS).load(F32, 4));
+            let parts =
+                (0..team * parts(self.gpu)).map(|member| first.plus(member * 4 * PANEL_ROWS).load(F32, 4));
             parts.reduce(|a, b| a + b).expect("a team has members")
         });
     }
@@ -179,7 +203,7 @@ impl Block<'_> {
                 }
                 Decoder::Integers(integers) => {
                     let activations = [Activations { block: Int8Block(GROUP), group: 0, word: Box::new(x) }];
-                    let mut unscaled = Unscaled::new(integers, Dot::Quads, 2, 1);
+                    let mut unscaled = Unscaled::new(integers, self.gpu.dot, 2, 1);
                     unscaled.add(
                         0,
                         &[0, 1].map(|row| Decoded::new(integers, words.group(row, own))),
@@ -195,6 +219,13 @@ impl Block<'_> {
     /// Sums over the four threads of a row. Even ones collect the upper row and odd ones the lower.
     fn add_up(&self, panel: Val, subgroup: Val, [upper, lower]: [Val; 2]) {
         let lane = gpu::thread() % 32;
+        if !self.gpu.shuffles {
+            let first = self.place(panel, subgroup).at(lane % 4 * PANEL_ROWS + lane / 4, 4);
+            for (place, sum) in [(first, upper), (first.plus(2 * PANEL_ROWS), lower)] {
+                place.store(F32, place.load_float() + sum);
+            }
+            return;
+        }
         let even = (lane % 2).equals(0);
         let pair = even.select(upper, lower) + gpu::shuffle_xor(even.select(lower, upper), 1);
         let sum = pair + gpu::shuffle_xor(pair, 2);
@@ -203,6 +234,6 @@ impl Block<'_> {
     }
 
     fn place(&self, panel: Val, subgroup: Val) -> Ptr {
-        self.sums.at(panel * SUBGROUPS + subgroup, 4 * PANEL_ROWS)
+        self.sums.at(panel * subgroups(self.gpu) + subgroup, parts(self.gpu) * 4 * PANEL_ROWS)
     }
 }

@@ -131,6 +131,7 @@ impl<'a> Unscaled<'a> {
                     for (sums, &unsigned) in sums.iter_mut().zip(&unsigned) {
                         sums[column] = match self.dot {
                             Dot::Quads => sums[column].dot4(unsigned, signed),
+                            Dot::SignedQuads => sums[column].signed_dot4(unsigned, signed),
                             Dot::Pairs => sums[column].dot_pairs(unsigned, signed),
                         };
                     }
@@ -138,12 +139,15 @@ impl<'a> Unscaled<'a> {
             }
         };
         let lanes = weights[0].lanes();
+        // Flipping the top bit of an unsigned byte gives the signed byte that is 128 less.
+        let flip = if self.dot == Dot::SignedQuads && max > 127 { 0x80 } else { 0 };
+        let bias = bias.wrapping_sub(flip);
         let start = |activations: &Activations| {
             if bias == 0 { int(0) } else { activations.negated_sum(span, index).splat(lanes) * bias }
         };
-        if self.dot == Dot::Quads {
+        if self.dot != Dot::Pairs {
             let mut sums = vec![activations.iter().map(start).collect(); weights.len()];
-            sweep(&quads, &mut sums, &|quad| quad);
+            sweep(&quads, &mut sums, &|quad| quad ^ (flip * 0x0101_0101));
             return sums;
         }
 

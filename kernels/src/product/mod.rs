@@ -1,6 +1,7 @@
 //! Products of activations and weight matrices, with their prologues and epilogues.
 
 mod cpu;
+mod gpu_dots;
 mod gpu_matmul;
 mod gpu_matvec;
 mod integer;
@@ -14,7 +15,7 @@ use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::row::{Area, Chain};
-use crate::storage::{ExpertTiles, RoutingRow, column_bytes};
+use crate::storage::{ExpertTiles, RoutingRow, column_bytes, row_bytes};
 use crate::task::row_count;
 use crate::{Context, Generated, Target, Task, Unsupported};
 
@@ -101,6 +102,11 @@ impl<'a> Product<'a> {
         {
             return refuse("every block would read every expert's output");
         }
+        if !before.is_empty()
+            && matches!(context.target, Target::Gpu(gpu) if row_bytes(activation) > gpu.local_bytes / 2)
+        {
+            return refuse("the prologue's result would not fit in shared memory");
+        }
         let prologue = Chain::find(task, &before, &[], &[input])?.pop();
 
         let anchors: Vec<ValueId> = products.iter().map(|product| product.result).collect();
@@ -136,6 +142,7 @@ impl<'a> Product<'a> {
         match (self.context.target, self.encoding) {
             (Target::Cpu(cpu), _) => cpu::generate(self, cpu),
             (Target::Gpu(gpu), Encoding::F16 { .. }) => gpu_matmul::generate(self, gpu),
+            (Target::Gpu(gpu), _) if self.has_many_rows() => gpu_dots::generate(self, gpu),
             (Target::Gpu(gpu), _) => gpu_matvec::generate(self, gpu),
         }
     }
@@ -150,10 +157,10 @@ impl<'a> Product<'a> {
         if on_gpu && segment.matrices.iter().any(|matrix| format(matrix) != format(&segment.matrices[0])) {
             return Err(Unsupported("the matrices have different weight types".into()));
         }
-        let columns = match self.encoding {
+        let columns = match self.has_many_rows() {
             _ if !on_gpu => cpu::WIDEST_TILE,
-            Encoding::F16 { .. } => gpu_matmul::block_columns(self, segment),
-            _ => GROUP,
+            true => gpu_matmul::block_columns(self, segment),
+            false => GROUP,
         };
         let granule = segment.epilogue.granule;
         if !columns.is_multiple_of(granule) || (self.slots > 1 && !segment.width.is_multiple_of(granule)) {
@@ -166,6 +173,11 @@ impl<'a> Product<'a> {
 
     fn max_rows(&self) -> u32 {
         self.context.max_rows(self.rows)
+    }
+
+    /// Whether a GPU block takes a batch of rows, and not a single one.
+    fn has_many_rows(&self) -> bool {
+        self.max_rows() > schedule::gpu_few_rows(self.choice.is_some() || self.slots > 1)
     }
 
     /// The kind of kernel, then its weight types and the shape of its matrices together.

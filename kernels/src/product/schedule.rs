@@ -3,7 +3,7 @@
 use sinter_ir::{Encoding, Rows, Weight, WeightShape};
 use sinter_plan::Limits;
 
-use super::{cpu, gpu_matmul};
+use super::{cpu, gpu_dots, gpu_matmul};
 use crate::format::{GROUP, Layout};
 use crate::{Context, Target, Unsupported};
 
@@ -16,6 +16,7 @@ pub fn step_classes(target: &Target, limits: Limits) -> Vec<u32> {
         Target::Cpu(_) if limits.sequences == 1 => vec![1],
         Target::Cpu(_) if limits.sequences <= 4 => vec![1, 4],
         Target::Cpu(_) => vec![1, 4, cpu::FEW_ROWS],
+        Target::Gpu(gpu) if !gpu.matrix_tiles => vec![1, GPU_FEW_ROWS],
         Target::Gpu(_) => vec![1, GPU_FEW_ROWS, 512],
     };
     classes.retain(|&tokens| tokens < limits.step_tokens);
@@ -29,9 +30,9 @@ pub fn input_encoding(weight: &Weight, rows: Rows, context: &Context) -> Result<
     let WeightShape::Matrices { count, columns, .. } = weight.shape else {
         unreachable!("a vector has no layout");
     };
-    let few_rows = if count == 1 { 1 } else { GPU_FEW_ROWS };
+    let many_rows = context.max_rows(rows) > gpu_few_rows(count > 1);
     Ok(match (context.target, format.integers()) {
-        (Target::Gpu(_), _) if context.max_rows(rows) > few_rows => Encoding::F16 { span: columns },
+        (Target::Gpu(gpu), _) if gpu.matrix_tiles && many_rows => Encoding::F16 { span: columns },
         (_, None) => Encoding::F32,
         (Target::Gpu(_), Some(_)) => Encoding::Int8 { block: GROUP },
         (Target::Cpu(_), Some(_)) => Encoding::Int8 { block: format.block },
@@ -43,9 +44,15 @@ pub fn expert_tile(rows: Rows, experts: u32, used: u32, context: &Context) -> Op
     let rows = context.max_rows(rows);
     match context.target {
         Target::Cpu(_) => (rows > cpu::FEW_ROWS).then_some(cpu::EXPERT_TILE),
+        Target::Gpu(gpu) if !gpu.matrix_tiles => (rows > GPU_FEW_ROWS).then_some(gpu_dots::ROWS),
         // Wide enough for most experts of a full step to need one tile.
         Target::Gpu(gpu) => {
             (rows > GPU_FEW_ROWS).then(|| gpu_matmul::row_tile(rows * used / experts * 3 / 2, gpu))
         }
     }
+}
+
+/// Up to this many rows on a GPU, each has blocks of its own.
+pub(super) fn gpu_few_rows(several_matrices: bool) -> u32 {
+    if several_matrices { GPU_FEW_ROWS } else { 1 }
 }

@@ -81,6 +81,16 @@ pub enum DeviceKind {
         capability: u32,
         exact: bool,
     },
+    /// `architecture` is a target id, such as `gfx906` or `gfx906:sramecc+:xnack-`.
+    Rocm {
+        ordinal: u32,
+        architecture: String,
+    },
+    /// `capability` is 22 for mp_22. The code is the SDK's ELF file, or LLVM IR for the SDK to finish.
+    Musa {
+        ordinal: u32,
+        capability: u32,
+    },
     Simulated {
         host: HostCode,
         subgroup: u32,

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod driver;
+mod loaded;
 mod simulated;
 mod stretch;
 mod weights;
@@ -9,10 +10,12 @@ mod weights;
 use sinter_plan::{Address, DeviceKind, Manifest, PlanFile, Region};
 
 pub use cuda::{CudaCard, cuda_cards};
+pub use loaded::finish_musa_code;
 pub(crate) use stretch::{Length, Operation, Stretch};
 
 use self::cuda::Cuda;
 use self::driver::{Driver, DriverResult, Event, Graphs};
+use self::loaded::{Hip, Loaded, Musa};
 use self::simulated::Simulated;
 use crate::machine::{Loading, SLACK_BYTES, total_bytes};
 use crate::{Error, Options, Result};
@@ -43,6 +46,12 @@ impl Gpu {
             DeviceKind::Cuda { ordinal, capability, exact } => {
                 Box::new(Cuda::open(ordinal, capability, exact).map_err(unsupported)?)
             }
+            DeviceKind::Rocm { ordinal, ref architecture } => Box::new(
+                Hip::new(architecture).and_then(|hip| Loaded::open(hip, ordinal)).map_err(unsupported)?,
+            ),
+            DeviceKind::Musa { ordinal, capability } => Box::new(
+                Musa::new(capability).and_then(|musa| Loaded::open(musa, ordinal)).map_err(unsupported)?,
+            ),
             DeviceKind::Simulated { subgroup, .. } => {
                 Box::new(Simulated::open(subgroup, options.strict_simulation).map_err(unsupported)?)
             }

@@ -107,7 +107,7 @@ impl Toy {
                 jumps(HOST_KERNELS.map(|f| f as usize).into_iter().chain(PROGRAMS.map(|f| f as usize)))
             }
             DeviceKind::Simulated { .. } => jumps(SIMULATED_KERNELS.map(|f| f as usize)),
-            DeviceKind::Cuda { .. } => {
+            DeviceKind::Cuda { .. } | DeviceKind::Rocm { .. } | DeviceKind::Musa { .. } => {
                 let lines =
                     KERNELS.iter().zip(HOST_KERNELS).map(|(name, f)| format!("{name} {}\n", f as usize));
                 lines.collect::<String>().into_bytes()

@@ -8,14 +8,21 @@ use sinter_plan::{Command, DeviceKind, PlanFile};
 
 use crate::write_file;
 
-/// Writes `DEVICE.ptx`, or `DEVICE.bin` and a `DEVICE.map` with the offset of each entry point.
+/// Writes a GPU's module, such as `DEVICE.ptx`, or `DEVICE.bin` and a `DEVICE.map` with the offset of each entry point.
 pub fn write(plan: &PlanFile, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(|error| anyhow!("cannot create {}: {error}", folder.display()))?;
     for device in &plan.manifest().devices {
         let Some(code) = &device.code else { continue };
         let path = |extension| folder.join(&device.name).with_extension(extension);
-        if matches!(device.kind, DeviceKind::Cuda { .. }) {
-            write_file(&path("ptx"), plan.bytes(code))?;
+        let module = match device.kind {
+            DeviceKind::Cuda { .. } => Some("ptx"),
+            DeviceKind::Rocm { .. } => Some("hsaco"),
+            DeviceKind::Musa { .. } if plan.bytes(code).starts_with(b"\x7fELF") => Some("mubin"),
+            DeviceKind::Musa { .. } => Some("ll"),
+            DeviceKind::Cpu(_) | DeviceKind::Simulated { .. } => None,
+        };
+        if let Some(extension) = module {
+            write_file(&path(extension), plan.bytes(code))?;
             continue;
         }
         let mut entries: Vec<_> =
