@@ -81,10 +81,13 @@ fn judge(back_end: BackEnd, cases: impl IntoIterator<Item = Case>) {
         println!("compiling {}", case.name);
         let plan = Plan::new(&case.file(), &back_end.options_for(&case));
         let (recording, ids, first) = (Recording::of(&case), case.ids(), (case.tokens - ROWS) as usize);
-        for step in [ROWS as usize, 1] {
-            // A new engine, so that one kind of step cannot live on what the other cached.
-            let mut engine = plan.engine();
-            fill_cache(&mut engine, &ids[..first]);
+        let mut engine = plan.engine();
+        fill_cache(&mut engine, &ids[..first]);
+        for step in [1, ROWS as usize] {
+            if first == 0 {
+                // Or else prefill could live on what the single steps cached.
+                engine = plan.engine();
+            }
             let what = format!("{} in steps of {step}", case.name);
             complaints.extend(recording.complaint(&what, &run(&mut engine, &ids, first, step)));
         }

@@ -22,11 +22,7 @@ impl Divergence {
     pub fn new(exact: &Logits, other: &Logits) -> Self {
         assert_eq!(exact.len(), other.len());
         assert!(other.iter().flatten().all(|logit| logit.is_finite()), "a logit is not finite");
-        let of_row = |(exact, other): (&Vec<f32>, &Vec<f32>)| -> f64 {
-            assert_eq!(exact.len(), other.len());
-            log_softmax(exact).zip(log_softmax(other)).map(|(p, q)| p.exp() * (p - q)).sum()
-        };
-        let mut rows: Vec<f64> = exact.iter().zip(other).map(of_row).collect();
+        let mut rows: Vec<f64> = exact.iter().zip(other).map(|(p, q)| row_divergence(p, q)).collect();
         rows.sort_by(f64::total_cmp);
         let last = rows.len() - 1;
         Self { median: (rows[last / 2] + rows[rows.len() / 2]) / 2.0, worst: rows[last] }
@@ -70,6 +66,11 @@ impl Recording {
         println!("{figures}");
         (!ours.is_as_small_as(theirs)).then_some(figures)
     }
+}
+
+pub fn row_divergence(exact: &[f32], other: &[f32]) -> f64 {
+    assert_eq!(exact.len(), other.len());
+    log_softmax(exact).zip(log_softmax(other)).map(|(p, q)| p.exp() * (p - q)).sum()
 }
 
 fn log_softmax(row: &[f32]) -> impl Iterator<Item = f64> {
