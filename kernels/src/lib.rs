@@ -71,8 +71,3 @@ fn classify<'a>(task: &'a Task, context: &'a Context) -> Result<Kind<'a>, Unsupp
         _ => Err(Unsupported("lookups and routing have kernels of their own".into())),
     }
 }
-
-// TUNING
-pub(crate) fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(format!("K_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

@@ -17,7 +17,7 @@ const EXPERT_STAGING_BYTES: u32 = 24 << 10;
 
 /// The vectors and the rows of a register tile. A wide one reads the activations less often.
 pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
-    if cpu.registers >= 32 { (4, 3) } else { (crate::knob("V", 2), crate::knob("ROWS", 4)) }
+    if cpu.registers >= 32 { (4, 3) } else { (2, 4) }
 }
 
 /// The decoded weights of one group. Each of its *entries* has a vector for each of the strip's:
@@ -37,11 +37,7 @@ pub(super) fn multiply(strip: &Strip, staging: Ptr) {
         .integers()
         .map_or(GROUP, |integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some())));
     let group_bytes = entries * strip.vectors() * 4 * strip.cpu.lanes;
-    let budget = if strip.product.choice.is_some() {
-        crate::knob("ES", EXPERT_STAGING_BYTES)
-    } else {
-        crate::knob("DS", STAGING_BYTES)
-    };
+    let budget = if strip.product.choice.is_some() { EXPERT_STAGING_BYTES } else { STAGING_BYTES };
     let stretch = (budget / group_bytes / layout.groups).max(1) * layout.columns();
     let stretch = columns.div_ceil(columns.div_ceil(stretch)).next_multiple_of(layout.columns());
     let run = |index: Val, columns: u32| {

@@ -12,7 +12,7 @@ use crate::product::integer::Decoded;
 use crate::storage::column_bytes;
 
 const LINE_BYTES: u32 = 64;
-const PREFETCH_BYTES: u32 = 2560;
+const PREFETCH_BYTES: u32 = 3072;
 
 /// The vectors of a strip: as many as leave two registers for each sum.
 pub(super) fn vectors(cpu: Cpu, rows: u32) -> u32 {
@@ -90,12 +90,7 @@ impl Prefetch {
     fn part(&self, vector: usize, part: u32, parts: u32) {
         for line in self.lines * part / parts..self.lines * (part + 1) / parts {
             if line % self.sharing == vector as u32 % self.sharing {
-                let place = self.starts[vector].plus(line * LINE_BYTES);
-                match crate::knob("PF", 1) {
-                    0 => {}
-                    1 => place.prefetch(),
-                    _ => place.prefetch_far(),
-                }
+                self.starts[vector].plus(line * LINE_BYTES).prefetch();
             }
         }
     }
