@@ -13,6 +13,7 @@ Name groups, or cases by regular expression. The first three groups are the defa
                     gating, deepseek2 with expert groups, and K.Q products beyond float16
     expert-types    each weight type in a small mixture of experts
     long            positions 5,000 to 5,259, with rope factors and with YaRN
+    timed           two layers at full width, at the step sizes and depths of the benchmarks
     caches          q8_0 and q4_0 caches
     trained         SmolLM2 and GPT-2 in three mixes each, on prose (downloads both)
     trained-caches  q8_0 and q4_0 caches on SmolLM2
@@ -195,8 +196,11 @@ def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
         path = work / "llama.cpp" / f"{fingerprint(model.relative_to(work), ids, case.rows, cache)}.npy"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
-            # llama.cpp's threads spin, so on a busy machine one is the fastest.
-            np.save(path, peer.logits(model, ids, cache == "exact", case.rows, (cache, cache), threads=1))
+            # llama.cpp's threads spin, so on a busy machine few are the fastest.
+            threads = max(1, (os.cpu_count() or 1) // 4)
+            np.save(
+                path, peer.logits(model, ids, cache == "exact", case.rows, (cache, cache), threads=threads)
+            )
         return np.asarray(np.load(path))
 
     exact = logits("exact")
@@ -211,6 +215,7 @@ def write_models(cases: list[Case], work: Path) -> None:
 def compile_plan(a: argparse.Namespace, case: Case, target: str, plan: Path, weights: str) -> None:
     device = ["--cpu-codegen", "cranelift"] if target == "cranelift" else ["--target", target]
     flags = ["--weights", weights, "-c", str(case.tokens), "-ctk", case.cache, "-ctv", case.cache]
+    flags += ["-ub", str(case.step)]
     execute([a.bin / "sinter", "compile", model_file(case.model, a.work), "-o", plan, *device, *flags])
 
 

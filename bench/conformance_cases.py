@@ -32,6 +32,7 @@ class Case:
     # Only so many final positions are judged.
     rows: int = 260
     cache: str = "f16"
+    step: int = 512
 
     def as_llama_cpp_reads_it(self) -> "Case":
         """The same weights in one file, with merged experts."""
@@ -65,7 +66,21 @@ def all_cases() -> list[Case]:
         "large-scores": replace(tiny["r1-distill-qwen-7b"], layers=2, score_bias=384.0, rope_base=1e30),
     }
     trained = {"smollm2": ("F16", "Q8_0", "Q4_K_M"), "gpt2": ("Q2_K", "Q4_K_M", "IQ4_XS")}
+    wide = {name: replace(model, layers=2, shards=1) for name, model in MODELS.items()}
+    timed = [
+        ("llama-3.2-1b", wide["llama-3.2-1b"], 512, 512),
+        ("llama-3.2-1b-Q8_0", replace(wide["llama-3.2-1b"], mix="Q8_0"), 512, 512),
+        ("llama-3.2-1b-IQ2_XXS", replace(wide["llama-3.2-1b"], mix="IQ2_XXS"), 512, 512),
+        ("llama-3.2-1b-deep", wide["llama-3.2-1b"], 4608, 512),
+        ("r1-distill-qwen-7b", wide["r1-distill-qwen-7b"], 512, 512),
+        ("llama-3.1-8b", wide["llama-3.1-8b"], 512, 512),
+        ("llama-3.1-8b-2048", wide["llama-3.1-8b"], 2048, 2048),
+        ("llama-3.1-8b-deep", wide["llama-3.1-8b"], 8704, 2048),
+        ("qwen3-30b-a3b", wide["qwen3-30b-a3b"], 512, 512),
+        ("qwen3-30b-a3b-2048", wide["qwen3-30b-a3b"], 2048, 2048),
+    ]
     return [
+        *(Case("timed", f"timed-{name}", m, tokens, rows=64, step=step) for name, m, tokens, step in timed),
         *(Case("types", kind, replace(dense, mix=kind)) for kind in TYPES),
         *(Case("models", name, model) for name, model in tiny.items()),
         *(Case("variants", name, model) for name, model in variants.items()),

@@ -66,7 +66,20 @@ def prepare(name: str, models: Path, plans: Path, commands: Path) -> None:
     for sequences in {row.sequences for row in ROWS if row.model == name}:
         limits = ["-ub", 2048, "-np", sequences, "-c", 9216 if sequences == 1 else 1024]
         plan = plans / f"{name}-{sequences}.plan"
-        run([commands / "sinter", "compile", model, "-o", plan, "--target", "cuda", "--weights", "external", *limits])
+        run(
+            [
+                commands / "sinter",
+                "compile",
+                model,
+                "-o",
+                plan,
+                "--target",
+                "cuda",
+                "--weights",
+                "external",
+                *limits,
+            ]
+        )
 
 
 def measure(row: Row, plans: Path, commands: Path) -> float:
@@ -96,7 +109,9 @@ def main() -> None:
         print(f"{'tokens/s':<48}{'Sinter':>10}{'llama.cpp':>11}{'ratio':>7}")
         for row in (row for row in ROWS if row.model in names):
             rate = measure(row, plans, arguments.commands)
-            print(f"{row.model:<20}{row.label():<28}{rate:>10.0f}{row.recorded:>11}{rate / row.recorded:>7.2f}")
+            print(
+                f"{row.model:<20}{row.label():<28}{rate:>10.0f}{row.recorded:>11}{rate / row.recorded:>7.2f}"
+            )
 
 
 if __name__ == "__main__":
