@@ -105,7 +105,7 @@ pub fn mixed_types() -> Vec<Case> {
 /// Float weights keep rounding far below the effect of a wrong angle.
 pub fn far_positions() -> Vec<Case> {
     let small = Shape { storage: Storage::All("F16"), layers: 1, width: 128, hidden: 64, heads: 2, ..LLAMA };
-    let latent = Some(Latent { rank: 64, query_rank: 64, ..LATENT });
+    let latent = Some(Latent { rank: 64, query_rank: 64, is_split: true, ..LATENT });
     let yarn =
         Shape { architecture: "deepseek2", layers: 2, heads: 1, latent, experts: Some(EXPERTS), ..small };
     let factors = Shape { has_rope_factors: true, key_heads: 1, ..small };
