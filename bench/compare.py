@@ -143,7 +143,7 @@ def main() -> None:
         plan = Path(folder) / "model.plan"
         compile_command = [arguments.commands / "sinter", "compile", model, "-o", plan, "-np", arguments.np]
         print(run([*compile_command, *shared, *compile_flags]), end="", file=sys.stderr)
-        sinter = [arguments.commands / "sinter-run", "bench", plan, "--json", *work]
+        sinter = [arguments.commands / "sinter-run", "bench", plan, "--json", "--no-ceilings", *work]
         if "external" in compile_flags:
             sinter += ["--gguf", model]
         peer = [sys.executable, HERE / "peer.py", "bench", model, *work, *shared]

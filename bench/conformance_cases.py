@@ -66,7 +66,8 @@ def all_cases() -> list[Case]:
         "large-scores": replace(tiny["r1-distill-qwen-7b"], layers=2, score_bias=384.0, rope_base=1e30),
     }
     trained = {"smollm2": ("F16", "Q8_0", "Q4_K_M"), "gpt2": ("Q2_K", "Q4_K_M", "IQ4_XS")}
-    wide = {name: replace(model, layers=2, shards=1) for name, model in MODELS.items()}
+    # With tied random embeddings a wide model is certain of its own input, and every engine passes.
+    wide = {name: replace(model, layers=2, shards=1, tied=False) for name, model in MODELS.items()}
     timed = [
         ("llama-3.2-1b", wide["llama-3.2-1b"], 512, 512),
         ("llama-3.2-1b-Q8_0", replace(wide["llama-3.2-1b"], mix="Q8_0"), 512, 512),

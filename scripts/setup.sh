@@ -79,3 +79,11 @@ ensure_venv() {
     "$folder/bin/pip" install --quiet --disable-pip-version-check "${arguments[@]}" >&2
     cat "$@" >"$folder/installed.txt"
 }
+
+# llama.cpp, built for this processor, in .venv.
+ensure_peer() {
+    have c++ || install_packages build-essential || fail "a C++ compiler is needed to build llama.cpp"
+    [ -e "$root/.venv/installed.txt" ] || say "Building llama.cpp for this processor"
+    # A wheel from pip's cache may have been built for another processor or without a GPU.
+    PIP_NO_CACHE_DIR=1 ensure_venv "$root/.venv" "$root/bench/requirements.txt"
+}
