@@ -35,13 +35,13 @@ pub(crate) fn generate(
                 (0..run.words).map(move |word| first.plus(run.offset + 4 * word).load_int())
             });
             let words: Vec<Val> = words.collect();
-            let words = layout.words(|word| words[word as usize]);
             for lane_row in 0..layout.rows_per_lane {
                 for own in 0..layout.groups_per_lane() {
                     let group = unit * layout.groups + own * layout.lanes_per_row + lane;
                     when(
                         (row % PANEL_ROWS / layout.lane_rows()).equals(lane_row) & group.lt(columns / GROUP),
                         || {
+                            let words = layout.words(|word| words[word as usize]);
                             for (i, four) in
                                 (0..).zip(layout.format.floats(&words.group(lane_row, own)).chunks(4))
                             {

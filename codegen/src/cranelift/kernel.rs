@@ -136,7 +136,11 @@ impl<'a> Lowering<'a, '_> {
     fn operation(&mut self, op: &'a Op, operands: &[ValueId], results: &[ValueId]) -> Result<()> {
         match *op {
             Op::Constant(bits) => self.values[results[0].0 as usize] = Some(Lowered::Constant(bits)),
-            Op::Prefetch { .. } => {}
+            Op::Prefetch { .. } if matches!(self.runner, Runner::Simulator(_)) => {}
+            Op::Prefetch { offset, near } => {
+                let pointer = self.value(operands[0]);
+                self.emitter.prefetch(pointer, offset, near);
+            }
             Op::Set(variable) => {
                 let value = self.value(operands[0]);
                 self.emitter.def_var(self.variables[variable as usize], value);

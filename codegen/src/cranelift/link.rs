@@ -58,7 +58,7 @@ impl Object {
             }),
             other => Err(Error::Internal(format!("Cranelift code refers to {other:?}, outside the plan"))),
         });
-        let mut bytes = code.code_buffer().to_vec();
+        let mut bytes = super::prefetch::finished_bytes(code)?;
         let tables =
             tables.iter().map(|table| append(&mut bytes, table.iter().flat_map(|word| word.to_le_bytes())));
         Ok(Self {

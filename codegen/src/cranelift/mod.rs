@@ -11,6 +11,7 @@ mod isa;
 mod kernel;
 mod link;
 mod memory;
+mod prefetch;
 mod program;
 mod simulated;
 #[cfg(all(test, target_arch = "x86_64"))]

@@ -55,6 +55,8 @@ pub struct Words<'a> {
     layout: Layout,
     fetch: Box<dyn Fn(u32) -> Val + 'a>,
     fetched: RefCell<HashMap<u32, Val>>,
+    /// By their place. Groups share them, and without a half-float instruction each takes ten others.
+    halves: RefCell<HashMap<u32, Val>>,
 }
 
 /// The fields of 32 weights, as a decoder sees them.
@@ -149,7 +151,12 @@ impl Layout {
     }
 
     pub fn words<'a>(&self, fetch: impl Fn(u32) -> Val + 'a) -> Words<'a> {
-        Words { layout: *self, fetch: Box::new(fetch), fetched: RefCell::default() }
+        Words {
+            layout: *self,
+            fetch: Box::new(fetch),
+            fetched: RefCell::default(),
+            halves: RefCell::default(),
+        }
     }
 
     /// The first bit, among a lane's words, of an entry for one of the lane's rows and groups.
@@ -275,7 +282,8 @@ impl Group<'_> {
 
     /// An entry that is a half float.
     pub fn half(&self, field: Field, entry: u32) -> Val {
-        self.get(field, entry).half_to_float()
+        let convert = || self.get(field, entry).half_to_float();
+        *self.words.halves.borrow_mut().entry(self.place(field, entry)).or_insert_with(convert)
     }
 
     /// The whole word that holds an entry.

@@ -48,7 +48,7 @@ pub(super) fn generate(product: &Product, cpu: Cpu) -> Generated {
     };
     let vectors = if streams { streaming::vectors(cpu, tile) } else { blocked::tile_shape(cpu).0 };
     let block_columns = |segment: &Segment| {
-        let columns = (vectors * cpu.lanes).max(32).max(segment.epilogue.granule);
+        let columns = (vectors * cpu.lanes).max(if streams { 64 } else { 32 }).max(segment.epilogue.granule);
         if product.slots > 1 { columns.min(1 << segment.width.trailing_zeros()) } else { columns }
     };
     let blocks = |segment: &Segment| segment.width.div_ceil(block_columns(segment));

@@ -1,7 +1,6 @@
 //! The product with a few rows, whose speed is that of memory.
 //!
-//! Several panels are read side by side, since one core fetches more through several streams than
-//! through one, and each is prefetched well ahead.
+//! A thread's panels follow each other in memory, so it reads one long stream, prefetched well ahead.
 
 use super::Strip;
 use super::tile::Tile;
@@ -12,11 +11,11 @@ use crate::product::integer::Decoded;
 use crate::storage::column_bytes;
 
 const LINE_BYTES: u32 = 64;
-const PREFETCH_BYTES: u32 = 3072;
+const PREFETCH_BYTES: u32 = 4096;
 
-/// The vectors of a strip: as many as leave two registers for each sum.
+/// The vectors of a strip: one panel, if that leaves two registers for each sum.
 pub(super) fn vectors(cpu: Cpu, rows: u32) -> u32 {
-    (cpu.registers / 4 / rows).clamp(1, 4)
+    (cpu.registers / 4 / rows).clamp(1, PANEL_ROWS / cpu.lanes)
 }
 
 pub(super) fn multiply(strip: &Strip, rows: u32) {
@@ -24,7 +23,14 @@ pub(super) fn multiply(strip: &Strip, rows: u32) {
     let inputs = strip.inputs(int(0), rows);
     let tile = Tile::open(strip, int(0), rows, true.val());
     strip.each_unit(product.columns, |unit, groups| {
-        let prefetch = Prefetch::new(strip, unit);
+        // Each vector's share of a unit's lines, spread over its `parts`.
+        let prefetch = |vector: usize, part: u32, parts: u32| {
+            let (lines, turns) = (layout.unit_bytes() / LINE_BYTES, parts * strip.vectors());
+            let turn = part * strip.vectors() + vector as u32;
+            let ahead = strip.weights[0].at(unit, layout.unit_bytes()).plus(PREFETCH_BYTES);
+            (lines * turn / turns..lines * (turn + 1) / turns)
+                .for_each(|line| ahead.plus(line * LINE_BYTES).prefetch());
+        };
         let lane_words = |start: &Ptr| {
             let start = start.at(unit, layout.unit_bytes());
             layout.words(move |word| start.plus(word * LINE_BYTES).load(I32, strip.cpu.lanes))
@@ -39,7 +45,7 @@ pub(super) fn multiply(strip: &Strip, rows: u32) {
         match &layout.format.decoder {
             Decoder::Floats(weight) => {
                 for column in 0..groups * GROUP {
-                    (0..words.len()).for_each(|vector| prefetch.part(vector, column, layout.columns()));
+                    (0..words.len()).for_each(|vector| prefetch(vector, column, layout.columns()));
                     let weights =
                         words.iter().map(|words| weight(&words.group(0, column / GROUP), column % GROUP));
                     tile.add_column(&weights.collect::<Vec<_>>(), inputs(column));
@@ -50,7 +56,7 @@ pub(super) fn multiply(strip: &Strip, rows: u32) {
                     let blocks: Vec<Ptr> = inputs(first * GROUP).collect();
                     tile.add_block(strip, integers, &blocks, |sums, group, activations| {
                         for (vector, words) in words.iter().enumerate() {
-                            prefetch.part(vector, first + group, layout.groups);
+                            prefetch(vector, first + group, layout.groups);
                             sums.add(
                                 vector,
                                 &[Decoded::new(integers, words.group(0, first + group))],
@@ -63,35 +69,4 @@ pub(super) fn multiply(strip: &Strip, rows: u32) {
         }
     });
     tile.close();
-}
-
-/// The lines that each stream will read a while after this unit's.
-struct Prefetch {
-    starts: Vec<Ptr>,
-    lines: u32,
-    /// The vectors that share a panel take turns.
-    sharing: u32,
-}
-
-impl Prefetch {
-    fn new(strip: &Strip, unit: Val) -> Self {
-        let (unit_bytes, panel_bytes) =
-            (strip.layout.unit_bytes(), strip.layout.panel_bytes(strip.product.columns));
-        let vectors = strip.weights.len() as u32;
-        let panels = (vectors * strip.cpu.lanes).div_ceil(PANEL_ROWS);
-        let ahead = unit * unit_bytes + PREFETCH_BYTES.min(panel_bytes);
-        // Past its panel's end, a stream goes on in the next block's.
-        let ahead = ahead + (ahead + unit_bytes / 2).ge(panel_bytes).select((panels - 1) * panel_bytes, 0);
-        let starts = strip.weights.iter().map(|start| start.at(ahead, 1)).collect();
-        Self { starts, lines: unit_bytes / LINE_BYTES, sharing: vectors / panels }
-    }
-
-    /// Issues one of `parts` equal shares of a vector's lines.
-    fn part(&self, vector: usize, part: u32, parts: u32) {
-        for line in self.lines * part / parts..self.lines * (part + 1) / parts {
-            if line % self.sharing == vector as u32 % self.sharing {
-                self.starts[vector].plus(line * LINE_BYTES).prefetch();
-            }
-        }
-    }
 }
