@@ -20,29 +20,7 @@ impl ByteLevel {
         merge_list: &StringList,
         pre_tokenizer: &'static PreTokenizer,
     ) -> Self {
-        let mut resolved = Vec::with_capacity(merge_list.len());
-        let (mut joined, mut last_made) = (Vec::new(), 0);
-        for (rank, line) in (0..).zip(merge_list.iter()) {
-            let Some(space) = line.iter().skip(1).position(|&byte| byte == b' ') else { continue };
-            let (left, right) = (&line[..space + 1], &line[space + 2..]);
-            joined.clear();
-            joined.extend_from_slice(left);
-            joined.extend_from_slice(right);
-            // Merges come in the order of the tokens that they make, which spares the lookup that misses the cache.
-            let is_made =
-                |&token: &u32| (token as usize) < vocabulary.len() && vocabulary.spelling(token) == joined;
-            let made =
-                [last_made + 1, last_made].into_iter().find(is_made).or_else(|| vocabulary.find(&joined));
-            if let (Some(left), Some(right), Some(token)) =
-                (vocabulary.find(left), vocabulary.find(right), made)
-            {
-                resolved.push(((left, right), Merge { rank, token }));
-                last_made = token;
-            }
-        }
-        // A short loop of its own lets the cache misses overlap. It runs backwards, so that
-        // a pair's best rank stays.
-        let merges = resolved.into_iter().rev().collect();
+        let merges = ranked_merges(vocabulary, merge_list);
         let byte_tokens =
             STAND_INS.map(|stand_in| vocabulary.find(stand_in.encode_utf8(&mut [0; 4]).as_bytes()));
         Self { pre_tokenizer, byte_tokens, merges }
@@ -69,6 +47,31 @@ impl ByteLevel {
             }
         });
     }
+}
+
+/// What each pair of tokens becomes, from lines that spell the two with a space between.
+pub fn ranked_merges(vocabulary: &Vocabulary, merge_list: &StringList) -> HashMap<(u32, u32), Merge> {
+    let mut resolved = Vec::with_capacity(merge_list.len());
+    let (mut joined, mut last_made) = (Vec::new(), 0);
+    for (rank, line) in (0..).zip(merge_list.iter()) {
+        let Some(space) = line.iter().skip(1).position(|&byte| byte == b' ') else { continue };
+        let (left, right) = (&line[..space + 1], &line[space + 2..]);
+        joined.clear();
+        joined.extend_from_slice(left);
+        joined.extend_from_slice(right);
+        // Merges come in the order of the tokens that they make, which spares the lookup that misses the cache.
+        let is_made =
+            |&token: &u32| (token as usize) < vocabulary.len() && vocabulary.spelling(token) == joined;
+        let made = [last_made + 1, last_made].into_iter().find(is_made).or_else(|| vocabulary.find(&joined));
+        if let (Some(left), Some(right), Some(token)) = (vocabulary.find(left), vocabulary.find(right), made)
+        {
+            resolved.push(((left, right), Merge { rank, token }));
+            last_made = token;
+        }
+    }
+    // A short loop of its own lets the cache misses overlap. It runs backwards, so that
+    // a pair's best rank stays.
+    resolved.into_iter().rev().collect()
 }
 
 /// Appends the bytes that a token's spelling stands for. Other characters stand for themselves.

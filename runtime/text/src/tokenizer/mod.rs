@@ -49,12 +49,12 @@ pub enum TokenizerError {
     #[error("the model has no vocabulary")]
     NoVocabulary,
     #[error(
-        "unsupported tokenizer {0:?}; supported: \"gpt2\" (byte-level BPE) and \"llama\" (SentencePiece)"
+        "unsupported tokenizer {0:?}; supported: \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) and \"gemma4\""
     )]
     UnknownKind(String),
     #[error("unsupported pre-tokenizer {:?}; supported: {} and their aliases", .0, PreTokenizer::known_names())]
     UnknownPreTokenizer(String),
-    #[error("the vocabulary is byte-level BPE but has no merges")]
+    #[error("the vocabulary is BPE but has no merges")]
     NoMerges,
     #[error("the vocabulary has {tokens} tokens but only {found} {what}")]
     TooFew { what: &'static str, found: usize, tokens: usize },
@@ -81,10 +81,17 @@ impl Tokenizer {
                     SentencePiece::new(&vocabulary, &model.scores, model.add_space_prefix.unwrap_or(true));
                 (vocabulary, Algorithm::SentencePiece(Box::new(algorithm)), true)
             }
+            "gemma4" if model.merges.is_empty() => return Err(TokenizerError::NoMerges),
+            "gemma4" => {
+                let vocabulary = Vocabulary::new(model, SpecialTokens::default());
+                let algorithm = SentencePiece::with_merge_list(&vocabulary, &model.merges);
+                (vocabulary, Algorithm::SentencePiece(Box::new(algorithm)), true)
+            }
             other => return Err(TokenizerError::UnknownKind(other.into())),
         };
 
-        let adds_bos = model.add_bos.unwrap_or(adds_bos_by_default);
+        // Early files with this tokenizer wrongly say that it adds none.
+        let adds_bos = model.add_bos.unwrap_or(adds_bos_by_default) || model.kind == "gemma4";
         let adds_eos = model.add_eos.unwrap_or(false);
         for (is_added, token, name) in
             [(adds_bos, vocabulary.bos, "a BOS"), (adds_eos, vocabulary.eos, "an EOS")]

@@ -1,21 +1,47 @@
 //! SentencePiece BPE: characters are merged by the score of the token they make, and the rest become bytes.
+//! A vocabulary may rank its merges in a list instead.
 
+use foldhash::HashMap;
+
+use super::byte_level::ranked_merges;
 use super::merge::{LONGEST_RUN, Merge, Merger};
-use super::unicode::sequence_length;
+use super::unicode::{repair, sequence_length};
 use super::vocabulary::Vocabulary;
+use crate::StringList;
 
 pub struct SentencePiece {
     adds_space_prefix: bool,
-    /// For each token, a number that is lower where the score is higher.
-    ranks: Vec<u32>,
+    order: Order,
     byte_tokens: [Option<u32>; 256],
     /// Whether two bytes are neighbours in any token. No merge crosses the other pairs, so text is cut there
     /// into short runs, which take the place of words.
     joinable: Vec<[bool; 256]>,
 }
 
+enum Order {
+    /// For each token, a number that is lower where the score is higher.
+    Scores(Vec<u32>),
+    /// No merge then crosses the end of a line, and a run of line breaks that is a token needs none.
+    Listed(HashMap<(u32, u32), Merge>),
+}
+
 impl SentencePiece {
     pub fn new(vocabulary: &Vocabulary, scores: &[f32], adds_space_prefix: bool) -> Self {
+        let ranks = (0..vocabulary.len()).map(|token| rank(scores.get(token).copied().unwrap_or(0.0)));
+        Self::ordered(vocabulary, Order::Scores(ranks.collect()), adds_space_prefix)
+    }
+
+    pub fn with_merge_list(vocabulary: &Vocabulary, merge_list: &StringList) -> Self {
+        let mut this = Self::ordered(vocabulary, Order::Listed(ranked_merges(vocabulary, merge_list)), false);
+        let line_break = usize::from(b'\n');
+        for byte in 0..256 {
+            this.joinable[byte][line_break] = byte == line_break;
+            this.joinable[line_break][byte] = byte == line_break;
+        }
+        this
+    }
+
+    fn ordered(vocabulary: &Vocabulary, order: Order, adds_space_prefix: bool) -> Self {
         let mut joinable = vec![[false; 256]; 256];
         for pair in vocabulary.spellings().flat_map(|spelling| spelling.windows(2)) {
             joinable[usize::from(pair[0])][usize::from(pair[1])] = true;
@@ -24,12 +50,12 @@ impl SentencePiece {
             let named = vocabulary.find(format!("<0x{byte:02X}>").as_bytes());
             named.or_else(|| vocabulary.find(&[byte as u8])).or(vocabulary.unknown)
         });
-        let ranks =
-            (0..vocabulary.len()).map(|token| rank(scores.get(token).copied().unwrap_or(0.0))).collect();
-        Self { adds_space_prefix, ranks, byte_tokens, joinable }
+        Self { adds_space_prefix, order, byte_tokens, joinable }
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, text: &[u8], merger: &mut Merger, tokens: &mut Vec<u32>) {
+        let repaired = matches!(self.order, Order::Listed(_)).then(|| repair(text));
+        let text = repaired.as_deref().unwrap_or(text);
         let mut spelled = Vec::with_capacity(text.len() + SPACE.len());
         for &byte in self.adds_space_prefix.then_some(&b' ').into_iter().chain(text) {
             match byte {
@@ -42,14 +68,23 @@ impl SentencePiece {
         while !rest.is_empty() {
             let run;
             (run, rest) = rest.split_at(self.run_length(rest));
+            if let (Order::Listed(_), [b'\n', ..]) = (&self.order, run)
+                && let Some(token) = vocabulary.find(run)
+            {
+                tokens.push(token);
+                continue;
+            }
             let symbols = merger.run(
                 run.len(),
                 |at| {
                     let length = character_length(&run[at..]);
                     (length, vocabulary.find(&run[at..at + length]))
                 },
-                |_, _, both| {
-                    vocabulary.find(&run[both]).map(|token| Merge { rank: self.ranks[token as usize], token })
+                |left, right, both| match &self.order {
+                    Order::Scores(ranks) => {
+                        vocabulary.find(&run[both]).map(|token| Merge { rank: ranks[token as usize], token })
+                    }
+                    Order::Listed(merges) => merges.get(&(left?, right?)).copied(),
                 },
             );
             for (bytes, token) in symbols {

@@ -69,6 +69,7 @@ static PRE_TOKENIZERS: &[PreTokenizer] = &[
           "f2llmv2", "domyn-edge"],
         &[Find(llama3::<1>)],
     ),
+    PreTokenizer::new(&["qwen35"], &[Find(qwen35)]),
     PreTokenizer::new(
         &["deepseek-llm"],
         &[Find(line_break), Find(spaced_run::<CASED>), Find(listed_punctuation), TrailingSpace,
@@ -142,6 +143,16 @@ fn llama3<const DIGITS: usize>(text: Rest) -> Option<Rest> {
         .or_else(|| text.optional(may_lead_word).many(|c| c.is(LETTER)))
         .or_else(|| number_group::<DIGITS>(text))
         .or_else(|| others(text, b"\r\n"))
+        .or_else(|| lines_or_spaces(text))
+}
+
+/// As Qwen 2, with marks as letters.
+fn qwen35(text: Rest) -> Option<Rest> {
+    let others = || text.optional(is_blank).many(|c| is_other(c) && !c.is(MARK));
+    any_case_contraction(text)
+        .or_else(|| text.optional(|c| may_lead_word(c) && !c.is(MARK)).many(|c| c.is(LETTER | MARK)))
+        .or_else(|| number_group::<1>(text))
+        .or_else(|| Some(others()?.skip(is_line_break)))
         .or_else(|| lines_or_spaces(text))
 }
 
@@ -363,6 +374,7 @@ mod tests {
             ("smollm", "a|  |1|2| b|'s"),
             ("llama-bpe", "WE|'RE| |123|45|(x|)!\n\n| \n| | y|\tz"),
             ("qwen2", "WE|'RE| |1|2|(x|)!\n\n|e|\u{301}t"),
+            ("qwen35", "WE|'RE| |1|2|(x|)!\n\n|e\u{301}t| (!|\u{301}"),
             ("deepseek-llm", "a|\n|\n| b| (|é|)|中文|123|。|  "),
             ("deepseek-coder", "a|\n|\tb| !?|1|2| +|x|中文"),
             ("deepseek-v3", "a|.com| |123|4|中文かな| e\u{301}t| +!\n|(|é"),

@@ -33,6 +33,16 @@ fn merges_go_by_rank_then_from_the_left_and_stay_inside_words() {
 }
 
 #[test]
+fn listed_merges_outrank_scores_and_stop_at_line_breaks() {
+    let scored = ["a", "b", "▁", "\n", "▁a", "ab", "b\n", "\n\n\n"].map(|spelling| (spelling, 0.0));
+    let mut model = TextModel { kind: "gemma4".into(), add_bos: Some(false), ..sentence_piece(&scored) };
+    model.merges = ["b \n", "a b", "▁ a"].into_iter().collect();
+    model.special.bos = Some(1);
+    let tokens = spelled(&model, " ab\n\n\n aé", EncodeOptions::default());
+    assert_eq!(tokens, "<s> ▁ ab \n\n\n ▁a <0xC3> <0xA9>");
+}
+
+#[test]
 fn llama_3_adds_bos_and_takes_whole_words_where_qwen_does_neither() {
     let model = |pre| byte_level(pre, &["a b"], &[("abc", NORMAL)]);
     assert_eq!(spelled(&model("llama-bpe"), "abc", EncodeOptions::default()), "<s> abc");
