@@ -42,8 +42,8 @@ def run(command: Command) -> str:
 def find_model(name: str) -> Path:
     if Path(name).exists():
         return Path(name)
-    if name not in make_model.MODELS:
-        sys.exit(f"error: {name} is neither a file nor one of {', '.join(make_model.MODELS)}")
+    if name not in make_model.PRESETS:
+        sys.exit(f"error: {name} is neither a file nor one of {', '.join(make_model.PRESETS)}")
     path = HERE.parent / "target" / "models" / f"{name}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

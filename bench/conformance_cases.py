@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from families import FAMILIES, Family
 from make_model import MODELS, TYPES, Model, shrink, write
 
 BENCH = Path(__file__).resolve().parent
-DEFAULT_GROUPS = ["types", "models", "variants"]
+DEFAULT_GROUPS = ["types", "models", "families", "variants"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Trained:
 class Case:
     group: str
     name: str
-    model: Model | Trained
+    model: Model | Family | Trained
     tokens: int = 260
     # Only so many final positions are judged.
     rows: int = 260
@@ -36,7 +37,7 @@ class Case:
 
     def as_llama_cpp_reads_it(self) -> "Case":
         """The same weights in one file, with merged experts."""
-        if isinstance(self.model, Trained):
+        if not isinstance(self.model, Model):
             return self
         return replace(self, model=replace(self.model, shards=1, tensor_per_expert=False))
 
@@ -84,6 +85,8 @@ def all_cases() -> list[Case]:
         *(Case("timed", f"timed-{name}", m, tokens, rows=64, step=step) for name, m, tokens, step in timed),
         *(Case("types", kind, replace(dense, mix=kind)) for kind in TYPES),
         *(Case("models", name, model) for name, model in tiny.items()),
+        # So many tokens go around the ring of a sliding cache.
+        *(Case("families", name, family.shrunk(), tokens=800) for name, family in FAMILIES.items()),
         *(Case("variants", name, model) for name, model in variants.items()),
         *(Case("expert-types", f"experts-{kind}", replace(sparse, mix=kind)) for kind in TYPES),
         *(
@@ -103,11 +106,12 @@ def all_cases() -> list[Case]:
     ]
 
 
-def model_file(model: Model | Trained, work: Path) -> Path:
+def model_file(model: Model | Family | Trained, work: Path) -> Path:
     """Writes the model unless `work` has it, and returns its first shard."""
     if isinstance(model, Trained):
         return trained_file(model, work)
-    folder = work / "models" / fingerprint(model, (BENCH / "make_model.py").read_text())
+    sources = [(BENCH / name).read_text() for name in ("make_model.py", "families.py")]
+    folder = work / "models" / fingerprint(model, *sources)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(dir=folder.parent))
@@ -133,7 +137,7 @@ def trained_file(model: Trained, work: Path) -> Path:
 
 def token_ids(case: Case, work: Path) -> list[int]:
     """Prose for a trained model, and noise for the others."""
-    if isinstance(case.model, Model):
+    if not isinstance(case.model, Trained):
         return list(map(int, np.random.default_rng(0).integers(3, case.model.vocab, case.tokens)))
     with tempfile.NamedTemporaryFile("w") as text:
         text.write(" ".join((BENCH.parent / "LICENSE-APACHE").read_text().split()))

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from families import FAMILIES, Family
 from gguf import GGMLQuantizationType as T
 
 
@@ -146,6 +147,7 @@ MODELS = {
         shards=8,
     ),
 }
+PRESETS: dict[str, Model | Family] = {**MODELS, **FAMILIES}
 KV_RANK, NOPE_DIM, ROPE_DIM, V_DIM = 512, 128, 64, 128
 
 # Byte offset of each block's f16 scale, then of its f16 minimum where it has one.
@@ -261,10 +263,12 @@ def feed_forward(m: Model, layer: int) -> dict[str, tuple[int, ...]]:
     return out
 
 
-def storage(m: Model, name: str, shape: tuple[int, ...]) -> T:
+def storage(m: Model | Family, name: str, shape: tuple[int, ...]) -> T:
     """The published mixes: exact for Q4_K_M, close in size for the two UD mixes."""
     if len(shape) == 1 or "ffn_gate_inp" in name:
         return T.F32
+    if isinstance(m, Family) and (own := m.storage(name)) is not None:
+        return own
     if m.mix in TYPES:
         chosen = TYPES[m.mix]
     elif name == "output.weight" or (m.tied and name == "token_embd.weight"):
@@ -351,7 +355,11 @@ def weights(name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray
     return random_blocks(rng, kind, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], std)
 
 
-def tensor_data(m: Model, name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray:
+def tensor_data(m: Model | Family, name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray:
+    if isinstance(m, Family):
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        own = m.values(name, rng.standard_normal(shape)) if kind == T.F32 else None
+        return weights(name, shape, kind, seed) if own is None else own.astype(np.float32)
     if expert := re.fullmatch(r"(.*)\.(\d+)\.weight", name):  # the same values as in the merged form
         merged = weights(f"{expert[1]}_exps.weight", (m.experts, *shape), kind, seed)
         return np.asarray(merged.reshape(m.experts, -1)[int(expert[2])])
@@ -365,7 +373,12 @@ def tensor_data(m: Model, name: str, shape: tuple[int, ...], kind: T, seed: int)
     return data
 
 
-def add_hyperparameters(w: gguf.GGUFWriter, m: Model) -> None:
+def add_hyperparameters(w: gguf.GGUFWriter, m: Model | Family) -> None:
+    if isinstance(m, Family):
+        for key, value in m.keys().items():
+            kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+            w.add_key_value(f"{m.arch}.{key}", value, kind)
+        return
     w.add_block_count(m.layers)
     w.add_context_length(m.context)
     w.add_embedding_length(m.width)
@@ -408,7 +421,7 @@ def add_hyperparameters(w: gguf.GGUFWriter, m: Model) -> None:
     w.add_rope_scaling_yarn_log_mul(0.1)
 
 
-def add_vocabulary(w: gguf.GGUFWriter, m: Model) -> None:
+def add_vocabulary(w: gguf.GGUFWriter, m: Model | Family) -> None:
     """Three control tokens, one token per byte, one merged token, then filler."""
     kind = gguf.TokenType
     if m.pre == "default":
@@ -422,16 +435,22 @@ def add_vocabulary(w: gguf.GGUFWriter, m: Model) -> None:
         byte_kind = kind.NORMAL
         w.add_token_merges(["Ġ t"])
     w.add_tokenizer_pre(m.pre)
-    w.add_token_list(["<unk>", "<s>", "</s>", *pieces, *(f"w{i}" for i in range(260, m.vocab))])
+    filler = [f"w{i}" for i in range(260, m.vocab)]
+    if m.arch == "phi3":  # llama.cpp insists on this token in a model of that name
+        filler[-1] = "<|endoftext|>"
+    w.add_token_list(["<unk>", "<s>", "</s>", *pieces, *filler])
     w.add_token_types([kind.CONTROL] * 3 + [byte_kind] * 256 + [kind.NORMAL] * (m.vocab - 259))
     w.add_bos_token_id(1)
     w.add_eos_token_id(2)
     w.add_add_bos_token(True)
 
 
-def write(name: str, m: Model, path: Path, sparse: bool, seed: int) -> str:
+def write(name: str, m: Model | Family, path: Path, sparse: bool, seed: int) -> str:
     """Returns a line that describes the file."""
-    listed = [(n, shape, storage(m, n, shape)) for n, shape in tensors(m)]
+    listed = [
+        (n, shape, storage(m, n, shape))
+        for n, shape in (m.tensors() if isinstance(m, Family) else tensors(m))
+    ]
     per_shard = math.ceil(len(listed) / m.shards) if m.shards > 1 else 0
     w = gguf.GGUFWriter(path, m.arch, split_max_tensors=per_shard)
     w.add_name(f"{name} (random weights)")
@@ -461,7 +480,7 @@ def write(name: str, m: Model, path: Path, sparse: bool, seed: int) -> str:
 
 def main() -> None:
     p = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    p.add_argument("model", choices=MODELS)
+    p.add_argument("model", choices=PRESETS)
     p.add_argument("out", type=Path)
     p.add_argument("--tiny", action="store_true")
     p.add_argument("--sparse", action="store_true")
@@ -470,7 +489,9 @@ def main() -> None:
     p.add_argument("--shards", type=int)
     p.add_argument("--seed", type=int, default=0)
     a = p.parse_args()
-    m = shrink(MODELS[a.model]) if a.tiny else MODELS[a.model]
+    m = PRESETS[a.model]
+    if a.tiny:
+        m = m.shrunk() if isinstance(m, Family) else shrink(m)
     m = replace(m, mix=a.type or m.mix, layers=a.layers or m.layers, shards=a.shards or m.shards)
     print(write(a.model, m, a.out, a.sparse, a.seed))
 

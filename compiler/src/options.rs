@@ -8,7 +8,7 @@ use sinter_plan::Limits;
 
 use crate::{Error, Result};
 
-const DEFAULT_CONTEXT: u32 = 4096;
+pub(crate) const DEFAULT_CONTEXT: u32 = 4096;
 const MOST_CONTEXT: u32 = 1 << 24;
 const MOST_SEQUENCES: u32 = 1024;
 const MOST_STEP_TOKENS: u32 = 16384;

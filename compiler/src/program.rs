@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sinter_ir::{Graph, NodeId, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context};
-use sinter_plan::{Address, Cache, Launch, Limits, Logits, Region};
+use sinter_plan::{Address, Cache, Launch, Limits, Logits, Region, Retention};
 
 use crate::kernel_set::KernelSet;
 use crate::memory::{self, ALIGNMENT, Access, Trace};
@@ -61,11 +61,13 @@ impl DeviceContents {
         }
     }
 
-    fn cache_index(&mut self, value: ValueId, name: &str, cache: sinter_ir::Cache) -> u32 {
-        *self.cache_indexes.entry(value).or_insert_with(|| {
-            self.caches.push(Cache { name: name.to_owned(), page_bytes: sinter_kernels::page_bytes(cache) });
+    /// The address of a cache, or of the state of the recurrent operation that yields `value`.
+    fn cache(&mut self, value: ValueId, name: &str, page_bytes: u64, retention: Retention) -> Address {
+        let index = *self.cache_indexes.entry(value).or_insert_with(|| {
+            self.caches.push(Cache { name: name.to_owned(), page_bytes, retention });
             self.caches.len() as u32 - 1
-        })
+        });
+        Address { region: Region::Cache(index), offset: 0 }
     }
 }
 
@@ -162,6 +164,10 @@ impl<'a> Binder<'a> {
                     })?
                 }
                 Argument::Temporary { bytes } => scratch(self.trace.add_buffer(bytes), &mut access.writes),
+                Argument::State { of, bytes } => {
+                    let result = originals[of.0 as usize];
+                    self.contents.cache(result, &graph.value(result).name, bytes, Retention::Summary)
+                }
                 Argument::Counters { bytes } => {
                     let offset = counters_end;
                     counters_end += bytes.next_multiple_of(ALIGNMENT);
@@ -188,7 +194,8 @@ impl<'a> Binder<'a> {
                 Address { region: Region::Weights, offset: extent.offset }
             }
             Type::Cache(cache) => {
-                Address { region: Region::Cache(self.contents.cache_index(value, name, *cache)), offset: 0 }
+                let retention = Retention::of_rows(cache.window, self.context.limits);
+                self.contents.cache(value, name, sinter_kernels::page_bytes(*cache), retention)
             }
             Type::Scores { .. } => {
                 return Err(Error::Internal(format!("the scores {name} leave their node")));

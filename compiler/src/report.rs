@@ -94,7 +94,6 @@ impl DeviceReport {
 
     fn new(contents: &DeviceContents, limits: Limits) -> Self {
         let step = StepLayout::new(limits);
-        let pages = u64::from(step.pages_per_sequence) * u64::from(limits.sequences);
         Self {
             name: contents.device.name.clone(),
             target: contents.device.machine.name().to_owned(),
@@ -102,7 +101,7 @@ impl DeviceReport {
             kernels: contents.kernels.kernels().len(),
             budget_bytes: contents.device.budget_bytes.unwrap_or(0),
             weights_bytes: contents.weights.bytes(),
-            kv_bytes: contents.caches.iter().map(|cache| cache.page_bytes * pages).sum(),
+            kv_bytes: contents.caches.iter().map(|cache| cache.bytes(limits)).sum(),
             scratch_bytes: contents.scratch_bytes + contents.counters_bytes + 4 * u64::from(step.words),
             live_peak_bytes: contents.live_peak_bytes,
         }

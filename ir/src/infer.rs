@@ -29,9 +29,24 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             let x = floats(x)?;
             match y {
                 Type::Weight(_) => require(divides(vector(y)?, x.width), "the vector does not tile the row")?,
-                _ => require(floats(y)? == x, "the shapes differ")?,
+                _ => require([x, Activation { width: 1, ..x }].contains(&floats(y)?), "the shapes differ")?,
             }
             Ok(Type::Activation(x))
+        }
+        (Op::Binary(_), [x, y, Type::Routing { rows, experts, used }]) => {
+            let (x, length) = (floats(x)?, vector(y)?);
+            require(x.rows == *rows, "the rows differ")?;
+            require(divides(*used, x.width), "the row is not one slice for each chosen expert")?;
+            require(
+                length == *experts || length == times(*experts, x.width / used)?,
+                "each expert needs one number, or one for each column of a slice",
+            )?;
+            Ok(Type::Activation(x))
+        }
+        (&Op::Columns { first, count }, [x]) => {
+            let x = floats(x)?;
+            require(count > 0 && count <= x.width.saturating_sub(first), "the columns are not in the row")?;
+            Ok(Type::floats(x.rows, count))
         }
         (Op::Norm { group, epsilon, .. }, [x]) => {
             let x = floats(x)?;
@@ -81,22 +96,45 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(divides(*used, x.width), "the row is not one slice for each chosen expert")?;
             Ok(Type::floats(x.rows, x.width / used))
         }
-        (Op::CacheWrite { heads, format }, [x]) => {
+        (&Op::CacheWrite { heads, format, window }, [x]) => {
             let width = token_floats(x)?.width;
-            require(divides(*heads, width), "the heads do not tile the row")?;
-            Ok(Type::Cache(Cache { heads: *heads, head_size: width / heads, format: *format }))
+            require(divides(heads, width), "the heads do not tile the row")?;
+            require(window != Some(0), "the window is empty")?;
+            Ok(Type::Cache(Cache { heads, head_size: width / heads, format, window }))
         }
-        (Op::Scores { .. }, [queries, keys, rest @ ..]) if rest.len() % 2 == 0 => {
-            let heads = query_heads(queries, keys)?;
+        (Op::Scores { cap, .. }, [queries, keys, rest @ ..]) if rest.len() % 2 == 0 => {
+            require(cap.is_none_or(|cap| cap.is_finite() && cap > 0.0), "the cap is not a positive number")?;
+            let ty = scores(queries, keys)?;
             for pair in rest.chunks(2) {
-                require(query_heads(pair[0], pair[1])? == heads, "the queries differ in their heads")?;
+                require(scores(pair[0], pair[1])? == ty, "the pairs differ in their heads or windows")?;
             }
-            Ok(Type::Scores { heads })
+            Ok(ty)
         }
-        (Op::Softmax, [Type::Scores { heads }]) => Ok(Type::Scores { heads: *heads }),
-        (Op::Mix, [Type::Scores { heads }, Type::Cache(values)]) => {
+        (Op::Softmax, [scores @ Type::Scores { .. }]) => Ok((*scores).clone()),
+        (Op::Softmax, [scores @ Type::Scores { heads, .. }, sinks]) => {
+            require(vector(sinks)? == *heads, "each head needs one sink")?;
+            Ok((*scores).clone())
+        }
+        (Op::Mix, [Type::Scores { rows, heads, window }, Type::Cache(values)]) => {
             require(divides(values.heads, *heads), "the value heads do not divide the query heads")?;
-            Ok(Type::floats(Rows::Tokens, times(*heads, values.head_size)?))
+            require(values.window == *window, "the keys and the values differ in their windows")?;
+            Ok(Type::floats(*rows, times(*heads, values.head_size)?))
+        }
+        (Op::Convolve, [x, taps @ ..]) if taps.len() >= 2 => {
+            let x = token_floats(x)?;
+            for tap in taps {
+                require(vector(tap)? == x.width, "a tap needs one number for each column")?;
+            }
+            Ok(Type::Activation(x))
+        }
+        (Op::DeltaRule(rule), [x, log_decays, strengths]) => {
+            let heads = token_floats(log_decays)?.width;
+            require(token_floats(strengths)?.width == heads, "each head needs one decay and one strength")?;
+            require(divides(rule.key_heads, heads), "the key heads do not divide the heads")?;
+            require(rule.epsilon.is_finite() && rule.epsilon >= 0.0, "epsilon is negative or not finite")?;
+            let width = times(times(rule.key_heads, 2)?.saturating_add(heads), rule.head_size)?;
+            require(token_floats(x)?.width == width, "the row is not the queries, keys and values")?;
+            Ok(Type::floats(Rows::Tokens, heads * rule.head_size))
         }
         _ => Err("it does not take these operands"),
     }
@@ -129,13 +167,13 @@ fn routing(route: &Route, logits: Activation) -> Outcome<Type> {
     Ok(Type::Routing { rows: logits.rows, experts, used: route.used })
 }
 
-fn query_heads(queries: &Type, keys: &Type) -> Outcome<u32> {
-    let width = token_floats(queries)?.width;
+fn scores(queries: &Type, keys: &Type) -> Outcome<Type> {
+    let Activation { rows, width, .. } = floats(queries)?;
     let Type::Cache(keys) = keys else { return Err("the keys are no cache") };
     require(divides(keys.head_size, width), "heads of the keys' size do not tile the queries")?;
     let heads = width / keys.head_size;
     require(divides(keys.heads, heads), "the key heads do not divide the query heads")?;
-    Ok(heads)
+    Ok(Type::Scores { rows, heads, window: keys.window })
 }
 
 fn activation(ty: &Type) -> Outcome<Activation> {

@@ -11,8 +11,14 @@ pub enum Op {
     Embed(EmbedIndex),
     /// `(x)`
     Unary(Unary),
-    /// `(x, y)`: `y` is an activation of the same shape, or a vector repeated along the row.
+    /// `(x, y)`: `y` is an activation of the same shape or of one column, or a vector repeated along
+    /// the row.
+    ///
+    /// `(x, y, routing)`: the vector `y` has a part for each expert, and the `i`th slice of the row
+    /// meets the part of the `i`th chosen one. A part is as long as a slice, or one number.
     Binary(Binary),
+    /// `(x)`: `count` columns of the row.
+    Columns { first: u32, count: u32 },
     /// `(x)`: scales every `group` columns to a mean square of one, after subtracting their mean
     /// if `centered`.
     Norm { group: u32, epsilon: f32, centered: bool },
@@ -38,15 +44,38 @@ pub enum Op {
     /// `(x, routing)`: the sum of the row's slices, each times its expert's factor.
     Combine,
     /// `(x)`: stores each token's row at its position. The result is the cache.
-    CacheWrite { heads: u32, format: CacheFormat },
+    CacheWrite { heads: u32, format: CacheFormat, window: Option<u32> },
     /// `(queries, keys, ...)`: `scale` times the sum, over the pairs of operands, of each query
-    /// head's products with its key head at the token's own position and all before it.
-    /// Consecutive query heads share a key head.
-    Scores { scale: f32 },
-    /// `(scores)`
+    /// head's products with its key head at each position that the token sees in the cache.
+    /// Consecutive query heads share a key head. With a `cap`, a score `s` becomes
+    /// `cap * tanh(s / cap)`.
+    Scores { scale: f32, cap: Option<f32> },
+    /// `(scores)` or `(scores, sinks)`. A head's sink is one more score, whose share is dropped.
     Softmax,
     /// `(scores, values)`: for each head, the sum of its value rows times their scores.
     Mix,
+    /// `(x, taps...)`: each column's sum over the latest positions of the sequence, each times its
+    /// vector. The last tap meets the token's own row. Rows before the first position are zero.
+    Convolve,
+    /// `(x, log decays, strengths)`: see [`DeltaRule`].
+    DeltaRule(DeltaRule),
+}
+
+/// The gated delta rule. A row of `x` holds `key_heads` queries, as many keys, and then a value for
+/// each head. Head `h` reads query and key `h % key_heads`, each divided by `sqrt(|.|² + epsilon)`.
+///
+/// A head keeps a square matrix `S` for each sequence, which is zero before the first position:
+///
+/// ```text
+/// S = S * exp(log decay)
+/// S = S + key ⊗ strength * (value - key · S)
+/// result = query · S / sqrt(head_size)
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeltaRule {
+    pub key_heads: u32,
+    pub head_size: u32,
+    pub epsilon: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +93,14 @@ pub enum Unary {
     Gelu,
     Sigmoid,
     Tanh,
+    /// `ln(1 + exp(x))`
+    Softplus,
     Scale(f32),
+    Offset(f32),
+    Clamp {
+        low: f32,
+        high: f32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +165,7 @@ impl Op {
             self,
             Self::Unary(_)
                 | Self::Binary(_)
+                | Self::Columns { .. }
                 | Self::Norm { .. }
                 | Self::Angles(_)
                 | Self::Rope { .. }
@@ -137,5 +174,11 @@ impl Op {
                 | Self::Combine
                 | Self::CacheWrite { .. }
         )
+    }
+
+    /// Whether it carries state of a fixed size from each token of a sequence to the next. Unlike a
+    /// cache, such state cannot be cut back to an earlier position.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::Convolve | Self::DeltaRule(_))
     }
 }

@@ -23,7 +23,9 @@ pub enum Type {
     /// For each token and head, a number for every position that the token sees. It never
     /// reaches memory.
     Scores {
+        rows: Rows,
         heads: u32,
+        window: Option<u32>,
     },
     /// For each row, `used` different experts and a factor for each.
     Routing {
@@ -129,6 +131,8 @@ pub struct Cache {
     pub heads: u32,
     pub head_size: u32,
     pub format: CacheFormat,
+    /// A token sees this many positions, up to its own. Without a window it sees all up to its own.
+    pub window: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -149,8 +153,9 @@ impl Type {
         match *self {
             Self::Activation(Activation { rows, .. })
             | Self::Routing { rows, .. }
+            | Self::Scores { rows, .. }
             | Self::ExpertTiles { rows, .. } => Some(rows),
-            Self::Cache(_) | Self::Scores { .. } => Some(Rows::Tokens),
+            Self::Cache(_) => Some(Rows::Tokens),
             Self::Weight(_) => None,
         }
     }
@@ -159,6 +164,7 @@ impl Type {
     pub fn with_rows(mut self, new_rows: Rows) -> Self {
         if let Self::Activation(Activation { rows, .. })
         | Self::Routing { rows, .. }
+        | Self::Scores { rows, .. }
         | Self::ExpertTiles { rows, .. } = &mut self
         {
             *rows = new_rows;

@@ -55,8 +55,29 @@ fn refusal(lines: &str) -> String {
     format!("{START}{lines}").parse::<Graph>().unwrap_err().to_string()
 }
 
+/// Windows, recurrences, and the operations that came with them.
+const STATE: &str = r"weight table: F32[100, 64]
+x = embed(table): f32[tokens, 64]
+k = cache_write(x, heads=4, format=f16, window=9): cache[f16, 4, 16, last 9]
+s = scores(x, k, scale=0.25, cap=50.0): scores[4]
+weight sinks: F32[4]
+w = softmax(s, sinks): scores[4]
+m = mix(w, k): f32[tokens, 64]
+weight tap: F32[64]
+c = convolve(m, tap, tap): f32[tokens, 64]
+node() {
+  a = columns(c, first=8, count=2): f32[tokens, 2]
+  b = softplus(a): f32[tokens, 2]
+  d = clamp(b, low=-1.0, high=2.0): f32[tokens, 2]
+  e = offset(d, by=1.0): f32[tokens, 2]
+}
+y = delta_rule(c, e, b, key_heads=1, head_size=16, epsilon=1e-6): f32[tokens, 32]
+output y
+";
+
 #[test]
 fn text_parses_back_to_itself() {
+    assert_eq!(STATE.parse::<Graph>().unwrap().to_string(), STATE);
     assert_eq!(EVERYTHING.parse::<Graph>().unwrap().to_string(), EVERYTHING);
 }
 

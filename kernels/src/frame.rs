@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use sinter_ir::{Rows, ValueId};
-use sinter_plan::{Grid, StepLayout};
+use sinter_ir::{Cache, Rows, ValueId};
+use sinter_plan::{Grid, PAGE_POSITIONS, Retention, StepLayout};
 
 use crate::lang::ir::GpuOp;
 use crate::lang::*;
@@ -93,6 +93,10 @@ impl<'a> Frame<'a> {
         self.reciprocal(self.exp2(x * -std::f32::consts::LOG2_E) + 1.0)
     }
 
+    pub fn tanh(&self, x: Val) -> Val {
+        self.sigmoid(x * 2.0).mul_add(2.0, -1.0)
+    }
+
     pub fn argument(&self, wanted: Argument) -> Ptr {
         let mut arguments = self.arguments.borrow_mut();
         let index = arguments.iter().position(|&known| known == wanted).unwrap_or_else(|| {
@@ -127,6 +131,46 @@ impl<'a> Frame<'a> {
             Rows::Tokens => self.step_word(StepLayout::TOKEN_COUNT, 0),
             Rows::Outputs => self.step_word(StepLayout::OUTPUT_COUNT, 0),
         }
+    }
+
+    /// The seat of a token's sequence.
+    pub fn seat(&self, token: Val) -> Val {
+        if self.context.limits.sequences == 1 { int(0) } else { self.step_word(self.step.seats, token) }
+    }
+
+    /// The page that holds a position of a token's sequence, if the cache is a ring.
+    pub fn ring_page(&self, cache: Cache, token: Val, position: impl FnOnce() -> Val) -> Option<Val> {
+        let Retention::Ring { pages, .. } = Retention::of_rows(cache.window, self.context.limits) else {
+            return None;
+        };
+        Some(self.seat(token) * pages + position() / PAGE_POSITIONS % pages)
+    }
+
+    /// With each span cut into tiles of up to `tile` tokens, runs `body` on the span, the first
+    /// token and the token count of tile `index`, unless that is past the last.
+    pub fn with_span_tile(&self, index: Val, tile: u32, body: impl FnOnce(Val, Val, Val)) {
+        if self.context.limits.sequences == 1 || self.context.max_tokens == 1 {
+            let tokens =
+                if tile == 1 { int(1) } else { (self.row_count(Rows::Tokens) - index * tile).min(tile) };
+            return body(int(0), index * tile, tokens);
+        }
+        if tile == 1 {
+            return body(self.step_word(self.step.token_spans, index), index, int(1));
+        }
+        let (spans, span, skipped) =
+            (self.step_word(StepLayout::SPAN_COUNT, 0), Var::new(0), Var::new(index * tile));
+        let length = || self.step_word(self.step.spans + 1, span.get().min(spans - 1) * 2);
+        repeat_while(
+            || span.get().lt(spans) & skipped.get().ge(length()),
+            || {
+                skipped.set(skipped.get() - length().div_ceil(tile) * tile);
+                span.set(span.get() + 1);
+            },
+        );
+        when(span.get().lt(spans), || {
+            let first = self.step_word(self.step.spans, span.get() * 2) + skipped.get();
+            body(span.get(), first, (length() - skipped.get()).min(tile));
+        });
     }
 
     /// Counts this block among `expected` that share a counter, and tells its threads whether it is

@@ -10,6 +10,7 @@ mod format;
 mod frame;
 pub mod lang;
 mod product;
+mod recurrent;
 mod row;
 mod storage;
 mod target;
@@ -24,6 +25,7 @@ pub use task::{Argument, Context, Generated, Task, Unsupported};
 
 use crate::attention::Attention;
 use crate::product::Product;
+use crate::recurrent::Recurrence;
 use crate::row::Chain;
 
 /// The kernel for one node. Its name says what kind it is, such as `matvec_q4_k_4096x4096`.
@@ -32,6 +34,7 @@ pub fn generate(task: &Task, context: &Context) -> Result<Generated, Unsupported
         Kind::Rows(chains) => row::generate(task, context, &chains),
         Kind::Product(product) => product.generate(),
         Kind::Attention(attention) => attention.generate()?,
+        Kind::Recurrence(recurrence) => recurrence.generate(),
         Kind::Alone(operation) => match operation.op {
             Op::Embed(index) => embed::generate(task, context, operation, index)?,
             Op::Route(route) => experts::route(task, context, operation, route),
@@ -56,6 +59,7 @@ enum Kind<'a> {
     Rows(Vec<Chain<'a>>),
     Product(Product<'a>),
     Attention(Attention<'a>),
+    Recurrence(Recurrence<'a>),
     Alone(&'a Operation),
 }
 
@@ -67,6 +71,7 @@ fn classify<'a>(task: &'a Task, context: &'a Context) -> Result<Kind<'a>, Unsupp
     match main.op {
         Op::Product => Product::new(task, context).map(Kind::Product),
         Op::Scores { .. } | Op::Softmax | Op::Mix => Attention::new(task, context).map(Kind::Attention),
+        Op::Convolve | Op::DeltaRule(_) => Recurrence::new(task, context, main).map(Kind::Recurrence),
         _ if task.operations.len() == 1 => Ok(Kind::Alone(main)),
         _ => Err(Unsupported("lookups and routing have kernels of their own".into())),
     }

@@ -44,6 +44,8 @@ pub enum Argument {
     Value(ValueId),
     /// Scratch memory that lives for this launch.
     Temporary { bytes: u64 },
+    /// The state of the recurrent operation that yields `of`: `bytes` for each seat.
+    State { of: ValueId, bytes: u64 },
     /// Zeroed memory that the launch leaves zeroed.
     Counters { bytes: u64 },
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use sinter_plan::{Limits, PAGE_POSITIONS, PlanFile, StepCounts};
 
+use crate::checkpoint::SeatedState;
 use crate::inputs::StepInputs;
 use crate::machine::Machine;
 use crate::pipeline::Pipeline;
@@ -17,6 +18,7 @@ pub struct Engine {
     programs: Vec<Program>,
     machine: Machine,
     inputs: StepInputs,
+    seated: SeatedState,
     limits: Limits,
     vocabulary: u32,
     /// The program of the latest step.
@@ -51,13 +53,15 @@ impl Engine {
         let manifest = plan.manifest();
         let limits = options.limits(manifest.limits)?;
         let pages = pages_within(limits);
-        let mut machine = Machine::load(plan, options, limits, pages, progress)?;
+        let mut machine = Machine::load(plan, options, limits, progress)?;
         let mut programs: Vec<_> =
             manifest.programs.iter().map(|program| Program::new(program, &machine)).collect();
         programs[0].whole.prepare(StepCounts { tokens: 1, outputs: 1, spans: 1 }, &mut machine)?;
         let vocabulary = manifest.model.vocabulary;
-        let inputs = StepInputs::new(manifest.step, limits, vocabulary, pages);
-        Ok(Self { programs, machine, inputs, limits, vocabulary, current: 0, profile: None })
+        let seated = SeatedState::new(&manifest.devices);
+        let seats = if seated.is_empty() { 0 } else { limits.sequences };
+        let inputs = StepInputs::new(manifest.step, limits, vocabulary, (pages, seats));
+        Ok(Self { programs, machine, inputs, seated, limits, vocabulary, current: 0, profile: None })
     }
 
     /// The plan's limits, lowered by the options.
@@ -74,6 +78,12 @@ impl Engine {
     /// sequence to fill its context.
     pub fn pages(&self) -> u32 {
         pages_within(self.limits)
+    }
+
+    /// The number of seats: one for each sequence if the model has sliding windows or recurrent
+    /// state, which lie outside the pages, and otherwise none.
+    pub fn seats(&self) -> u32 {
+        if self.seated.is_empty() { 0 } else { self.limits.sequences }
     }
 
     /// Threads that run host code; 1 where the host runs none.
@@ -120,7 +130,7 @@ impl Engine {
             return Ok(None);
         }
         let program = &mut self.programs[self.current];
-        // Repeating a body writes the same values to the same cache slots.
+        // A program without a head has one token, so it has no further outputs and never runs twice.
         let pipeline = program.head.as_mut().unwrap_or(&mut program.whole);
         pipeline.run(&self.inputs, &mut self.machine, self.profile.as_mut())?;
         self.checked_logits(outputs).map(Some)
@@ -133,6 +143,14 @@ impl Engine {
         // SAFETY: the manifest was checked to hold aligned rows for all outputs of a run, and no
         // device writes them again before the engine is borrowed mutably.
         unsafe { std::slice::from_raw_parts(start.cast(), self.vocabulary as usize) }
+    }
+
+    pub(crate) fn seated_state(&self) -> &SeatedState {
+        &self.seated
+    }
+
+    pub(crate) fn seats_and_machine(&mut self) -> (&SeatedState, &mut Machine) {
+        (&self.seated, &mut self.machine)
     }
 
     pub(crate) fn origin(&self, output: usize) -> (usize, u32) {

@@ -58,6 +58,8 @@ pub enum InputError {
     SharedPage { page: u32 },
     #[error("the cache has {free} free pages, and {needed} more are needed")]
     CacheFull { needed: usize, free: usize },
+    #[error("this model has sliding or recurrent state, so each sequence needs its own of the {seats} seats")]
+    Seat { seats: usize },
 }
 
 impl Error {

@@ -15,6 +15,9 @@ pub struct Span<'a> {
     /// The sequence's cache pages in order of position, at least up to the last token's. Sequences
     /// may share the pages that they only read.
     pub pages: &'a [u32],
+    /// The sequence's own seat, if the engine [has any](crate::Engine::seats). It must hold the
+    /// state after `position` tokens, unless that is zero.
+    pub seat: Option<u32>,
     /// Logits are wanted for this many tokens at the end of the span.
     pub outputs: u32,
 }
@@ -29,11 +32,13 @@ pub(crate) struct StepInputs {
     outputs: Vec<u32>,
     /// For each page, the last step that wrote it.
     last_writer: Vec<u64>,
+    /// For each seat, the last step that used it.
+    last_sitter: Vec<u64>,
     step_number: u64,
 }
 
 impl StepInputs {
-    pub fn new(layout: StepLayout, limits: Limits, vocabulary: u32, pages: u32) -> Self {
+    pub fn new(layout: StepLayout, limits: Limits, vocabulary: u32, (pages, seats): (u32, u32)) -> Self {
         Self {
             layout,
             limits,
@@ -41,6 +46,7 @@ impl StepInputs {
             words: vec![0; layout.words as usize],
             outputs: Vec::with_capacity(limits.step_tokens as usize),
             last_writer: vec![0; pages as usize],
+            last_sitter: vec![0; seats as usize],
             step_number: 0,
         }
     }
@@ -65,6 +71,7 @@ impl StepInputs {
                 set(layout.positions, token, position);
                 set(layout.slots, token, page * PAGE_POSITIONS + position % PAGE_POSITIONS);
                 set(layout.token_spans, token, index);
+                set(layout.seats, token, span.seat.unwrap_or(0));
                 token += 1;
             }
             self.outputs.extend(token - span.outputs..token);
@@ -144,6 +151,13 @@ impl StepInputs {
         for &page in &pages[(span.position / PAGE_POSITIONS) as usize..] {
             if std::mem::replace(&mut self.last_writer[page as usize], self.step_number) == self.step_number {
                 return Err(InputError::SharedPage { page });
+            }
+        }
+        let seats = self.last_sitter.len();
+        if seats > 0 {
+            let sitter = span.seat.and_then(|seat| self.last_sitter.get_mut(seat as usize));
+            if sitter.is_none_or(|sitter| std::mem::replace(sitter, self.step_number) == self.step_number) {
+                return Err(InputError::Seat { seats });
             }
         }
         Ok(())

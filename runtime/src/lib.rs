@@ -4,18 +4,22 @@
 //! sequences: each span brings its own position and cache pages. [`PageAllocator`] and [`Sequence`]
 //! do that bookkeeping for the common case.
 //!
+//! Sliding windows and recurrent layers keep their state in a *seat* for each sequence. It cannot be
+//! shared or cut back as pages can, so a prefix is reused by way of a [`Checkpoint`].
+//!
 //! ```no_run
 //! use sinter_runtime::{Engine, Options, PageAllocator, PlanFile, Sequence};
 //!
 //! let plan = PlanFile::open("model.plan")?;
 //! let mut engine = Engine::load(&plan, &Options::default())?;
-//! let mut pages = PageAllocator::new(engine.pages());
+//! let mut pages = PageAllocator::for_engine(&engine);
 //! let mut sequence = Sequence::new();
 //! let logits = sequence.feed(&mut engine, &mut pages, &[1, 15043, 29892])?;
 //! println!("{} logits for the next token", logits.len());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod checkpoint;
 mod engine;
 mod error;
 mod executable;
@@ -30,6 +34,7 @@ mod pipeline;
 mod profile;
 mod sequence;
 
+pub use checkpoint::Checkpoint;
 pub use engine::Engine;
 pub use error::{Error, InputError, Result};
 pub use executable::Executable;

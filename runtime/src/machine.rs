@@ -40,7 +40,7 @@ pub(crate) struct Loading<'a> {
     pub plan: &'a PlanFile,
     pub options: &'a Options,
     pub threads: u32,
-    pub pages: u32,
+    limits: Limits,
     /// The shards of external weights.
     pub files: Vec<WeightFile>,
     loaded_bytes: AtomicU64,
@@ -58,7 +58,6 @@ impl Machine {
         plan: &PlanFile,
         options: &Options,
         limits: Limits,
-        pages: u32,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Self> {
         let manifest = plan.manifest();
@@ -71,7 +70,7 @@ impl Machine {
         let mut gpus = (1..manifest.devices.len())
             .map(|index| Gpu::open(manifest, index, options))
             .collect::<Result<Vec<_>>>()?;
-        let loading = Loading::new(plan, options, threads, pages, progress)?;
+        let loading = Loading::new(plan, options, threads, limits, progress)?;
         Host::check_memory(&loading)?;
         for gpu in &mut gpus {
             gpu.allocate(&loading)?;
@@ -145,7 +144,7 @@ impl<'a> Loading<'a> {
         plan: &'a PlanFile,
         options: &'a Options,
         threads: u32,
-        pages: u32,
+        limits: Limits,
         progress: &'a (dyn Fn(u64, u64) + Sync),
     ) -> Result<Self> {
         let manifest = plan.manifest();
@@ -160,7 +159,7 @@ impl<'a> Loading<'a> {
             plan,
             options,
             threads,
-            pages,
+            limits,
             files,
             loaded_bytes: AtomicU64::new(0),
             total_bytes,
@@ -175,7 +174,7 @@ impl<'a> Loading<'a> {
 
     /// The size of each of a device's caches.
     pub fn cache_bytes(&self, device: &'a Device) -> impl Iterator<Item = u64> {
-        device.caches.iter().map(|cache| cache.page_bytes.saturating_mul(self.pages.into()))
+        device.caches.iter().map(|cache| cache.bytes(self.limits))
     }
 
     pub fn report(&self, bytes: u64) {

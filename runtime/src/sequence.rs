@@ -2,20 +2,31 @@
 
 use sinter_plan::PAGE_POSITIONS;
 
+use crate::checkpoint::SeatedState;
 use crate::inputs::check_tokens;
-use crate::{Engine, InputError, Logits, Result, Span};
+use crate::{Checkpoint, Engine, InputError, Logits, Result, Span};
 
-/// Hands out an engine's cache pages, and counts the holders of each so that prefixes can be shared.
+/// Hands out an engine's cache pages and seats, and counts the holders of each page so that
+/// prefixes can be shared.
 #[derive(Clone, Debug)]
 pub struct PageAllocator {
     free: Vec<u32>,
     holders: Vec<u32>,
+    seats: u32,
+    free_seats: Vec<u32>,
+    seated: SeatedState,
 }
 
 impl PageAllocator {
-    /// `pages` is [`Engine::pages`].
+    pub fn for_engine(engine: &Engine) -> Self {
+        let (seats, seated) = (engine.seats(), engine.seated_state().clone());
+        Self { seats, free_seats: (0..seats).rev().collect(), seated, ..Self::new(engine.pages()) }
+    }
+
+    /// Pages alone, which suits only an engine without seats.
     pub fn new(pages: u32) -> Self {
-        Self { free: (0..pages).rev().collect(), holders: vec![0; pages as usize] }
+        let (free, holders) = ((0..pages).rev().collect(), vec![0; pages as usize]);
+        Self { free, holders, seats: 0, free_seats: Vec::new(), seated: SeatedState::default() }
     }
 
     pub fn free_pages(&self) -> usize {
@@ -46,9 +57,16 @@ impl PageAllocator {
             self.free.push(page);
         }
     }
+
+    fn take_seat(&mut self) -> Result<Option<u32>, InputError> {
+        match self.free_seats.pop() {
+            None if self.seats > 0 => Err(InputError::Seat { seats: self.seats as usize }),
+            seat => Ok(seat),
+        }
+    }
 }
 
-/// The pages of one sequence, and how many of its positions they hold.
+/// The pages and the seat of one sequence, and how many of its positions they hold.
 ///
 /// [`feed`](Self::feed) runs it alone. To run several in one step, call [`reserve`](Self::reserve)
 /// and [`span`](Self::span) on each, then [`Engine::step`], then [`advance`](Self::advance).
@@ -57,6 +75,10 @@ impl PageAllocator {
 pub struct Sequence {
     pages: Vec<u32>,
     length: u32,
+    seat: Option<u32>,
+    /// The length at which the seat was last filled from a checkpoint, and the greatest since.
+    restored: u32,
+    peak: u32,
 }
 
 impl Sequence {
@@ -93,12 +115,15 @@ impl Sequence {
         self.run(engine, allocator, tokens, 0).map(drop)
     }
 
-    /// Takes the pages for `tokens` more positions: all of them, or none.
+    /// Takes a seat and the pages for `tokens` more positions: all of them, or none.
     pub fn reserve(&mut self, allocator: &mut PageAllocator, tokens: u32) -> Result<(), InputError> {
         let pages = (self.length as usize + tokens as usize).div_ceil(PAGE_POSITIONS as usize);
         let (needed, free) = (pages.saturating_sub(self.pages.len()), allocator.free_pages());
         if needed > free {
             return Err(InputError::CacheFull { needed, free });
+        }
+        if self.seat.is_none() {
+            self.seat = allocator.take_seat()?;
         }
         self.pages.extend((0..needed).filter_map(|_| allocator.allocate()));
         Ok(())
@@ -106,35 +131,98 @@ impl Sequence {
 
     /// The span that appends `tokens`, with logits for the last `outputs` of them.
     pub fn span<'a>(&'a self, tokens: &'a [u32], outputs: u32) -> Span<'a> {
-        Span { tokens, position: self.length, pages: &self.pages, outputs }
+        Span { tokens, position: self.length, pages: &self.pages, seat: self.seat, outputs }
     }
 
     /// Records that a step has appended this many tokens.
     pub fn advance(&mut self, tokens: u32) {
         self.length += tokens;
+        self.peak = self.peak.max(self.length);
     }
 
-    /// Keeps at most `length` positions and frees the pages past them. A cut inside a shared page
-    /// moves back to the start of that page, since its other holders still read the rest.
-    pub fn truncate(&mut self, allocator: &mut PageAllocator, length: u32) {
-        self.length = self.length.min(length);
-        if self
-            .pages
-            .get((self.length / PAGE_POSITIONS) as usize)
-            .is_some_and(|&page| allocator.is_shared(page))
+    /// What [`truncate`](Self::truncate) would keep of `length` positions.
+    ///
+    /// A cut inside a shared page moves back to the start of that page, since its other holders
+    /// still read the rest. A sliding window can go back by about one step and recurrent state not
+    /// at all: a deeper cut keeps nothing.
+    pub fn kept_by_cut(&self, allocator: &PageAllocator, length: u32) -> u32 {
+        let length = self.kept_in_pages(allocator, length);
+        if self.seat.is_none() || (length >= self.restored && allocator.seated.still_holds(length, self.peak))
         {
-            self.length -= self.length % PAGE_POSITIONS;
+            length
+        } else {
+            0
         }
-        for page in self.pages.drain(self.length.div_ceil(PAGE_POSITIONS) as usize..).rev() {
+    }
+
+    /// Keeps at most `length` positions and frees the pages past them. An empty sequence has no seat.
+    pub fn truncate(&mut self, allocator: &mut PageAllocator, length: u32) {
+        self.cut_pages(allocator, self.kept_by_cut(allocator, length));
+    }
+
+    /// A new sequence that shares the whole pages among this one's first `length` positions. Seats
+    /// cannot be shared, so with them it is empty: see [`fork_at`](Self::fork_at).
+    pub fn fork(&self, allocator: &mut PageAllocator, length: u32) -> Self {
+        self.share_pages(allocator, if self.seat.is_some() { 0 } else { length })
+    }
+
+    /// Copies the state at the present length into `checkpoint`.
+    pub fn save(&self, engine: &mut Engine, checkpoint: &mut Checkpoint) -> Result<()> {
+        checkpoint.save(engine, self.seat, self.length)
+    }
+
+    /// Goes back to a checkpoint of this sequence's own first tokens. It ends up empty if it is
+    /// shorter than the checkpoint, or if that ends inside a shared page.
+    pub fn restore(
+        &mut self,
+        engine: &mut Engine,
+        allocator: &mut PageAllocator,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
+        let length = checkpoint.len();
+        self.cut_pages(allocator, if self.kept_in_pages(allocator, length) == length { length } else { 0 });
+        (self.restored, self.peak) = (self.length, self.length);
+        checkpoint.load(engine, self.seat).inspect_err(|_| self.cut_pages(allocator, 0))
+    }
+
+    /// A new sequence that goes on from a checkpoint of this one's first tokens, and shares their
+    /// pages. It is empty unless the checkpoint ends with a page.
+    pub fn fork_at(
+        &self,
+        engine: &mut Engine,
+        allocator: &mut PageAllocator,
+        checkpoint: &Checkpoint,
+    ) -> Result<Self> {
+        let seat = allocator.take_seat()?;
+        let mut fork = Self { seat, ..self.share_pages(allocator, checkpoint.len()) };
+        fork.restore(engine, allocator, checkpoint).map(|()| fork)
+    }
+
+    fn kept_in_pages(&self, allocator: &PageAllocator, length: u32) -> u32 {
+        let length = self.length.min(length);
+        let page = self.pages.get((length / PAGE_POSITIONS) as usize);
+        if page.is_some_and(|&page| allocator.is_shared(page)) {
+            length - length % PAGE_POSITIONS
+        } else {
+            length
+        }
+    }
+
+    fn cut_pages(&mut self, allocator: &mut PageAllocator, length: u32) {
+        self.length = length;
+        for page in self.pages.drain(length.div_ceil(PAGE_POSITIONS) as usize..).rev() {
             allocator.release(page);
         }
+        if length == 0 {
+            allocator.free_seats.extend(self.seat.take());
+            (self.restored, self.peak) = (0, 0);
+        }
     }
 
-    /// A new sequence that shares the whole pages among this one's first `length` positions.
-    pub fn fork(&self, allocator: &mut PageAllocator, length: u32) -> Self {
+    fn share_pages(&self, allocator: &mut PageAllocator, length: u32) -> Self {
         let pages = &self.pages[..(self.length.min(length) / PAGE_POSITIONS) as usize];
         pages.iter().for_each(|&page| allocator.share(page));
-        Self { pages: pages.to_vec(), length: pages.len() as u32 * PAGE_POSITIONS }
+        Self { pages: pages.to_vec(), length: pages.len() as u32 * PAGE_POSITIONS, ..Self::default() }
     }
 
     fn run<'engine>(

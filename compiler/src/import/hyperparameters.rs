@@ -23,7 +23,7 @@ pub struct Hyperparameters<'a> {
     pub architecture: &'a str,
     /// With the blocks that only predict further tokens.
     pub blocks: u32,
-    layer: u32,
+    pub layer: u32,
 }
 
 impl<'a> Hyperparameters<'a> {
@@ -76,6 +76,21 @@ impl<'a> Hyperparameters<'a> {
             }
             number => Ok(number),
         }
+    }
+
+    /// A switch for each block, where the key holds an array.
+    pub fn switch_of_layer(&self, key: &str) -> Result<Option<bool>> {
+        match self.metadata.value(&self.full_name(key)) {
+            Some(Value::Array(_)) => {
+                self.get(key).or_else(|_| Ok(self.get::<i64>(key)?.map(|number| number != 0)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// A bound, for which zero and absence both mean none.
+    pub fn cap(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.number(key)?.filter(|cap| cap.is_normal()))
     }
 
     /// A multiplier, for which zero and absence both mean one.

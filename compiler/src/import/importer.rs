@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use sinter_gguf::{Model, Tensor, Value};
-use sinter_ir::{Angles, Binary, Builder, Op, ValueId, Weight, WeightShape, WeightSource};
+use sinter_ir::{Binary, Builder, Op, Unary, ValueId, Weight, WeightShape, WeightSource};
 
+use super::blocks::Rope;
 use super::hyperparameters::{Hyperparameters, limits};
 use super::parameter::{Linear, Parameter};
 use super::{ImportError, ImportOptions, Imported, Result};
@@ -19,7 +20,7 @@ pub struct Importer<'a> {
     pub vocabulary: u32,
     pub trained_context: u32,
     /// Each distinct rope so far, with its result.
-    pub angles: Vec<(Angles, ValueId)>,
+    pub angles: Vec<(Rope, ValueId)>,
     model: &'a Model,
     builder: Builder,
     layer: Option<u32>,
@@ -64,6 +65,14 @@ impl<'a> Importer<'a> {
         self.op(name, Op::Binary(Binary::Add), &[x, y])
     }
 
+    pub fn mul(&mut self, name: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
+        self.op(name, Op::Binary(Binary::Mul), &[x, y])
+    }
+
+    pub fn unary(&mut self, name: &str, unary: Unary, x: ValueId) -> Result<ValueId> {
+        self.op(name, Op::Unary(unary), &[x])
+    }
+
     pub fn weight(&mut self, parameter: Parameter) -> ValueId {
         self.builder.weight(parameter.name, parameter.weight)
     }
@@ -85,7 +94,15 @@ impl<'a> Importer<'a> {
     }
 
     pub fn vector(&mut self, tensor: &str, length: u32) -> Result<Parameter> {
-        let tensor = self.claim(tensor, &[length])?;
+        self.flattened(tensor, 1, length)
+    }
+
+    /// The rows of a matrix, one after another in a vector.
+    pub fn flattened(&mut self, tensor: &str, rows: u32, columns: u32) -> Result<Parameter> {
+        let tensor = self.claim(tensor, &[columns, rows])?;
+        let length = rows
+            .checked_mul(columns)
+            .ok_or_else(|| ImportError::Unsupported(format!("the size of `{}`", tensor.name)))?;
         // Vectors are cut and reordered by the element, which blocks would not survive.
         if tensor.ty.block_elements != 1 {
             return Err(ImportError::Format { tensor: tensor.name.clone(), format: tensor.ty.name });

@@ -19,12 +19,15 @@ pub use text::text;
 use sinter_gguf::Model;
 use sinter_ir::{CacheFormat, Graph};
 
+use crate::options::DEFAULT_CONTEXT;
 use importer::Importer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImportOptions {
     pub cache_k: CacheFormat,
     pub cache_v: CacheFormat,
+    /// The most tokens in a sequence, by which LongRoPE chooses its factors.
+    pub context: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -49,7 +52,7 @@ pub fn import(model: &Model, options: &ImportOptions) -> Result<Imported> {
 
 impl Default for ImportOptions {
     fn default() -> Self {
-        Self { cache_k: CacheFormat::F16, cache_v: CacheFormat::F16 }
+        Self { cache_k: CacheFormat::F16, cache_v: CacheFormat::F16, context: DEFAULT_CONTEXT }
     }
 }
 

@@ -19,6 +19,13 @@ pub fn tiled_attention(graph: &Graph, node: NodeId, _: &dyn Generators) -> Resul
     Ok(Vec::new())
 }
 
+/// A range of columns is only an address, so its reader takes it in.
+pub fn columns_in_reader(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
+    let is_columns =
+        matches!(&graph.node(node).operations[..], [only] if matches!(only.op, Op::Columns { .. }));
+    Ok(pair_with(node, rowwise_users(graph, node).filter(|_| is_columns).map(|(_, user)| user)))
+}
+
 /// Products of one input, such as Q, K and V or gate and up, become one kernel.
 pub fn joined_products(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
     let Some(operands) = product_operands(graph, node) else { return Ok(Vec::new()) };
@@ -26,10 +33,11 @@ pub fn joined_products(graph: &Graph, node: NodeId, _: &dyn Generators) -> Resul
     Ok(pair_with(node, siblings.filter(|&other| product_operands(graph, other) == Some(operands))))
 }
 
-/// A product or attention finishes its results while they are in registers: bias, head norm, rope,
-/// cache write, activation, residual, encoding.
+/// A product, attention or recurrence finishes its results while they are in registers: bias, head
+/// norm, rope, cache write, activation, residual, encoding.
 pub fn epilogue(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
-    if !graph.node(node).operations.iter().any(|operation| matches!(operation.op, Op::Product | Op::Mix)) {
+    let takes_epilogue = |op: &Op| matches!(op, Op::Product | Op::Mix) || op.is_recurrent();
+    if !graph.node(node).operations.iter().any(|operation| takes_epilogue(&operation.op)) {
         return Ok(Vec::new());
     }
     let users = rowwise_users(graph, node).map(|(_, user)| user);

@@ -34,6 +34,7 @@ const RULES: &[Rule] = &[
     Rule::new("encode_input", operands::encode_input),
     Rule::new("tile_by_expert", operands::tile_by_expert),
     Rule::new("tiled_attention", fusion::tiled_attention).required(),
+    Rule::new("columns_in_reader", fusion::columns_in_reader),
     Rule::new("joined_products", fusion::joined_products),
     Rule::new("epilogue", fusion::epilogue),
     Rule::new("row_chain", fusion::row_chain_up_to_norm),

@@ -82,7 +82,7 @@ fn compare(seed: u64, target: &str, cpu_codegen: CpuCodegen) {
             let (start, outputs) = (lengths[sequence], count.min(3));
             lengths[sequence] += count;
             let ids = &ids[start as usize + sequence..][..count as usize];
-            spans.push(Span { tokens: ids, position: start, pages: &PAGES[sequence], outputs });
+            spans.push(Span { tokens: ids, position: start, pages: &PAGES[sequence], seat: None, outputs });
             tokens.extend(ids.iter().zip(start..).map(|(&id, position)| Token {
                 id,
                 sequence: sequence as u32,

@@ -6,8 +6,9 @@ mod rows;
 mod weights;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use crate::{Binary, EmbedIndex, Graph, Op, Operation, Rows, Type, ValueId, WeightShape, verify};
+use crate::{EmbedIndex, Graph, Op, Operation, Rows, Type, ValueId, WeightShape, verify};
 use rows::Choice;
 
 /// The source tensors of a model.
@@ -22,7 +23,8 @@ pub struct Token {
     pub id: u32,
     /// Any number that names its sequence.
     pub sequence: u32,
-    /// At most the length of the sequence so far. The sequence then ends with this token.
+    /// At most the length of the sequence so far. The sequence then ends with this token. With a
+    /// recurrent operation in the graph, it is that length or zero.
     pub position: u32,
     pub wants_logits: bool,
 }
@@ -38,6 +40,8 @@ pub struct Interpreter<'a> {
     weights: HashMap<ValueId, Vec<f32>>,
     /// For each cache and sequence, a row for each position.
     caches: HashMap<(ValueId, u32), Vec<Row>>,
+    /// For each recurrent operation and sequence.
+    states: HashMap<(ValueId, u32), Vec<f32>>,
     lengths: HashMap<u32, u32>,
 }
 
@@ -71,7 +75,14 @@ impl<'a> Interpreter<'a> {
                 weights.insert(input, weights::derive(weight, tensors).map_err(fail)?);
             }
         }
-        Ok(Self { graph, operations, weights, caches: HashMap::new(), lengths: HashMap::new() })
+        Ok(Self {
+            graph,
+            operations,
+            weights,
+            caches: HashMap::new(),
+            states: HashMap::new(),
+            lengths: HashMap::new(),
+        })
     }
 
     /// Returns a row of logits for each token that wants one. A refused step changes nothing.
@@ -107,9 +118,11 @@ impl<'a> Interpreter<'a> {
 
     fn lengths_after(&self, tokens: &[Token]) -> Result<HashMap<u32, u32>, InterpretError> {
         let mut grown = HashMap::new();
+        let is_recurrent = self.operations.iter().any(|operation| operation.op.is_recurrent());
         for &Token { sequence, position, .. } in tokens {
             let follows = match grown.insert(sequence, position.saturating_add(1)) {
                 Some(length) => position == length,
+                None if is_recurrent => position == 0 || self.lengths.get(&sequence) == Some(&position),
                 None => position <= self.lengths.get(&sequence).copied().unwrap_or(0),
             };
             if !follows {
@@ -123,6 +136,9 @@ impl<'a> Interpreter<'a> {
 
     fn run(&mut self, operation: &Operation, tokens: &[Token], results: &mut Results) {
         let Operation { op, inputs, result } = operation;
+        let has_row =
+            |token: &&Token| token.wants_logits || self.graph.ty(*result).rows() == Some(Rows::Tokens);
+        let own_tokens: Vec<Token> = tokens.iter().filter(has_row).copied().collect();
         match *op {
             Op::Route(route) => {
                 let bias = inputs.get(1).map(|bias| &self.weights[bias][..]);
@@ -140,26 +156,47 @@ impl<'a> Interpreter<'a> {
                     cache.push(row.clone());
                 }
             }
-            Op::Scores { scale } => {
-                let of_token = |(row, token)| self.scores(operation, scale, row, token, results);
-                let scores = tokens.iter().enumerate().map(of_token).collect();
+            Op::Convolve | Op::DeltaRule(_) => {
+                let of_token = |(row, token)| self.recur(operation, row, token, results);
+                let rows = tokens.iter().enumerate().map(of_token).collect();
+                results.activations.insert(*result, rows);
+            }
+            Op::Scores { scale, cap } => {
+                let of_token = |(row, token)| self.scores(operation, (scale, cap), row, token, results);
+                let scores = own_tokens.iter().enumerate().map(of_token).collect();
                 results.scores.insert(*result, scores);
             }
             Op::Softmax => {
-                let of_token = |heads: &Vec<Row>| heads.iter().map(|head| rows::softmax(head)).collect();
+                let sink = |head: usize| inputs.get(1).map(|sinks| self.weights[sinks][head]);
+                let of_head = |(head, scores): (usize, &Row)| {
+                    rows::softmax(&[scores, sink(head).as_slice()].concat())[..scores.len()].to_vec()
+                };
+                let of_token = |heads: &Vec<Row>| heads.iter().enumerate().map(of_head).collect();
                 results.scores.insert(*result, results.scores[&inputs[0]].iter().map(of_token).collect());
             }
             Op::SelectOutputs => {
                 results.activations.insert(*result, select(&results.activations[&inputs[0]], tokens));
             }
             _ => {
-                let count = match self.graph.ty(*result).rows() {
-                    Some(Rows::Outputs) => tokens.iter().filter(|token| token.wants_logits).count(),
-                    _ => tokens.len(),
-                };
-                let rows = (0..count).map(|row| self.row(operation, row, tokens, results)).collect();
+                let of_row = |row| self.row(operation, row, &own_tokens, results);
+                let rows = (0..own_tokens.len()).map(of_row).collect();
                 results.activations.insert(*result, rows);
             }
+        }
+    }
+
+    /// One row of a recurrent operation.
+    fn recur(&mut self, operation: &Operation, row: usize, token: &Token, results: &Results) -> Row {
+        let operand =
+            |input| &self.weights.get(input).unwrap_or_else(|| &results.activations[input][row])[..];
+        let operands: Vec<&[f32]> = operation.inputs.iter().map(operand).collect();
+        let state = self.states.entry((operation.result, token.sequence)).or_default();
+        if token.position == 0 {
+            state.clear();
+        }
+        match operation.op {
+            Op::DeltaRule(rule) => rows::delta_rule(rule, state, [operands[0], operands[1], operands[2]]),
+            _ => rows::convolve(state, operands[0], &operands[1..]),
         }
     }
 
@@ -177,9 +214,15 @@ impl<'a> Interpreter<'a> {
             }
             Op::Unary(unary) => operand(0).iter().map(|&x| rows::unary(unary, x)).collect(),
             Op::Binary(binary) => {
-                let pairs = operand(0).iter().zip(operand(1).iter().cycle());
-                pairs.map(|(x, y)| if binary == Binary::Add { x + y } else { x * y }).collect()
+                let Some(choices) = routing(2) else { return rows::binary(binary, operand(0), operand(1)) };
+                let Type::Routing { experts, .. } = *self.graph.ty(inputs[2]) else {
+                    unreachable!("verified")
+                };
+                let parts: Vec<&[f32]> = operand(1).chunks(operand(1).len() / experts as usize).collect();
+                let slices = operand(0).chunks(operand(0).len() / choices.len()).zip(choices);
+                slices.flat_map(|(slice, choice)| rows::binary(binary, slice, parts[choice.expert])).collect()
             }
+            Op::Columns { first, count } => operand(0)[first as usize..][..count as usize].to_vec(),
             Op::Norm { group, epsilon, centered } => operand(0)
                 .chunks(group as usize)
                 .flat_map(|group| rows::norm(group, epsilon, centered))
@@ -210,13 +253,15 @@ impl<'a> Interpreter<'a> {
     fn scores(
         &self,
         operation: &Operation,
-        scale: f32,
+        (scale, cap): (f32, Option<f32>),
         row: usize,
         token: &Token,
         results: &Results,
     ) -> Vec<Row> {
-        let Type::Scores { heads } = *self.graph.ty(operation.result) else { unreachable!("verified") };
-        let mut scores = vec![vec![0.0; token.position as usize + 1]; heads as usize];
+        let Type::Scores { heads, window, .. } = *self.graph.ty(operation.result) else {
+            unreachable!("verified")
+        };
+        let mut scores = vec![vec![0.0; seen(token, window).count()]; heads as usize];
         for pair in operation.inputs.chunks(2) {
             let queries = &results.activations[&pair[0]][row];
             for (head, query) in queries.chunks(queries.len() / heads as usize).enumerate() {
@@ -226,6 +271,9 @@ impl<'a> Interpreter<'a> {
                     *score += scale * rows::dot(query, key);
                 }
             }
+        }
+        if let Some(cap) = cap {
+            scores.iter_mut().flatten().for_each(|score| *score = cap * (*score / cap).tanh());
         }
         scores
     }
@@ -241,8 +289,8 @@ impl<'a> Interpreter<'a> {
         let Type::Cache(shape) = *self.graph.ty(cache) else { unreachable!("verified") };
         let size = shape.head_size as usize;
         let start = head / (heads / shape.heads as usize) * size;
-        let seen = &self.caches[&(cache, token.sequence)][..=token.position as usize];
-        seen.iter().map(move |row| &row[start..][..size])
+        let rows = &self.caches[&(cache, token.sequence)][seen(token, shape.window)];
+        rows.iter().map(move |row| &row[start..][..size])
     }
 
     fn matrix_shape(&self, weight: ValueId) -> (usize, usize) {
@@ -253,6 +301,12 @@ impl<'a> Interpreter<'a> {
             other => unreachable!("a verified graph has a matrix here, not {other}"),
         }
     }
+}
+
+/// The positions that a token sees.
+fn seen(token: &Token, window: Option<u32>) -> Range<usize> {
+    let end = token.position as usize + 1;
+    window.map_or(0, |window| end.saturating_sub(window as usize))..end
 }
 
 fn table_row(index: EmbedIndex, token: &Token) -> usize {

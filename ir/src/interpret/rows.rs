@@ -1,6 +1,6 @@
 //! The arithmetic of each operation on one row. Sums are taken in double precision.
 
-use crate::{Angles, Gating, Route, Unary};
+use crate::{Angles, Binary, DeltaRule, Gating, Route, Unary};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Choice {
@@ -17,8 +17,55 @@ pub fn unary(unary: Unary, x: f32) -> f32 {
         }
         Unary::Sigmoid => sigmoid(x),
         Unary::Tanh => x.tanh(),
+        Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
         Unary::Scale(factor) => x * factor,
+        Unary::Offset(by) => x + by,
+        Unary::Clamp { low, high } => x.max(low).min(high),
     }
+}
+
+/// `y` repeats along the row.
+pub fn binary(binary: Binary, x: &[f32], y: &[f32]) -> Vec<f32> {
+    x.iter().zip(y.iter().cycle()).map(|(x, y)| if binary == Binary::Add { x + y } else { x * y }).collect()
+}
+
+/// `history` has the rows before this one, the oldest first, and moves on by one.
+pub fn convolve(history: &mut Vec<f32>, row: &[f32], taps: &[&[f32]]) -> Vec<f32> {
+    history.resize((taps.len() - 1) * row.len(), 0.0);
+    history.extend(row);
+    let column = |column: usize| {
+        let terms = history.chunks(row.len()).zip(taps).map(|(row, tap)| row[column] * tap[column]);
+        sum(&terms.collect::<Vec<_>>())
+    };
+    let result = (0..row.len()).map(column).collect();
+    history.drain(..row.len());
+    result
+}
+
+/// `state` has each head's matrix, column after column.
+pub fn delta_rule(
+    rule: DeltaRule,
+    state: &mut Vec<f32>,
+    [row, log_decays, strengths]: [&[f32]; 3],
+) -> Vec<f32> {
+    let (size, key_heads) = (rule.head_size as usize, rule.key_heads as usize);
+    state.resize(strengths.len() * size * size, 0.0);
+    let part = |index: usize| &row[index * size..][..size];
+    let unit = |part: &[f32]| -> Vec<f32> {
+        let length = (dot(part, part) + rule.epsilon).sqrt();
+        part.iter().map(|x| x / length).collect()
+    };
+    let mut result = Vec::new();
+    for (head, matrix) in state.chunks_mut(size * size).enumerate() {
+        let (query, key) = (unit(part(head % key_heads)), unit(part(key_heads + head % key_heads)));
+        let decay = log_decays[head].exp();
+        for (column, value) in matrix.chunks_mut(size).zip(part(2 * key_heads + head)) {
+            let correction = strengths[head] * (value - decay * dot(column, &key));
+            column.iter_mut().zip(&key).for_each(|(entry, key)| *entry = *entry * decay + key * correction);
+            result.push(dot(column, &query) / (size as f32).sqrt());
+        }
+    }
+    result
 }
 
 pub fn norm(group: &[f32], epsilon: f32, centered: bool) -> Vec<f32> {

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use super::lex::{Arguments, Cursor, Parsed, convert};
 use crate::{
-    Angles, Binary, CacheFormat, EmbedIndex, Encoding, ExpertGroups, Gating, Graph, Node, Op, Operation,
-    Pairing, Route, RowSlice, Type, Unary, ValueId, Weight, WeightShape, WeightSource, infer, verify,
+    Angles, Binary, CacheFormat, DeltaRule, EmbedIndex, Encoding, ExpertGroups, Gating, Graph, Node, Op,
+    Operation, Pairing, Route, RowSlice, Type, Unary, ValueId, Weight, WeightShape, WeightSource, infer,
+    verify,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -164,6 +165,12 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         "sigmoid" => Op::Unary(Unary::Sigmoid),
         "tanh" => Op::Unary(Unary::Tanh),
         "scale" => Op::Unary(Unary::Scale(settings.required("factor")?)),
+        "softplus" => Op::Unary(Unary::Softplus),
+        "offset" => Op::Unary(Unary::Offset(settings.required("by")?)),
+        "clamp" => {
+            Op::Unary(Unary::Clamp { low: settings.required("low")?, high: settings.required("high")? })
+        }
+        "columns" => Op::Columns { first: settings.required("first")?, count: settings.required("count")? },
         "add" => Op::Binary(Binary::Add),
         "mul" => Op::Binary(Binary::Mul),
         "norm" => Op::Norm {
@@ -200,10 +207,17 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         "cache_write" => Op::CacheWrite {
             heads: settings.required("heads")?,
             format: cache_format(&settings.required::<String>("format")?)?,
+            window: settings.optional("window")?,
         },
-        "scores" => Op::Scores { scale: settings.required("scale")? },
+        "scores" => Op::Scores { scale: settings.required("scale")?, cap: settings.optional("cap")? },
         "softmax" => Op::Softmax,
         "mix" => Op::Mix,
+        "convolve" => Op::Convolve,
+        "delta_rule" => Op::DeltaRule(DeltaRule {
+            key_heads: settings.required("key_heads")?,
+            head_size: settings.required("head_size")?,
+            epsilon: settings.required("epsilon")?,
+        }),
         _ => return Err(format!("there is no operation `{name}`")),
     })
 }

@@ -5,8 +5,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::is_word_character;
 use crate::{
-    Angles, Binary, CacheFormat, EmbedIndex, Encoding, Gating, Graph, Node, Op, Operation, Route, Rows, Type,
-    Unary, Value, Weight, WeightShape, WeightSource,
+    Angles, Binary, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, Node, Op, Operation, Route,
+    Rows, Type, Unary, Value, Weight, WeightShape, WeightSource,
 };
 
 /// The text form of a graph or of one of its layers, with optional comments.
@@ -73,6 +73,10 @@ impl Op {
             Self::Unary(Unary::Sigmoid) => "sigmoid",
             Self::Unary(Unary::Tanh) => "tanh",
             Self::Unary(Unary::Scale(_)) => "scale",
+            Self::Unary(Unary::Softplus) => "softplus",
+            Self::Unary(Unary::Offset(_)) => "offset",
+            Self::Unary(Unary::Clamp { .. }) => "clamp",
+            Self::Columns { .. } => "columns",
             Self::Binary(Binary::Add) => "add",
             Self::Binary(Binary::Mul) => "mul",
             Self::Norm { .. } => "norm",
@@ -88,6 +92,8 @@ impl Op {
             Self::Scores { .. } => "scores",
             Self::Softmax => "softmax",
             Self::Mix => "mix",
+            Self::Convolve => "convolve",
+            Self::DeltaRule(_) => "delta_rule",
         }
     }
 }
@@ -98,8 +104,12 @@ impl Display for Type {
         match self {
             Self::Activation(x) => write!(f, "{}[{}, {}]", x.encoding, x.rows, x.width),
             Self::Weight(weight) => write!(f, "{}{}", weight.format, weight.shape),
-            Self::Cache(cache) => write!(f, "cache[{}, {}, {}]", cache.format, cache.heads, cache.head_size),
-            Self::Scores { heads } => write!(f, "scores[{heads}]"),
+            Self::Cache(cache) => {
+                write!(f, "cache[{}, {}, {}", cache.format, cache.heads, cache.head_size)?;
+                cache.window.iter().try_for_each(|window| write!(f, ", last {window}"))?;
+                f.write_str("]")
+            }
+            Self::Scores { heads, .. } => write!(f, "scores[{heads}]"),
             Self::Routing { rows, experts, used } => write!(f, "routing[{rows}, {used} of {experts}]"),
             Self::ExpertTiles { rows, experts, used, tile } => {
                 write!(f, "tiles/{tile}[{rows}, {used} of {experts}]")
@@ -212,6 +222,9 @@ fn attributes(op: &Op) -> Vec<String> {
     match *op {
         Op::Embed(index) => add(index == EmbedIndex::Position, "by_position=true".into()),
         Op::Unary(Unary::Scale(factor)) => add(true, format!("factor={factor:?}")),
+        Op::Unary(Unary::Offset(by)) => add(true, format!("by={by:?}")),
+        Op::Unary(Unary::Clamp { low, high }) => add(true, format!("low={low:?}, high={high:?}")),
+        Op::Columns { first, count } => add(true, format!("first={first}, count={count}")),
         Op::Norm { group, epsilon, centered } => {
             add(true, format!("group={group}, epsilon={epsilon:?}"));
             add(centered, "centered=true".into());
@@ -236,14 +249,24 @@ fn attributes(op: &Op) -> Vec<String> {
             add(scale != 1.0, format!("scale={scale:?}"));
         }
         Op::TileByExpert { tile } => add(true, format!("tile={tile}")),
-        Op::CacheWrite { heads, format } => add(true, format!("heads={heads}, format={format}")),
-        Op::Scores { scale } => add(true, format!("scale={scale:?}")),
+        Op::CacheWrite { heads, format, window } => {
+            add(true, format!("heads={heads}, format={format}"));
+            window.into_iter().for_each(|window| add(true, format!("window={window}")));
+        }
+        Op::Scores { scale, cap } => {
+            add(true, format!("scale={scale:?}"));
+            cap.into_iter().for_each(|cap| add(true, format!("cap={cap:?}")));
+        }
+        Op::DeltaRule(DeltaRule { key_heads, head_size, epsilon }) => {
+            add(true, format!("key_heads={key_heads}, head_size={head_size}, epsilon={epsilon:?}"));
+        }
         Op::Unary(_)
         | Op::Binary(_)
         | Op::SelectOutputs
         | Op::Product
         | Op::Combine
         | Op::Softmax
+        | Op::Convolve
         | Op::Mix => {}
     }
     attributes

@@ -5,13 +5,16 @@ mod on_gpu;
 mod results;
 mod without_tiles;
 
+use std::f32::consts::LOG2_E;
+
 use sinter_ir::{Cache, Op, Rows, ValueId};
-use sinter_plan::{Grid, PAGE_POSITIONS, RowCount, StepLayout};
+use sinter_plan::{Grid, PAGE_POSITIONS};
 
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::row::{Area, Chain};
 use crate::storage::CacheRows;
+use crate::task::row_count;
 use crate::{Context, Generated, Target, Task, Unsupported};
 
 /// Stands for minus infinity in a running maximum, whose differences must stay numbers.
@@ -25,6 +28,9 @@ pub(crate) struct Attention<'a> {
     values: ValueId,
     /// Turns a product into an exponent of two.
     scale: f32,
+    /// The bound on those exponents.
+    cap: Option<f32>,
+    sinks: Option<ValueId>,
     cache_heads: u32,
     /// Query heads for each head of the caches.
     group: u32,
@@ -32,12 +38,17 @@ pub(crate) struct Attention<'a> {
 }
 
 /// The queries of one block: some heads that share a cache head, for consecutive tokens of one
-/// sequence. Its *rows* run over the heads first.
+/// sequence. Its *rows* run over the heads first. Its positions count from `start`, the first page
+/// that it sees, so that a kernel's loop always begins at zero.
 struct Queries {
     first_token: Val,
     tokens: Val,
     first_position: Val,
+    start: Val,
     span: Val,
+    /// Any of the span's tokens.
+    token: Val,
+    values: Cache,
     cache_head: Val,
     first_head: Val,
     heads: u32,
@@ -51,7 +62,7 @@ impl<'a> Attention<'a> {
         let [scores, softmax, mix] = core[..] else {
             return refuse("attention is one each of scores, softmax and mix");
         };
-        let (Op::Scores { scale }, Op::Softmax, Op::Mix) = (&scores.op, &softmax.op, &mix.op) else {
+        let (Op::Scores { scale, cap }, Op::Softmax, Op::Mix) = (&scores.op, &softmax.op, &mix.op) else {
             return refuse("attention is one each of scores, softmax and mix");
         };
         if scores.inputs.iter().chain(&mix.inputs[1..]).any(|&input| task.producer(input).is_some()) {
@@ -75,8 +86,20 @@ impl<'a> Attention<'a> {
             return refuse("the epilogue needs more than one head at once");
         }
         let (cache_heads, group) = (values.heads, task.width(mix.result) / values.head_size / values.heads);
-        let scale = scale * std::f32::consts::LOG2_E;
-        Ok(Self { task, context, parts, values: mix.inputs[1], scale, cache_heads, group, epilogue })
+        let (scale, cap, sinks) =
+            (scale * LOG2_E, cap.map(|cap| cap * LOG2_E), softmax.inputs.get(1).copied());
+        Ok(Self {
+            task,
+            context,
+            parts,
+            values: mix.inputs[1],
+            scale,
+            cap,
+            sinks,
+            cache_heads,
+            group,
+            epilogue,
+        })
     }
 
     pub fn generate(&self) -> Result<Generated, Unsupported> {
@@ -85,6 +108,15 @@ impl<'a> Attention<'a> {
             Target::Gpu(gpu) if gpu.matrix_tiles => on_gpu::generate(self, gpu),
             Target::Gpu(gpu) => without_tiles::generate(self, gpu),
         }
+    }
+
+    fn max_tokens(&self) -> u32 {
+        self.context.max_rows(self.task.rows())
+    }
+
+    /// Whether each token gets blocks of its own: there are `few` at most, or they are not consecutive.
+    fn decodes(&self, few: u32) -> bool {
+        self.max_tokens() <= few || self.task.rows() == Rows::Outputs
     }
 
     fn key_size(&self) -> u32 {
@@ -112,7 +144,8 @@ impl<'a> Attention<'a> {
     /// Across, a block for every `heads` heads, `copies` times; down, one for every `tokens` tokens
     /// of each span.
     fn grid(&self, heads: u32, copies: u32, tokens: u32) -> Grid {
-        let grid = Grid::tiled(self.cache_heads * self.group / heads * copies, RowCount::Tokens, tokens);
+        let grid =
+            Grid::tiled(self.cache_heads * self.group / heads * copies, row_count(self.task.rows()), tokens);
         Grid { per_span: u32::from(tokens > 1), ..grid }
     }
 
@@ -124,41 +157,44 @@ impl<'a> Attention<'a> {
         (heads, tile): (u32, u32),
         body: impl FnOnce(&Queries),
     ) {
-        let step = frame.step;
-        let run = |span: Val, first_token: Val, tokens: Val| {
-            let (first_position, first_head) = (frame.step_word(step.positions, first_token), across * heads);
+        // `token` is where the first row's token lies in the step.
+        let run = |span: Val, first_token: Val, token: Val, tokens: Val| {
+            let (position, first_head) = (frame.step_word(frame.step.positions, token), across * heads);
+            let values = self.task.cache(self.values);
+            let start = values
+                .window
+                .map_or(int(0), |window| (position - (window - 1)).max(0) / PAGE_POSITIONS * PAGE_POSITIONS);
             body(&Queries {
                 first_token,
                 tokens,
-                first_position,
+                first_position: position - start,
+                start,
                 span,
+                token,
+                values,
                 cache_head: first_head / self.group,
                 first_head,
                 heads,
             });
         };
-        if self.context.limits.sequences == 1 || self.context.max_tokens == 1 {
-            let tokens =
-                if tile == 1 { int(1) } else { (frame.row_count(Rows::Tokens) - down * tile).min(tile) };
-            return run(int(0), down * tile, tokens);
+        if self.task.rows() == Rows::Outputs {
+            let token = frame.step_word(frame.step.outputs, down);
+            return run(frame.step_word(frame.step.token_spans, token), down, token, int(1));
         }
-        if tile == 1 {
-            return run(frame.step_word(step.token_spans, down), down, int(1));
-        }
-        let (spans, span, skipped) =
-            (frame.step_word(StepLayout::SPAN_COUNT, 0), Var::new(0), Var::new(down * tile));
-        let length = || frame.step_word(step.spans + 1, span.get().min(spans - 1) * 2);
-        repeat_while(
-            || span.get().lt(spans) & skipped.get().ge(length()),
-            || {
-                skipped.set(skipped.get() - length().div_ceil(tile) * tile);
-                span.set(span.get() + 1);
-            },
-        );
-        when(span.get().lt(spans), || {
-            let first = frame.step_word(step.spans, span.get() * 2) + skipped.get();
-            run(span.get(), first, (length() - skipped.get()).min(tile));
-        });
+        frame.with_span_tile(down, tile, |span, first, tokens| run(span, first, first, tokens));
+    }
+
+    /// Applies the cap to a scaled product.
+    fn capped(&self, frame: &Frame, exponent: Val) -> Val {
+        self.cap.map_or(exponent, |cap| frame.tanh(exponent * cap.recip()) * cap)
+    }
+
+    /// What a row's weights are divided by, given their sum and the exponent that they are relative to.
+    fn denominator(&self, frame: &Frame, queries: &Queries, row: Val, (total, maximum): (Val, Val)) -> Val {
+        self.sinks.map_or(total, |sinks| {
+            let sink = frame.value(sinks).at(queries.head(row), 4).load_float();
+            total + frame.exp2((sink * LOG2_E - maximum).min(100.0))
+        })
     }
 
     /// Runs the epilogue. `result` reads a vector, given the row and the column in its head.
@@ -198,12 +234,24 @@ impl Queries {
         self.first_position + self.tokens
     }
 
+    /// Whether a token sees the position that lies this far before its own.
+    fn sees(&self, distance: Val) -> Val {
+        self.values.window.map_or(distance.ge(0), |window| distance.ge(0) & distance.lt(window))
+    }
+
+    /// Whether any of `count` positions from `first` is hidden from any row.
+    fn hides_any(&self, first: Val, count: u32) -> Val {
+        let ahead = (first + (count - 1)).gt(self.first_position);
+        self.values.window.map_or(ahead, |window| ahead | (self.positions() - first).gt(window))
+    }
+
     /// The page that holds a position.
     fn page(&self, frame: &Frame, position: Val) -> Val {
-        frame.step_word(
-            frame.step.page_tables,
-            self.span * frame.step.pages_per_sequence + position / PAGE_POSITIONS,
-        )
+        let position = self.start + position;
+        frame.ring_page(self.values, self.token, || position).unwrap_or_else(|| {
+            let index = self.span * frame.step.pages_per_sequence + position / PAGE_POSITIONS;
+            frame.step_word(frame.step.page_tables, index)
+        })
     }
 
     fn cache_rows(&self, frame: &Frame, cache: ValueId, page: Val) -> CacheRows {

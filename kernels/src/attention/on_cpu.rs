@@ -19,7 +19,7 @@ const SCORE_ROW_BYTES: u32 = 4 * PAGE_POSITIONS;
 
 pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
     let (key_size, value_size) = (attention.key_size(), attention.value_size());
-    let decodes = attention.context.max_tokens <= 8;
+    let decodes = attention.decodes(8);
     let heads = attention.heads_per_block(32);
     let tokens = if decodes { 1 } else { (120 / heads).max(1) };
     let tile_rows = (heads * tokens).div_ceil((heads * tokens).div_ceil(TILE_ROWS));
@@ -44,8 +44,9 @@ pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
             block.start();
             repeat_range(0, queries.positions(), PAGE_POSITIONS, |first| block.add_page(first));
             repeat(block.rows, |row| {
-                let sums = block.softmax(row).sums;
-                sums.store(F32, float(1.0) / sums.load(F32, cpu.lanes).reduce(|a, b| a + b));
+                let Softmax { sums, maximum, .. } = block.softmax(row);
+                let softmax = (sums.load(F32, cpu.lanes).reduce(|a, b| a + b), maximum.load_float());
+                sums.store(F32, float(1.0) / attention.denominator(frame, queries, row, softmax));
             });
             attention.finish(frame, queries, &|row, column| {
                 block.mixed.at(row * value_size + column, 4).load(F32, cpu.lanes)
@@ -114,7 +115,7 @@ impl Block<'_> {
             self.stage_keys(now, next, self.staged.plus(column * SCORE_ROW_BYTES));
         }
         self.multiply((self.scaled_queries, key_size), int(key_size), (self.scores, PAGE_POSITIONS), None);
-        repeat(self.rows, |row| self.weigh(row, queries.position(row) - first));
+        repeat(self.rows, |row| self.weigh(row, first));
 
         let [values, next] = [page, next_page].map(|page| queries.cache_rows(frame, attention.values, page));
         let seen = (queries.positions() - first).min(PAGE_POSITIONS);
@@ -153,16 +154,22 @@ impl Block<'_> {
         });
     }
 
-    /// Turns a row's scores into weights. `last` is the last position of the page that it sees.
-    fn weigh(&self, row: Val, last: Val) {
+    /// Turns a row's scores into weights. `first` is the page's first position.
+    fn weigh(&self, row: Val, first: Val) {
         let (lanes, softmax) = (self.cpu.lanes, self.softmax(row));
         let places: Vec<Ptr> = (0..PAGE_POSITIONS / lanes)
             .map(|i| self.scores.at(row, SCORE_ROW_BYTES).plus(4 * lanes * i))
             .collect();
-        when(last.lt(PAGE_POSITIONS - 1), || {
+        if self.attention.cap.is_some() {
+            let capped = |place: &Ptr| self.attention.capped(self.frame, place.load(F32, lanes));
+            places.iter().for_each(|place| place.store(F32, capped(place)));
+        }
+        when(self.queries.hides_any(first, PAGE_POSITIONS), || {
+            let own = self.queries.position(row) - first;
             for (i, place) in (0..).zip(&places) {
                 let positions = vector(&(i * lanes..(i + 1) * lanes).map(int).collect::<Vec<_>>());
-                place.store(F32, positions.le(last).select(place.load(F32, lanes), f32::NEG_INFINITY));
+                let seen = self.queries.sees(own - positions);
+                place.store(F32, seen.select(place.load(F32, lanes), f32::NEG_INFINITY));
             }
         });
         let scores: Vec<Val> = places.iter().map(|place| place.load(F32, lanes)).collect();

@@ -39,7 +39,7 @@ struct Shape {
 impl Shape {
     fn choose(attention: &Attention, gpu: Gpu) -> Result<Self, Unsupported> {
         let (context, value_size) = (attention.context, attention.value_size());
-        let decodes = context.max_tokens <= 32;
+        let decodes = attention.decodes(32);
         let wanted_slices = value_size.div_ceil(128);
         let slices = (1..=wanted_slices).rfind(|slices| value_size.is_multiple_of(16 * slices)).unwrap_or(1);
         let most_row_tiles = if decodes { 1 } else { (SUBGROUPS / slices).max(1) };
@@ -48,7 +48,7 @@ impl Shape {
             .flat_map(|row_tiles| [64, 32, 16].map(|positions| (row_tiles, positions)));
         let shape = |(row_tiles, positions)| {
             let heads = attention.heads_per_block(TILE_ROWS * row_tiles);
-            let blocks = attention.cache_heads * attention.group / heads * context.max_tokens;
+            let blocks = attention.cache_heads * attention.group / heads * attention.max_tokens();
             let splits = (gpu.processors / blocks).min(context.limits.context / (2 * positions)).clamp(1, 32);
             Self {
                 heads,
@@ -110,7 +110,7 @@ pub(super) fn generate(attention: &Attention, gpu: Gpu) -> Result<Generated, Uns
                 let results = Results { attention, frame, memory, heads: shape.heads, splits: shape.splits };
                 let block = Block { attention, frame, shape, queries, memory, results };
                 block.attend(split, active, stages);
-                let group = (down * head_blocks + across, head_blocks * attention.context.max_tokens);
+                let group = (down * head_blocks + across, head_blocks * attention.max_tokens());
                 results.finish(queries, group, (split, active));
             });
         });
@@ -293,14 +293,16 @@ impl Block<'_> {
                 scores[1] = gpu::tile_product(queries, [tiles[2], tiles[3]], scores[1]);
             }
         }
-        let scores: Vec<[Var; 4]> =
-            scores.into_iter().map(|four| four.map(|score| Var::new(score * self.attention.scale))).collect();
-        when((first_position + (shape.positions / shape.bands - 1)).gt(self.queries.first_position), || {
+        let exponent = |score: Val| Var::new(self.attention.capped(self.frame, score * self.attention.scale));
+        let scores: Vec<[Var; 4]> = scores.into_iter().map(|four| four.map(exponent)).collect();
+        when(self.queries.hides_any(first_position, shape.positions / shape.bands), || {
             let last = self.own_rows().map(|row| self.queries.position(row) - first_position - lane % 4 * 2);
             for (eight, four) in (0..).zip(&scores) {
                 for (i, score) in (0..).zip(four) {
                     score.update(|score| {
-                        last[i as usize / 2].ge(8 * eight + i % 2).select(score, f32::NEG_INFINITY)
+                        self.queries
+                            .sees(last[i as usize / 2] - (8 * eight + i % 2))
+                            .select(score, f32::NEG_INFINITY)
                     });
                 }
             }

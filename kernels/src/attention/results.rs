@@ -36,7 +36,9 @@ impl Results<'_> {
         let finish = || {
             self.attention.finish(self.frame, queries, &|row, column| {
                 let result = self.row(row);
-                result.at(column, 4).load(F32, 4) * gpu::reciprocal(self.softmax(result).plus(4).load_float())
+                let [maximum, total] = [0, 4].map(|field| self.softmax(result).plus(field).load_float());
+                let denominator = self.attention.denominator(self.frame, queries, row, (total, maximum));
+                result.at(column, 4).load(F32, 4) * gpu::reciprocal(denominator)
             });
         };
         branch(active.equals(1), finish, || self.merge_splits(group, (split, active), finish));

@@ -40,11 +40,10 @@ struct Shape {
 impl Shape {
     fn choose(attention: &Attention, gpu: Gpu) -> Result<Self, Unsupported> {
         let (key_size, value_size) = (attention.key_size(), attention.value_size());
-        let max_tokens = attention.context.max_tokens;
         let threads = (value_size / 4).next_power_of_two().max(128);
         let shape = |rows: u32| {
             let heads = attention.heads_per_block(rows);
-            let tokens = if max_tokens <= 32 { 1 } else { rows / heads };
+            let tokens = if attention.decodes(32) { 1 } else { rows / heads };
             let result_stride = Results::stride(attention);
             let alone = Self { heads, tokens, threads, splits: 1, key_size, value_size, result_stride };
             let splits = (BLOCKS_EACH * gpu.processors / alone.blocks(attention))
@@ -64,7 +63,7 @@ impl Shape {
 
     fn blocks(&self, attention: &Attention) -> u32 {
         attention.cache_heads * attention.group / self.heads
-            * attention.context.max_tokens.div_ceil(self.tokens)
+            * attention.max_tokens().div_ceil(self.tokens)
             * self.splits
     }
 
@@ -105,7 +104,7 @@ pub(super) fn generate(attention: &Attention, gpu: Gpu) -> Result<Generated, Uns
             let active = if splits == 1 { int(1) } else { queries.positions().div_ceil(threads).min(splits) };
             when(split.lt(active), || {
                 Block { attention, frame, shape, queries, memory, results }.attend(split);
-                let group = (block_y() * head_blocks + across, head_blocks * attention.context.max_tokens);
+                let group = (block_y() * head_blocks + across, head_blocks * attention.max_tokens());
                 results.finish(queries, group, (split, active));
             });
         });
@@ -182,8 +181,8 @@ impl Block<'_> {
             }
         });
         for (row, score) in (0..).map(int).zip(scores) {
-            let exponent =
-                position.le(queries.position(row)).select(score.get() * attention.scale, f32::NEG_INFINITY);
+            let exponent = attention.capped(frame, score.get() * attention.scale);
+            let exponent = queries.sees(queries.position(row) - position).select(exponent, f32::NEG_INFINITY);
             self.weights(row).at(gpu::thread(), 4).store(F32, exponent);
         }
     }

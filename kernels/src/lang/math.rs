@@ -13,6 +13,11 @@ pub fn exp2(x: Val) -> Val {
     polynomial(x - whole.to_float(), &series) * ((whole + 127) << 23).bits_to_float()
 }
 
+/// The inverse hyperbolic tangent of a number of at most a third.
+pub fn small_atanh(x: Val) -> Val {
+    polynomial(x * x, &[1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0].map(f32::recip)) * x
+}
+
 /// The cosine and sine of an angle of up to a few million radians.
 pub fn cos_sin(angle: Val) -> (Val, Val) {
     // Pi in three parts. The first two are short, so that their multiples are exact even where a

@@ -1,6 +1,6 @@
 //! Finds the sets of operations that share a loop over columns.
 
-use sinter_ir::{CacheFormat, Encoding, Op, Operation, ValueId};
+use sinter_ir::{CacheFormat, Encoding, Op, Operation, Type, ValueId};
 
 use crate::format::GROUP;
 use crate::storage::padded_width;
@@ -33,11 +33,7 @@ impl<'a> Chain<'a> {
     ) -> Result<Vec<Self>, Unsupported> {
         let mut sets: Vec<Vec<ValueId>> = anchors.iter().map(|&anchor| vec![anchor]).collect();
         for operation in operations {
-            let (same_column, elsewhere) = match operation.op {
-                Op::Rope { .. } => operation.inputs.split_at(1),
-                Op::SelectOutputs | Op::Combine => operation.inputs.split_at(0),
-                _ => operation.inputs.split_at(operation.inputs.len()),
-            };
+            let (same_column, elsewhere) = split_operands(task, operation);
             if elsewhere.iter().any(|&input| task.producer(input).is_some()) {
                 return Err(Unsupported(
                     "an operand is read at other rows or columns than it is made".into(),
@@ -87,11 +83,18 @@ impl<'a> Chain<'a> {
                 }
                 Op::Rope { head_size } => needs("a head size", head_size, 16)?,
                 Op::Combine => needs("an expert's output", width, 16)?,
-                Op::Binary(_) if task.width(operation.inputs[1]) != width => {
+                Op::Columns { first, count } => needs("a range of columns", first | count, 16)?,
+                Op::Binary(_) if operation.inputs.len() == 3 => {
+                    let Type::Routing { used, .. } = task.ty(operation.inputs[2]) else {
+                        unreachable!("a verified third operand is a routing")
+                    };
+                    needs("an expert's output", width / used, 16)?;
+                }
+                Op::Binary(_) if ![1, width].contains(&task.width(operation.inputs[1])) => {
                     needs("a repeated vector", task.width(operation.inputs[1]), 16)?;
                 }
                 Op::Encode(Encoding::Int8 { block }) => scaled_block = scaled_block.max(block),
-                Op::CacheWrite { heads, format: CacheFormat::F16 } => {
+                Op::CacheWrite { heads, format: CacheFormat::F16, .. } => {
                     needs("a head size", width / heads, 16)?
                 }
                 Op::CacheWrite { heads, .. } => {
@@ -123,4 +126,15 @@ impl<'a> Chain<'a> {
             _ => None,
         })
     }
+}
+
+/// The operands that an operation reads at the row and column of its result, and the others.
+pub(super) fn split_operands<'a>(task: &Task, operation: &'a Operation) -> (&'a [ValueId], &'a [ValueId]) {
+    let inputs = &operation.inputs;
+    inputs.split_at(match operation.op {
+        Op::SelectOutputs | Op::Combine | Op::Columns { .. } | Op::Angles(_) => 0,
+        Op::Rope { .. } => 1,
+        Op::Binary(_) if inputs.len() == 3 || (task.width(inputs[1]) == 1 && task.width(inputs[0]) > 1) => 1,
+        _ => inputs.len(),
+    })
 }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use sinter_ir::{Angles, Binary, Op, Operation, Type, Unary, ValueId};
 
 use super::Chain;
+use super::chain::split_operands;
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{RoutingRow, padded_width};
@@ -47,11 +48,7 @@ impl Evaluator<'_> {
     /// Issues a cell's loads ahead of the reductions, so that their latencies overlap.
     pub fn preload(&self, cell: &mut Cell) {
         for operation in &self.chain.operations {
-            let inputs = match operation.op {
-                Op::SelectOutputs | Op::Combine | Op::Angles(_) => continue,
-                Op::Rope { .. } => &operation.inputs[..1],
-                _ => &operation.inputs,
-            };
+            let (inputs, _) = split_operands(self.frame.task, operation);
             for &input in inputs.iter().filter(|&&input| self.frame.task.producer(input).is_none()) {
                 self.value(input, cell);
             }
@@ -60,14 +57,30 @@ impl Evaluator<'_> {
 
     fn load(&self, value: ValueId, row: Val, column: Val) -> Val {
         let frame = self.frame;
-        let place = match frame.task.ty(value) {
-            Type::Weight(_) if padded_width(frame.task.width(value)) == self.chain.width => {
-                frame.value(value).at(column, 4)
-            }
-            Type::Weight(_) => frame.value(value).at(column % frame.task.width(value), 4),
-            _ => frame.row(value, row).at(column, 4),
+        let width = frame.task.width(value);
+        let repeats =
+            matches!(frame.task.ty(value), Type::Weight(_)) && padded_width(width) != self.chain.width;
+        self.start(value, row).at(if repeats { column % width } else { column }, 4).load(F32, frame.lanes())
+    }
+
+    /// The first number of a vector, or of a row of an activation.
+    fn start(&self, value: ValueId, row: Val) -> Ptr {
+        match self.frame.task.ty(value) {
+            Type::Weight(_) => self.frame.value(value),
+            _ => self.frame.row(value, row),
+        }
+    }
+
+    /// What a column meets in a vector that has a part for each expert.
+    fn expert_part(&self, parts: ValueId, routing: ValueId, column: Val) -> Val {
+        let frame = self.frame;
+        let Type::Routing { experts, used, .. } = *frame.task.ty(routing) else {
+            unreachable!("a verified third operand is a routing")
         };
-        place.load(F32, frame.lanes())
+        let (slice, length) = (self.chain.width / used, frame.task.width(parts) / experts);
+        let expert = RoutingRow::new(frame.value(routing), used, self.row).expert(column / slice).load_int();
+        let part = frame.value(parts).at(expert, 4 * length);
+        if length == 1 { part.load_float() } else { part.at(column % slice, 4).load(F32, frame.lanes()) }
     }
 
     fn apply(&self, operation: &Operation, cell: &mut Cell) -> Val {
@@ -75,8 +88,15 @@ impl Evaluator<'_> {
         let mut input = |index: usize| self.value(inputs[index], cell);
         match operation.op {
             Op::Unary(unary) => self.unary(unary, input(0)),
-            Op::Binary(Binary::Add) => input(0) + input(1),
-            Op::Binary(Binary::Mul) => input(0) * input(1),
+            Op::Binary(binary) => {
+                let (x, y) = match *split_operands(frame.task, operation).1 {
+                    [] => (input(0), input(1)),
+                    [parts, routing] => (input(0), self.expert_part(parts, routing, column)),
+                    _ => (input(0), self.start(inputs[1], self.row).load_float()),
+                };
+                if binary == Binary::Add { x + y } else { x * y }
+            }
+            Op::Columns { first, .. } => self.load(inputs[0], self.row, column + first),
             Op::Norm { .. } => {
                 let (x, (mean, scale)) = (input(0), self.norms[&operation.result]);
                 mean.map_or(x, |mean| x - mean) * scale
@@ -107,8 +127,15 @@ impl Evaluator<'_> {
                 x * sigmoid((x * x).mul_add(0.044_715, 1.0) * x * (8.0 / std::f32::consts::PI).sqrt())
             }
             Unary::Sigmoid => sigmoid(x),
-            Unary::Tanh => sigmoid(x * 2.0).mul_add(2.0, -1.0),
+            Unary::Tanh => self.frame.tanh(x),
+            // ln(1 + t) is twice the inverse hyperbolic tangent of t / (2 + t).
+            Unary::Softplus => {
+                let small = self.frame.exp2(x.abs() * -std::f32::consts::LOG2_E);
+                math::small_atanh(small * self.frame.reciprocal(small + 2.0)).mul_add(2.0, x.max(0.0))
+            }
             Unary::Scale(factor) => x * factor,
+            Unary::Offset(by) => x + by,
+            Unary::Clamp { low, high } => x.max(low).min(high),
         }
     }
 

@@ -94,7 +94,7 @@ impl Chain<'_> {
     /// Asks for the vectors that the chain will read, which are seldom in any cache.
     pub fn prefetch_weights(&self, frame: &Frame) {
         for &input in self.operations.iter().flat_map(|operation| &operation.inputs) {
-            if matches!(frame.task.ty(input), Type::Weight(_)) {
+            if matches!(frame.task.ty(input), Type::Weight(_)) && frame.task.width(input) <= self.width {
                 frame.share(frame.task.width(input).div_ceil(32), |line| {
                     frame.value(input).at(line, 128).prefetch_far()
                 });

@@ -142,10 +142,12 @@ impl Bundle<'_> {
     }
 
     fn store_cache(&self, start: Ptr, cache: Cache) {
-        let slot = self.frame.step_word(self.frame.step.slots, self.row);
+        let frame = self.frame;
+        let slot = frame.step_word(frame.step.slots, self.row);
+        let ring_page = frame.ring_page(cache, self.row, || frame.step_word(frame.step.positions, self.row));
+        let page = ring_page.unwrap_or_else(|| slot / PAGE_POSITIONS);
         let rows = |column: Val| {
-            CacheRows::new(start, cache, slot / PAGE_POSITIONS, column / cache.head_size)
-                .skip(slot % PAGE_POSITIONS)
+            CacheRows::new(start, cache, page, column / cache.head_size).skip(slot % PAGE_POSITIONS)
         };
         let number = |column: Val| rows(column).number(column % cache.head_size);
         // Attention multiplies rows that it masks by zero, so they must stay finite.

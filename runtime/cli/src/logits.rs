@@ -65,7 +65,7 @@ fn write_rows(
 ) -> Result<()> {
     let progress = Progress::new("logits", "{pos}/{len} tokens");
     let (mut sequence, first_row) = (Sequence::new(), ids.len() as u32 - rows);
-    sequence.reserve(&mut PageAllocator::new(engine.pages()), ids.len() as u32)?;
+    sequence.reserve(&mut PageAllocator::for_engine(engine), ids.len() as u32)?;
     let mut bytes = Vec::new();
     for tokens in ids.chunks(step as usize) {
         let count = tokens.len() as u32;

@@ -56,6 +56,9 @@ pub struct Arguments {
     /// Sequences that may wait for a slot; further requests get a 429
     #[arg(long, value_name = "N", default_value_t = Config::default().max_queue)]
     max_queue: u32,
+    /// Copies of sliding or recurrent state to keep for each slot, in host memory, for prefix reuse
+    #[arg(long, value_name = "N", default_value_t = Config::default().checkpoints, value_parser = clap::value_parser!(u32).range(..=64))]
+    ctx_checkpoints: u32,
     /// Close a connection that sends no request, or takes none of its reply, for this long
     #[arg(long, alias = "timeout", value_name = "SECONDS", default_value_t = Config::default().idle_timeout.as_secs(), value_parser = clap::value_parser!(u64).range(1..=86_400))]
     idle_timeout: u64,
@@ -84,6 +87,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         cors_origins: arguments.cors_origin.clone(),
         max_body_bytes: arguments.max_body_bytes,
         max_queue: arguments.max_queue,
+        checkpoints: arguments.ctx_checkpoints,
         idle_timeout: Duration::from_secs(arguments.idle_timeout),
         max_tokens: arguments.n_predict.try_into().ok(),
         sampling: arguments.sampling.settings(opened.limits.context)?,

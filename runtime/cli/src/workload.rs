@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
-use sinter_runtime::{Engine, Limits, PageAllocator, Sequence};
+use sinter_runtime::{Checkpoint, Engine, Limits, PageAllocator, Sequence};
 
 use crate::load::Opened;
 
@@ -34,6 +34,8 @@ pub struct Workload {
     pages: PageAllocator,
     /// Prefill uses the first, and decode all.
     sequences: Vec<Sequence>,
+    /// Each sequence's state at the depth.
+    starts: Vec<Checkpoint>,
     random: SmallRng,
     has_gpu: bool,
 }
@@ -62,10 +64,11 @@ impl Workload {
         );
         let engine = opened.load()?;
         let mut workload = Self {
-            pages: PageAllocator::new(engine.pages()),
+            pages: PageAllocator::for_engine(&engine),
             engine,
             sizes,
             sequences: (0..sequences).map(|_| Sequence::new()).collect(),
+            starts: Vec::new(),
             random: SmallRng::seed_from_u64(0),
             has_gpu: opened.plan.manifest().devices.len() > 1,
         };
@@ -73,6 +76,9 @@ impl Workload {
             for index in 0..workload.sequences.len() {
                 let tokens = workload.random_tokens(sizes.depth);
                 workload.sequences[index].feed(&mut workload.engine, &mut workload.pages, &tokens)?;
+                let mut start = Checkpoint::new(&workload.engine)?;
+                workload.sequences[index].save(&mut workload.engine, &mut start)?;
+                workload.starts.push(start);
             }
         }
         Ok(workload)
@@ -114,7 +120,7 @@ impl Workload {
 
     fn prefill(&mut self) -> Result<Duration> {
         let tokens = self.random_tokens(self.sizes.prefill);
-        self.rewind();
+        self.rewind()?;
         let started = Instant::now();
         self.sequences[0].feed(&mut self.engine, &mut self.pages, &tokens)?;
         Ok(started.elapsed())
@@ -122,7 +128,7 @@ impl Workload {
 
     fn decode(&mut self, steps: u32) -> Result<Duration> {
         let tokens = self.random_tokens(steps * self.sequences.len() as u32);
-        self.rewind();
+        self.rewind()?;
         for sequence in &mut self.sequences {
             sequence.reserve(&mut self.pages, steps)?;
         }
@@ -140,10 +146,14 @@ impl Workload {
         Ok(started.elapsed())
     }
 
-    fn rewind(&mut self) {
-        for sequence in &mut self.sequences {
-            sequence.truncate(&mut self.pages, self.sizes.depth);
+    fn rewind(&mut self) -> Result<()> {
+        for (index, sequence) in self.sequences.iter_mut().enumerate() {
+            match self.starts.get(index) {
+                Some(start) => sequence.restore(&mut self.engine, &mut self.pages, start)?,
+                None => sequence.truncate(&mut self.pages, 0),
+            }
         }
+        Ok(())
     }
 
     fn random_tokens(&mut self, count: u32) -> Vec<u32> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Grid, RowCount, StepLayout};
+use crate::{Grid, PAGE_POSITIONS, RowCount, StepLayout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -120,11 +120,56 @@ pub struct Kernel {
     pub starts_early: bool,
 }
 
-/// Model state that grows with a sequence. All caches use the same page numbers.
+/// Model state that outlives a step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cache {
     pub name: String,
     pub page_bytes: u64,
+    #[serde(default)]
+    pub retention: Retention,
+}
+
+/// Which positions of a sequence a cache keeps, and so whose its pages are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Retention {
+    /// Every position, in the pages that a span lists. All such caches use the same page numbers.
+    #[default]
+    All,
+    /// The latest positions, of which a token reads `window`. Each *seat* has a ring of `pages`,
+    /// in which a position overwrites the one a whole ring before it.
+    Ring { window: u32, pages: u32 },
+    /// One page for each seat, which sums up all positions so far. Position zero starts it afresh.
+    Summary,
+}
+
+impl Cache {
+    /// Its size under these limits, which may be lower than the plan's.
+    pub fn bytes(&self, limits: Limits) -> u64 {
+        let pages = self.retention.pages_per_sequence(limits);
+        self.page_bytes.saturating_mul(u64::from(pages) * u64::from(limits.sequences))
+    }
+}
+
+impl Retention {
+    /// For rows of which a token reads the last `window`, or all. A ring has room for a window and
+    /// a step, and is used where that is less than the context.
+    pub fn of_rows(window: Option<u32>, limits: Limits) -> Self {
+        let ring = window.map(|window| {
+            let positions = window.saturating_sub(1).saturating_add(limits.step_tokens);
+            Self::Ring { window, pages: positions.div_ceil(PAGE_POSITIONS) }
+        });
+        let saves = |ring: &Self| ring.pages_per_sequence(limits) < Self::All.pages_per_sequence(limits);
+        ring.filter(saves).unwrap_or(Self::All)
+    }
+
+    pub fn pages_per_sequence(self, limits: Limits) -> u32 {
+        match self {
+            Self::All => limits.context.div_ceil(PAGE_POSITIONS),
+            Self::Ring { pages, .. } => pages,
+            Self::Summary => 1,
+        }
+    }
 }
 
 /// A range of one device's memory. Each starts at a multiple of 256 bytes.

@@ -22,6 +22,8 @@ pub struct StepLayout {
     pub slots: u32,
     /// For each token, the index of its span.
     pub token_spans: u32,
+    /// For each token, its sequence's seat; see [`Retention`](crate::Retention).
+    pub seats: u32,
     /// For each output, the index of its token.
     pub outputs: u32,
     /// For each span, two words: its first token and its token count.
@@ -50,6 +52,7 @@ impl StepLayout {
             positions: take(limits.step_tokens),
             slots: take(limits.step_tokens),
             token_spans: take(limits.step_tokens),
+            seats: take(limits.step_tokens),
             outputs: take(limits.sequences),
             spans: take(2 * limits.sequences),
             page_tables: take(limits.sequences * pages_per_sequence),

@@ -1,8 +1,8 @@
 //! Checks every index and range of a manifest, so that readers can use them without checking.
 
 use crate::{
-    Blob, Command, Device, DeviceKind, Launch, LoadStep, Manifest, PAGE_POSITIONS, Program, Region, RowCount,
-    StepLayout,
+    Blob, Command, Device, DeviceKind, Launch, LoadStep, Manifest, PAGE_POSITIONS, Program, Region,
+    Retention, RowCount, StepLayout,
 };
 
 type Checked<T = ()> = Result<T, String>;
@@ -77,6 +77,16 @@ impl Manifest {
         match &device.weights {
             Some(blob) => require!(blob.bytes == device.weights_bytes, "its weights have the wrong size"),
             None => require!(device.weights_bytes == 0 || self.external.is_some(), "it lacks its weights"),
+        }
+        for cache in &device.caches {
+            if let Retention::Ring { window, .. } = cache.retention {
+                let expected = Retention::of_rows(Some(window), self.limits);
+                require!(
+                    window > 0 && cache.retention == expected,
+                    "the ring of {} has the wrong size",
+                    cache.name
+                );
+            }
         }
         let code_bytes = device.code.as_ref().map_or(0, |code| code.bytes);
         for kernel in &device.kernels {

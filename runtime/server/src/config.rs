@@ -19,6 +19,9 @@ pub struct Config {
     pub idle_timeout: Duration,
     /// A ceiling on the new tokens of each answer.
     pub max_tokens: Option<u32>,
+    /// Copies of sliding or recurrent state that are kept in host memory for each slot, so that later prompts
+    /// can skip their common prefix.
+    pub checkpoints: u32,
     /// Used where a request does not say otherwise.
     pub sampling: SamplerSettings,
     /// Variables for the chat template, which a request's own override.
@@ -37,6 +40,7 @@ impl Default for Config {
             max_queue: 128,
             idle_timeout: Duration::from_secs(75),
             max_tokens: None,
+            checkpoints: 3,
             sampling: SamplerSettings::default(),
             template_variables: Map::new(),
             log: None,

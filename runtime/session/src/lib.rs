@@ -22,11 +22,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 pub use sinter_runtime::Options;
-use sinter_runtime::{Engine, PageAllocator, PlanFile, Sequence, check_tokens};
+use sinter_runtime::{Checkpoint, Engine, PageAllocator, PlanFile, Sequence, check_tokens};
 pub use sinter_text::SamplerSettings;
 use sinter_text::{
     ChatError, ChatRequest, ChatTemplate, Decoder, EncodeOptions, Sampler, StopMatcher, TextModel, Tokenizer,
 };
+
+/// The end of a prompt that the next turn may write differently, such as the opening of a thought.
+const UNSETTLED_TOKENS: usize = 8;
 
 /// A loaded plan with one sequence, whose cache lasts from one prompt to the next.
 pub struct Session {
@@ -38,6 +41,9 @@ pub struct Session {
     sequence: Sequence,
     /// The tokens that the sequence holds.
     cached: Vec<u32>,
+    /// The state shortly before the end of the latest prompt. A template may write the end of a prompt
+    /// and the answer differently in the next turn, and sliding or recurrent state cannot be cut back.
+    checkpoint: Checkpoint,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -126,9 +132,10 @@ impl Session {
         Ok(Self {
             tokenizer,
             template: ChatTemplate::new(&model),
-            pages: PageAllocator::new(engine.pages()),
+            pages: PageAllocator::for_engine(&engine),
             sequence: Sequence::new(),
             cached: Vec::new(),
+            checkpoint: Checkpoint::new(&engine).map_err(Error::from)?,
             engine,
         })
     }
@@ -175,7 +182,9 @@ impl Session {
         let mut sampler = Sampler::new(settings.sampling.clone(), vocabulary as usize)?;
         sampler.observe(prompt);
         let (mut decoder, mut stops) = (Decoder::new(false), StopMatcher::new(&settings.stops));
-        let cached_tokens = self.keep_prefix_of(&prompt[..prompt.len() - 1]);
+        let cached_tokens = self.keep_prefix_of(&prompt[..prompt.len() - 1])?;
+        let saved_length =
+            if self.engine.seats() > 0 { prompt.len().saturating_sub(UNSETTLED_TOKENS) } else { 0 };
 
         let started = Instant::now();
         let (mut text, mut new_tokens, mut prefill_time) = (String::new(), 0, None);
@@ -187,12 +196,24 @@ impl Session {
                 break Ending::ContextFull;
             }
             let known = text.len();
-            if pending.len() > limits.step_tokens as usize {
-                let step = ..limits.step_tokens as usize;
-                self.sequence.extend(&mut self.engine, &mut self.pages, &pending[step])?;
-                self.cached.extend(pending.drain(step));
+            let until_saved = saved_length.checked_sub(self.cached.len()).filter(|&tokens| tokens > 0);
+            let step = until_saved.unwrap_or(usize::MAX).min(limits.step_tokens as usize);
+            if pending.len() > step {
+                self.sequence
+                    .extend(&mut self.engine, &mut self.pages, &pending[..step])
+                    .inspect_err(|_| self.forget())?;
+                self.cached.extend(pending.drain(..step));
+                if self.cached.len() == saved_length {
+                    self.sequence.save(&mut self.engine, &mut self.checkpoint)?;
+                }
             } else {
-                let logits = self.sequence.feed(&mut self.engine, &mut self.pages, &pending)?;
+                let logits = match self.sequence.feed(&mut self.engine, &mut self.pages, &pending) {
+                    Ok(logits) => logits,
+                    Err(error) => {
+                        self.forget();
+                        return Err(error.into());
+                    }
+                };
                 self.cached.append(&mut pending);
                 let token = sampler.sample(logits)?;
                 prefill_time.get_or_insert_with(|| started.elapsed());
@@ -221,10 +242,27 @@ impl Session {
         Ok(Answer { text, ending, cached_tokens, new_tokens, prefill_time, decode_time })
     }
 
-    fn keep_prefix_of(&mut self, tokens: &[u32]) -> usize {
+    fn keep_prefix_of(&mut self, tokens: &[u32]) -> Result<usize, Error> {
         let common = self.cached.iter().zip(tokens).take_while(|(cached, token)| cached == token).count();
-        self.sequence.truncate(&mut self.pages, common as u32);
-        self.cached.truncate(common);
-        common
+        let common = common as u32;
+        if self.checkpoint.len() > common {
+            self.checkpoint.clear();
+        }
+        if self.sequence.kept_by_cut(&self.pages, common) < self.checkpoint.len() {
+            self.sequence
+                .restore(&mut self.engine, &mut self.pages, &self.checkpoint)
+                .inspect_err(|_| self.forget())?;
+        } else {
+            self.sequence.truncate(&mut self.pages, common);
+        }
+        self.cached.truncate(self.sequence.len() as usize);
+        Ok(self.cached.len())
+    }
+
+    /// A step that failed may have changed recurrent state all the same.
+    fn forget(&mut self) {
+        self.sequence.truncate(&mut self.pages, 0);
+        self.cached.clear();
+        self.checkpoint.clear();
     }
 }

@@ -116,6 +116,22 @@ impl Gpu {
         self.regions[address.region.index()] + address.offset
     }
 
+    /// Returns when the bytes have arrived.
+    pub fn read(&mut self, from: Address, to: &mut [u8]) -> Result<()> {
+        let from = self.address(from);
+        // SAFETY: the slice stays borrowed until the queue is idle.
+        let queued = self.call(|driver| unsafe { driver.download(to.as_mut_ptr(), from, to.len() as u64) });
+        queued.and(self.synchronize())
+    }
+
+    /// Returns when the bytes have arrived.
+    pub fn write(&mut self, to: Address, from: &[u8]) -> Result<()> {
+        let to = self.address(to);
+        // SAFETY: the slice stays borrowed until the queue is idle.
+        let queued = self.call(|driver| unsafe { driver.upload(to, from.as_ptr(), from.len() as u64) });
+        queued.and(self.synchronize())
+    }
+
     pub fn set_fence(&mut self) -> Result<()> {
         let fence = self.fence;
         self.fence_is_set = true;

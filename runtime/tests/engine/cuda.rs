@@ -91,7 +91,7 @@ fn decode_is_one_graph_and_other_shapes_earn_theirs() {
     let driver = Driver::take();
     let mut engine = on_card([1; 3], 0, 90, true).write().engine(1);
     let mut step = |tokens: &[u32]| {
-        let span = Span { tokens, position: 0, pages: &[0], outputs: 1 };
+        let span = Span { tokens, position: 0, pages: &[0], seat: None, outputs: 1 };
         driver.during(|| assert_eq!(engine.step(&[span]).unwrap().row(0), expected(tokens)))
     };
     // Of four kernels, one follows a copy and one does not wait for its predecessor.

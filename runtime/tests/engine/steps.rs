@@ -20,6 +20,7 @@ pub fn exercise(engine: &mut Engine) {
     for position in (0..130).step_by(13) {
         let outputs = [7, 0, position as u32 % 3];
         let spans = [0, 1, 2].map(|index| Span {
+            seat: None,
             tokens: &texts[index][position..position + 13],
             position: position as u32,
             pages: &page_lists[index],
@@ -51,7 +52,7 @@ fn every_placement_gives_the_right_logits() {
 #[test]
 fn bad_steps_are_refused_and_change_nothing() {
     let mut engine = Toy::on([0; 3]).write().engine(1);
-    let good = Span { tokens: &[1, 2], position: 0, pages: &[3], outputs: 1 };
+    let good = Span { tokens: &[1, 2], position: 0, pages: &[3], seat: None, outputs: 1 };
     engine.step(&[good]).unwrap();
     let other = Span { tokens: &[9, 9], ..good };
     let cases: [(&[Span], InputError); 11] = [
@@ -81,7 +82,7 @@ fn bad_steps_are_refused_and_change_nothing() {
 fn logits_that_are_not_finite_are_an_error_and_the_engine_goes_on() {
     for placement in [[0; 3], [1; 3]] {
         let mut engine = Toy::on(placement).write().engine(1);
-        let good = Span { tokens: &[1, 2], position: 0, pages: &[0], outputs: 1 };
+        let good = Span { tokens: &[1, 2], position: 0, pages: &[0], seat: None, outputs: 1 };
         let bad = Span { tokens: &[1, POISONED_TOKEN, 3], pages: &[1], ..good };
         assert!(matches!(engine.step(&[good, bad]), Err(Error::NotFinite { span: 1, position: 2 })));
         assert_eq!(engine.step(&[good]).unwrap().row(0), expected(&[1, 2]));

@@ -8,7 +8,7 @@ use sinter_runtime::Span;
 use crate::steps::exercise;
 use crate::toy::{CAUGHT, RELEASED, SLUGGARD, SLUGGISH_THREADS, Toy, expected};
 
-const SHORT: Span = Span { tokens: &[1, 2], position: 0, pages: &[0], outputs: 2 };
+const SHORT: Span = Span { tokens: &[1, 2], position: 0, pages: &[0], seat: None, outputs: 2 };
 
 #[test]
 fn any_number_of_threads_gives_the_same_logits_and_survives_idleness() {

@@ -132,7 +132,11 @@ impl Toy {
             weights: (has_weights && !self.external).then(|| writer.blob(&weights).unwrap()),
             scratch_bytes: LOGITS + u64::from(LIMITS.sequences) * ROW_BYTES,
             counters_bytes: 0,
-            caches: vec![Cache { name: "values".into(), page_bytes: 4 * u64::from(PAGE_POSITIONS) }],
+            caches: vec![Cache {
+                name: "values".into(),
+                page_bytes: 4 * u64::from(PAGE_POSITIONS),
+                retention: Default::default(),
+            }],
         }
     }
 

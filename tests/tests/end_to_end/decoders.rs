@@ -32,7 +32,9 @@ fn wrong_types(back_end: BackEnd) -> Vec<&'static str> {
     let options = Options { step_tokens: 1, ..back_end.options(1) };
     let is_wrong = |name: &&str| {
         let mut engine = Plan::new(&transparent(name), &options).engine();
-        let row = |id| run_step(&mut engine, &[Span { tokens: &[id], position: 0, pages: &[0], outputs: 1 }]);
+        let row = |id| {
+            run_step(&mut engine, &[Span { tokens: &[id], position: 0, pages: &[0], seat: None, outputs: 1 }])
+        };
         // Adding zero makes -0 and 0 the same.
         let sum = checksum((0..TABLE_ROWS).flat_map(row).flatten().map(|value| (value + 0.0).to_bits()));
         !RECORDED.lines().any(|line| line == format!("{name} {sum:016x}"))

@@ -80,7 +80,7 @@ pub fn run(engine: &mut Engine, ids: &[u32], first: usize, step: usize) -> Logit
     for (position, tokens) in (first as u32..).step_by(step).zip(ids[first..].chunks(step)) {
         rows.extend(run_step(
             engine,
-            &[Span { tokens, position, pages: &pages, outputs: tokens.len() as u32 }],
+            &[Span { tokens, position, pages: &pages, seat: Some(0), outputs: tokens.len() as u32 }],
         ));
     }
     rows
@@ -90,7 +90,7 @@ pub fn run(engine: &mut Engine, ids: &[u32], first: usize, step: usize) -> Logit
 pub fn fill_cache(engine: &mut Engine, ids: &[u32]) {
     let (pages, step): (Vec<u32>, _) = ((0..engine.pages()).collect(), engine.limits().step_tokens as usize);
     for (position, tokens) in (0..).step_by(step).zip(ids.chunks(step)) {
-        run_step(engine, &[Span { tokens, position, pages: &pages, outputs: 0 }]);
+        run_step(engine, &[Span { tokens, position, pages: &pages, seat: Some(0), outputs: 0 }]);
     }
 }
 
@@ -120,6 +120,7 @@ pub fn run_together(engine: &mut Engine, sequences: &[Vec<u32>]) -> Vec<Logits> 
                 tokens,
                 position,
                 pages: pages[at],
+                seat: Some((all - 1 - at) as u32),
                 outputs: count as u32,
             }));
             owners.extend(vec![at; count]);

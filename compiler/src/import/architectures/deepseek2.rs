@@ -2,7 +2,7 @@
 
 use sinter_ir::{Gating, ValueId};
 
-use crate::import::blocks::{Decoder, Experts, dense_feed_forward, gated_feed_forward, latent_attention};
+use crate::import::blocks::{Decoder, Experts, Gate, dense_feed_forward, latent_attention};
 use crate::import::hyperparameters::limits;
 use crate::import::{ImportError, Importer, Result};
 
@@ -17,6 +17,7 @@ fn feed_forward(model: &mut Importer, x: ValueId, layer: u32) -> Result<ValueId>
     }
     let experts = Experts {
         hidden: keys.required_count("expert_feed_forward_length", limits::WIDTH)?,
+        gate: Gate::Silu,
         gating: gating(model)?,
         normalize: keys.get("expert_weights_norm")?.unwrap_or(false),
         scale: keys.factor("expert_weights_scale")?,
@@ -25,7 +26,7 @@ fn feed_forward(model: &mut Importer, x: ValueId, layer: u32) -> Result<ValueId>
     match keys.count_or_zero("expert_shared_count", limits::EXPERTS)? {
         0 => Ok(routed),
         count => {
-            let shared = gated_feed_forward(model, "_shexp", x, count * experts.hidden)?;
+            let shared = Gate::Silu.block(model, "_shexp", x, count * experts.hidden)?;
             model.add("ffn_all_experts", shared, routed)
         }
     }

@@ -6,12 +6,12 @@ use crate::import::blocks::{Attention, Decoder, Norm, gelu_feed_forward};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder { norm: Norm::Layer, learned_positions: true }.build(model, attention, feed_forward)
+    Decoder { norm: Norm::Layer, learned_positions: true, ..Decoder::RMS }.build(model, attention, feed_forward)
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     model.require(&["attn_qkv.weight", "attn_qkv.bias", "attn_output.bias"])?;
-    Attention { rope: None, head_norms: false }.build(model, x)
+    Attention::new(None).build(model, x)
 }
 
 fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {

@@ -7,7 +7,7 @@ use crate::import::blocks::{
 };
 use crate::import::{Importer, Result};
 
-const ATTENTION: Attention = Attention { rope: Some(RopeLayout::Adjacent), head_norms: false };
+const ATTENTION: Attention = Attention::new(Some(RopeLayout::Adjacent));
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), feed_forward)

@@ -7,21 +7,28 @@ use super::{ImportError, Importer, Result};
 /// Builds the whole graph, and returns its logits.
 type Build = fn(&mut Importer) -> Result<ValueId>;
 
-/// Each name is that of a module, and the value of `general.architecture` that selects it.
+/// Each value of `general.architecture`, and the module that it selects.
 macro_rules! register {
-    ($($name:ident,)*) => {
-        $(mod $name;)*
-        const ARCHITECTURES: &[(&str, Build)] = &[$((stringify!($name), $name::build)),*];
+    ($($name:literal => $module:ident,)*) => {
+        $(mod $module;)*
+        const ARCHITECTURES: &[(&str, Build)] = &[$(($name, $module::build)),*];
     };
 }
 
 register! {
-    deepseek2,
-    gpt2,
-    llama,
-    qwen2,
-    qwen3,
-    qwen3moe,
+    "deepseek2" => deepseek2,
+    "gemma2" => gemma2,
+    "gemma3" => gemma3,
+    "gemma4" => gemma4,
+    "gpt-oss" => gpt_oss,
+    "gpt2" => gpt2,
+    "llama" => llama,
+    "phi3" => phi3,
+    "qwen2" => qwen2,
+    "qwen3" => qwen3,
+    "qwen35" => qwen35,
+    "qwen35moe" => qwen35moe,
+    "qwen3moe" => qwen3moe,
 }
 
 pub fn find(name: &str) -> Result<Build> {

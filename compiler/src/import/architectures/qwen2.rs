@@ -5,7 +5,7 @@ use sinter_ir::ValueId;
 use crate::import::blocks::{Attention, Decoder, RopeLayout, dense_feed_forward};
 use crate::import::{Importer, Result};
 
-const ATTENTION: Attention = Attention { rope: Some(RopeLayout::Halves), head_norms: false };
+const ATTENTION: Attention = Attention::new(Some(RopeLayout::Halves));
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(

@@ -3,8 +3,7 @@
 use sinter_ir::ValueId;
 
 use super::qwen3::ATTENTION;
-use crate::import::blocks::{Decoder, Experts, experts_used, hidden_width};
-use crate::import::hyperparameters::limits;
+use crate::import::blocks::{Decoder, Experts, expert_width};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
@@ -12,9 +11,5 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 }
 
 fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
-    let hidden = match model.keys.count_or_zero("expert_feed_forward_length", limits::WIDTH)? {
-        0 => hidden_width(model)?.div_ceil(experts_used(model)?),
-        stated => stated,
-    };
-    Experts::softmax(hidden).build(model, x)
+    Experts::softmax(expert_width(model)?).build(model, x)
 }

@@ -1,8 +1,8 @@
 //! Attention in which a group of query heads shares a head of keys and of values.
 
-use sinter_ir::{Pairing, ValueId};
+use sinter_ir::{Unary, ValueId};
 
-use super::primitives::{Norm, apply_linear, attend, project, write_cache};
+use super::primitives::{Norm, Weighing, apply_linear, attend, project, write_cache};
 use super::rope::{Rope, RopeLayout};
 use crate::import::hyperparameters::limits;
 use crate::import::parameter::{Linear, interleaved};
@@ -13,55 +13,101 @@ pub struct Attention {
     pub rope: Option<RopeLayout>,
     /// Normalizes each head of the queries and keys before the rope.
     pub head_norms: bool,
+    /// Normalizes each head of the values, with no gain. The keys' matrix may then stand in for theirs.
+    pub value_norm: bool,
+    /// Each head's query is followed by a gate for its result.
+    pub gated: bool,
+    /// Of the scores, unless it is one over the root of the head size.
+    pub scale: Option<f32>,
+    pub cap: Option<f32>,
+    pub window: Option<u32>,
+    /// A layer with a window has its own rope and head size.
+    pub local_keys: bool,
+}
+
+/// A layer's keys and values, which later layers may read too.
+#[derive(Clone, Copy, Debug)]
+pub struct Caches {
+    keys: ValueId,
+    values: ValueId,
 }
 
 impl Attention {
-    pub fn build(self, model: &mut Importer, x: ValueId) -> Result<ValueId> {
-        let Sizes { heads, key_heads, key_size, value_size } = Sizes::read(model)?;
-        let rope = self.rope.map(|_| Rope::read(model, key_size)).transpose()?;
-        let pairing = rope.zip(self.rope).and_then(|(rope, layout)| rope.pairing(layout, key_size));
-
-        let widths = [heads * key_size, key_heads * key_size, key_heads * value_size];
-        let [to_queries, to_keys, to_values] = projections(model, widths)?;
-        let queries = apply_linear(model, "attn_q", to_queries.paired(pairing), x)?;
-        let keys = apply_linear(model, "attn_k", to_keys.paired(pairing), x)?;
-        let values = apply_linear(model, "attn_v", to_values, x)?;
-        let queries = self.position(model, "attn_q", queries, key_size, rope, pairing)?;
-        let keys = self.position(model, "attn_k", keys, key_size, rope, pairing)?;
-
-        let keys = write_cache(model, "cache_k", keys, (key_heads, key_size), model.options.cache_k)?;
-        let values = write_cache(model, "cache_v", values, (key_heads, value_size), model.options.cache_v)?;
-        let mixed = attend(model, &[queries, keys], values, 1.0 / (key_size as f32).sqrt())?;
-        project(model, "attn_output", mixed, heads * value_size, model.width)
+    pub const fn new(rope: Option<RopeLayout>) -> Self {
+        Self {
+            rope,
+            head_norms: false,
+            value_norm: false,
+            gated: false,
+            scale: None,
+            cap: None,
+            window: None,
+            local_keys: false,
+        }
     }
 
-    /// What happens to queries and keys alike between their projection and their product.
-    fn position(
+    pub fn build(self, model: &mut Importer, x: ValueId) -> Result<ValueId> {
+        self.build_sharing(model, x, &mut None)
+    }
+
+    /// Reads `caches` if they are given. Otherwise it makes its own, and leaves them there.
+    pub fn build_sharing(
         self,
         model: &mut Importer,
-        stem: &str,
-        mut x: ValueId,
-        head_size: u32,
-        rope: Option<Rope>,
-        pairing: Option<Pairing>,
+        x: ValueId,
+        caches: &mut Option<Caches>,
     ) -> Result<ValueId> {
-        if self.head_norms {
-            let gain = model.vector(&format!("{stem}_norm.weight"), head_size)?.paired(pairing);
-            x = Norm::Rms.apply_with_gain(model, &format!("{stem}_norm"), x, head_size, gain)?;
+        let layer = Layer::read(self, model)?;
+        let Layer { heads, key_size, value_size, .. } = layer;
+        let (mut to_queries, to_caches) = layer.projections(model, caches.is_none())?;
+        let mut to_gates = None;
+        if self.gated {
+            let [query_rows, gate_rows] = interleaved([key_size; 2]);
+            to_gates = Some(to_queries.part("gate", gate_rows));
+            to_queries = to_queries.part("query", query_rows);
         }
-        rope.map_or(Ok(x), |rope| rope.apply(model, stem, x, head_size))
+        let queries = layer.positioned(model, "attn_q", to_queries, x)?;
+        if let Some(matrices) = to_caches {
+            *caches = Some(layer.write_caches(model, matrices, x)?);
+        }
+        let Caches { keys, values } = caches.expect("the layer has made caches unless it was given some");
+
+        let sinks = model.optional_vector("attn_sinks.weight", heads)?.map(|sinks| model.weight(sinks));
+        let scale = self.scale.unwrap_or(1.0 / (key_size as f32).sqrt());
+        let mut mixed = attend(model, &[queries, keys], values, Weighing { scale, cap: self.cap, sinks })?;
+        if let Some(to_gates) = to_gates {
+            let gates = apply_linear(model, "attn_gate", to_gates, x)?;
+            let gates = model.unary("attn_gate.sigmoid", Unary::Sigmoid, gates)?;
+            mixed = model.mul("attn_gated", mixed, gates)?;
+        }
+        project(model, "attn_output", mixed, heads * value_size, model.width)
     }
 }
 
-struct Sizes {
+/// The window of the current layer. Unless the file says otherwise, every `period`th layer has none.
+pub fn sliding_window(model: &Importer, period: u32) -> Result<Option<u32>> {
+    let (keys, pattern) = (model.keys, "attention.sliding_window_pattern");
+    let slides = match keys.switch_of_layer(pattern)? {
+        Some(slides) => slides,
+        None => !(keys.layer + 1).is_multiple_of(keys.get(pattern)?.unwrap_or(period)),
+    };
+    let window = keys.count_or_zero("attention.sliding_window", limits::CONTEXT)?;
+    Ok((slides && window > 0).then_some(window))
+}
+
+/// One layer's sizes and rope.
+#[derive(Clone, Copy)]
+struct Layer {
+    form: Attention,
     heads: u32,
     key_heads: u32,
     key_size: u32,
     value_size: u32,
+    rope: Option<Rope>,
 }
 
-impl Sizes {
-    fn read(model: &Importer) -> Result<Self> {
+impl Layer {
+    fn read(form: Attention, model: &mut Importer) -> Result<Self> {
         let keys = model.keys;
         let heads = keys.required_count("attention.head_count", limits::HEADS)?;
         let key_heads = keys.count("attention.head_count_kv", limits::HEADS)?.unwrap_or(heads);
@@ -71,27 +117,80 @@ impl Sizes {
         }
         // Where layers differ in their number of heads, the size of a head is still the first layer's.
         let usual = model.width / keys.of_layer(0).required_count("attention.head_count", limits::HEADS)?;
+        let is_local = form.local_keys && form.window.is_some();
         let head_size = |key: &str| {
+            let local = keys.count(&format!("{key}_swa"), limits::HEAD_SIZE)?.filter(|_| is_local);
             let fallback = Some(usual).filter(|size| (1..=limits::HEAD_SIZE).contains(size));
-            keys.required(key, keys.count(key, limits::HEAD_SIZE)?.or(fallback))
+            keys.required(key, local.or(keys.count(key, limits::HEAD_SIZE)?).or(fallback))
         };
         let (key_size, value_size) =
             (head_size("attention.key_length")?, head_size("attention.value_length")?);
-        Ok(Self { heads, key_heads, key_size, value_size })
+        let rope = match form.rope {
+            None => None,
+            Some(_) if is_local => Some(Rope::read_local(model, key_size)?),
+            Some(_) => Some(Rope::read(model, key_size)?),
+        };
+        Ok(Self { form, heads, key_heads, key_size, value_size, rope })
     }
-}
 
-/// The weights that make queries, keys and values, whether the file joins them or not.
-fn projections(model: &mut Importer, widths: [u32; 3]) -> Result<[Linear; 3]> {
-    let ([queries, keys, values], columns) = (widths, model.width);
-    if !model.has("attn_qkv.weight") {
-        return Ok([
-            model.linear("attn_q", queries, columns)?,
-            model.linear("attn_k", keys, columns)?,
-            model.linear("attn_v", values, columns)?,
-        ]);
+    /// The weights that make queries and, if wanted, keys and values, whether the file joins them or not.
+    fn projections(self, model: &mut Importer, has_caches: bool) -> Result<(Linear, Option<[Linear; 2]>)> {
+        let queries = self.heads * self.key_size * (1 + u32::from(self.form.gated));
+        let (keys, values, columns) =
+            (self.key_heads * self.key_size, self.key_heads * self.value_size, model.width);
+        // Gated queries are cut again, and a weight has only one slice.
+        if model.has("attn_qkv.weight") && !self.form.gated {
+            let joined = model.linear("attn_qkv", queries + keys + values, columns)?;
+            let [queries, keys, values] = interleaved([queries, keys, values]);
+            return Ok((
+                joined.part("q", queries),
+                has_caches.then(|| [joined.part("k", keys), joined.part("v", values)]),
+            ));
+        }
+        let to_queries = model.linear("attn_q", queries, columns)?;
+        if !has_caches {
+            ["attn_k.weight", "attn_v.weight", "attn_k_norm.weight"]
+                .iter()
+                .for_each(|name| model.ignore(name));
+            return Ok((to_queries, None));
+        }
+        let value_stem =
+            if self.form.value_norm && !model.has("attn_v.weight") { "attn_k" } else { "attn_v" };
+        Ok((
+            to_queries,
+            Some([model.linear("attn_k", keys, columns)?, model.linear(value_stem, values, columns)?]),
+        ))
     }
-    let joined = model.linear("attn_qkv", queries + keys + values, columns)?;
-    let [queries, keys, values] = interleaved(widths);
-    Ok([joined.part("q", queries), joined.part("k", keys), joined.part("v", values)])
+
+    /// What happens to queries and keys alike before their product.
+    fn positioned(self, model: &mut Importer, stem: &str, linear: Linear, x: ValueId) -> Result<ValueId> {
+        let head_size = self.key_size;
+        let pairing =
+            self.rope.zip(self.form.rope).and_then(|(rope, layout)| rope.pairing(layout, head_size));
+        let mut x = apply_linear(model, stem, linear.paired(pairing), x)?;
+        if self.form.head_norms {
+            let gain = model.vector(&format!("{stem}_norm.weight"), head_size)?.paired(pairing);
+            x = Norm::Rms.apply_with_gain(model, &format!("{stem}_norm"), x, head_size, gain)?;
+        }
+        self.rope.map_or(Ok(x), |rope| rope.apply(model, stem, x, head_size))
+    }
+
+    fn write_caches(
+        self,
+        model: &mut Importer,
+        [to_keys, to_values]: [Linear; 2],
+        x: ValueId,
+    ) -> Result<Caches> {
+        let Self { key_heads, key_size, value_size, .. } = self;
+        let keys = self.positioned(model, "attn_k", to_keys, x)?;
+        let mut values = apply_linear(model, "attn_v", to_values, x)?;
+        if self.form.value_norm {
+            values = Norm::Rms.apply_without_gain(model, "attn_v_norm", values, value_size)?;
+        }
+        let (options, window) = (model.options, self.form.window);
+        Ok(Caches {
+            keys: write_cache(model, "cache_k", keys, (key_heads, key_size), options.cache_k, window)?,
+            values: write_cache(model, "cache_v", values, (key_heads, value_size), options.cache_v, window)?,
+        })
+    }
 }

@@ -1,8 +1,8 @@
 //! A mixture of gated feed-forward blocks, of which each token passes through a few.
 
-use sinter_ir::{ExpertGroups, Gating, Op, Route, ValueId, WeightShape};
+use sinter_ir::{Binary, ExpertGroups, Gating, Op, Route, ValueId, WeightShape};
 
-use super::feed_forward::swiglu;
+use super::feed_forward::{Gate, hidden_width};
 use super::primitives::project;
 use crate::import::hyperparameters::limits;
 use crate::import::parameter::{Parameter, interleaved};
@@ -12,6 +12,7 @@ use crate::import::{ImportError, Importer, Result};
 pub struct Experts {
     /// The inner width of one expert.
     pub hidden: u32,
+    pub gate: Gate,
     pub gating: Gating,
     /// Makes the factors of the chosen experts sum to one.
     pub normalize: bool,
@@ -21,12 +22,17 @@ pub struct Experts {
 impl Experts {
     /// Experts whose factors are a softmax over the chosen ones.
     pub fn softmax(hidden: u32) -> Self {
-        Self { hidden, gating: Gating::Softmax, normalize: true, scale: 1.0 }
+        Self { hidden, gate: Gate::Silu, gating: Gating::Softmax, normalize: true, scale: 1.0 }
     }
 
     pub fn build(self, model: &mut Importer, x: ValueId) -> Result<ValueId> {
+        self.build_routed_by(model, x, x)
+    }
+
+    /// The router reads `cue`, and the experts `x`.
+    pub fn build_routed_by(self, model: &mut Importer, cue: ValueId, x: ValueId) -> Result<ValueId> {
         let count = model.keys.required_count("expert_count", limits::EXPERTS)?;
-        let routing = self.route(model, x, count)?;
+        let routing = self.route(model, cue, count)?;
         let (to_gate, to_up) = if model.has("ffn_gate_up_exps.weight") {
             let joined = model.matrices("ffn_gate_up_exps.weight", count, 2 * self.hidden, model.width)?;
             let [gate_rows, up_rows] = interleaved([self.hidden; 2]);
@@ -37,14 +43,34 @@ impl Experts {
         };
         let to_stream = expert_matrices(model, "ffn_down", count, model.width, self.hidden)?;
 
-        let multiply = |model: &mut Importer, name: &str, matrices: Parameter, x: ValueId| {
+        let multiply = |model: &mut Importer,
+                        stem: &str,
+                        matrices: Parameter,
+                        rows: u32,
+                        x: ValueId|
+         -> Result<ValueId> {
             let matrices = model.weight(matrices);
-            model.op(name, Op::Product, &[matrices, x, routing])
+            let mut result = model.op(stem, Op::Product, &[matrices, x, routing])?;
+            for (tensor, binary, (outer, inner)) in
+                [("scale", Binary::Mul, (1, count)), ("bias", Binary::Add, (count, rows))]
+            {
+                let name = format!("{stem}.{tensor}");
+                if model.has(&name) {
+                    let parts = model.flattened(&name, outer, inner)?;
+                    let parts = model.weight(parts);
+                    result = model.op(
+                        &format!("{stem}.with_{tensor}"),
+                        Op::Binary(binary),
+                        &[result, parts, routing],
+                    )?;
+                }
+            }
+            Ok(result)
         };
-        let gate = multiply(model, "ffn_gate_exps", to_gate, x)?;
-        let up = multiply(model, "ffn_up_exps", to_up, x)?;
-        let gated = swiglu(model, "_exps", gate, up)?;
-        let down = multiply(model, "ffn_down_exps", to_stream, gated)?;
+        let gate = multiply(model, "ffn_gate_exps", to_gate, self.hidden, x)?;
+        let up = multiply(model, "ffn_up_exps", to_up, self.hidden, x)?;
+        let gated = self.gate.apply(model, "_exps", gate, up)?;
+        let down = multiply(model, "ffn_down_exps", to_stream, model.width, gated)?;
         model.op("ffn_combined", Op::Combine, &[down, routing])
     }
 
@@ -65,7 +91,15 @@ pub fn expert_count(model: &Importer) -> Result<u32> {
     model.keys.count_or_zero("expert_count", limits::EXPERTS)
 }
 
-pub fn experts_used(model: &Importer) -> Result<u32> {
+/// The inner width of one expert.
+pub fn expert_width(model: &Importer) -> Result<u32> {
+    match model.keys.count_or_zero("expert_feed_forward_length", limits::WIDTH)? {
+        0 => Ok(hidden_width(model)?.div_ceil(experts_used(model)?)),
+        stated => Ok(stated),
+    }
+}
+
+fn experts_used(model: &Importer) -> Result<u32> {
     let count = model.keys.required_count("expert_count", limits::EXPERTS)?;
     model.keys.required_count("expert_used_count", count)
 }

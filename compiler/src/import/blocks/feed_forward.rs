@@ -1,22 +1,71 @@
 //! Feed-forward blocks that every token passes through whole.
 
-use sinter_ir::{Binary, Op, Unary, ValueId};
+use sinter_ir::{Op, Unary, ValueId};
 
-use super::primitives::project;
+use super::primitives::{apply_linear, project};
 use crate::import::hyperparameters::limits;
+use crate::import::parameter::interleaved;
 use crate::import::{Importer, Result};
 
-/// The gated block of a layer without experts.
-pub fn dense_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
-    gated_feed_forward(model, "", x, hidden_width(model)?)
+/// How a block's gate meets its other projection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gate {
+    Silu,
+    Gelu,
+    /// `gate * sigmoid(slope * gate) * (up + 1)`, after both are held to `limit`: the gate only from above.
+    Clamped {
+        slope: f32,
+        limit: f32,
+    },
 }
 
-/// SwiGLU, with the tensors whose stems end in `suffix`.
-pub fn gated_feed_forward(model: &mut Importer, suffix: &str, x: ValueId, hidden: u32) -> Result<ValueId> {
-    let gate = project(model, &format!("ffn_gate{suffix}"), x, model.width, hidden)?;
-    let up = project(model, &format!("ffn_up{suffix}"), x, model.width, hidden)?;
-    let gated = swiglu(model, suffix, gate, up)?;
-    project(model, &format!("ffn_down{suffix}"), gated, hidden, model.width)
+impl Gate {
+    /// A whole block, with the tensors whose stems end in `suffix`.
+    pub fn block(self, model: &mut Importer, suffix: &str, x: ValueId, hidden: u32) -> Result<ValueId> {
+        let gate = project(model, &format!("ffn_gate{suffix}"), x, model.width, hidden)?;
+        let up = project(model, &format!("ffn_up{suffix}"), x, model.width, hidden)?;
+        let gated = self.apply(model, suffix, gate, up)?;
+        project(model, &format!("ffn_down{suffix}"), gated, hidden, model.width)
+    }
+
+    pub(super) fn apply(
+        self,
+        model: &mut Importer,
+        suffix: &str,
+        gate: ValueId,
+        mut up: ValueId,
+    ) -> Result<ValueId> {
+        let mut unary = |name: &str, unary, x| model.unary(&format!("ffn_{name}{suffix}"), unary, x);
+        let gate = match self {
+            Self::Silu => unary("silu", Unary::Silu, gate)?,
+            Self::Gelu => unary("gelu", Unary::Gelu, gate)?,
+            Self::Clamped { slope, limit } => {
+                up = unary("up_held", Unary::Clamp { low: -limit, high: limit }, up)?;
+                up = unary("up_raised", Unary::Offset(1.0), up)?;
+                let held = unary("gate_held", Unary::Clamp { low: f32::MIN, high: limit }, gate)?;
+                let steep = unary("gate_steep", Unary::Scale(slope), held)?;
+                let activated = unary("silu", Unary::Silu, steep)?;
+                unary("swish", Unary::Scale(slope.recip()), activated)?
+            }
+        };
+        model.mul(&format!("ffn_gated{suffix}"), gate, up)
+    }
+}
+
+/// The SwiGLU block of a layer without experts.
+pub fn dense_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    Gate::Silu.block(model, "", x, hidden_width(model)?)
+}
+
+/// SwiGLU whose `ffn_up` begins with the rows of the gate.
+pub fn joined_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    let hidden = hidden_width(model)?;
+    let joined = model.linear("ffn_up", 2 * hidden, model.width)?;
+    let [gate_rows, up_rows] = interleaved([hidden; 2]);
+    let gate = apply_linear(model, "ffn_gate", joined.part("gate", gate_rows), x)?;
+    let up = apply_linear(model, "ffn_up", joined.part("up", up_rows), x)?;
+    let gated = Gate::Silu.apply(model, "", gate, up)?;
+    project(model, "ffn_down", gated, hidden, model.width)
 }
 
 pub fn gelu_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
@@ -28,9 +77,4 @@ pub fn gelu_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 
 pub fn hidden_width(model: &Importer) -> Result<u32> {
     model.keys.required_count("feed_forward_length", limits::WIDTH)
-}
-
-pub(super) fn swiglu(model: &mut Importer, suffix: &str, gate: ValueId, up: ValueId) -> Result<ValueId> {
-    let gate = model.op(&format!("ffn_silu{suffix}"), Op::Unary(Unary::Silu), &[gate])?;
-    model.op(&format!("ffn_gated{suffix}"), Op::Binary(Binary::Mul), &[gate, up])
 }

@@ -6,7 +6,7 @@
 
 use sinter_ir::ValueId;
 
-use super::primitives::{Norm, apply_linear, attend, multiply, project, write_cache};
+use super::primitives::{Norm, Weighing, apply_linear, attend, multiply, project, write_cache};
 use super::rope::{Rope, yarn_magnitude};
 use crate::import::hyperparameters::limits;
 use crate::import::parameter::{Parameter, interleaved};
@@ -31,10 +31,12 @@ pub fn latent_attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 
     // The latent serves as key and as value, so it gets the finer of their two formats.
     let (key_format, value_format) = (model.options.cache_k, model.options.cache_v);
-    let latent = write_cache(model, "cache_latent", latent, (1, latent_size), key_format.max(value_format))?;
-    let rope_keys = write_cache(model, "cache_k", rope_keys, (1, rotated), key_format)?;
+    let latent =
+        write_cache(model, "cache_latent", latent, (1, latent_size), key_format.max(value_format), None)?;
+    let rope_keys = write_cache(model, "cache_k", rope_keys, (1, rotated), key_format, None)?;
 
-    let mixed = attend(model, &[latent_queries, latent, rope_queries, rope_keys], latent, scale)?;
+    let mixed =
+        attend(model, &[latent_queries, latent, rope_queries, rope_keys], latent, Weighing::scaled(scale))?;
     let values = multiply(model, "attn_v", to_values, mixed)?;
     project(model, "attn_output", values, heads * value, model.width)
 }
@@ -75,7 +77,7 @@ impl Sizes {
 
 /// The rope, and the scale of the scores. YaRN's correction goes into that scale, since it must
 /// also reach the part of each head that does not turn.
-fn rope_and_scale(model: &Importer, key_size: u32) -> Result<(Rope, f32)> {
+fn rope_and_scale(model: &mut Importer, key_size: u32) -> Result<(Rope, f32)> {
     let mut rope = Rope::read(model, key_size)?;
     let mut correction = 1.0;
     let log_multiplier = model.keys.number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);

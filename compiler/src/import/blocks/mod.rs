@@ -5,16 +5,18 @@
 
 mod attention;
 mod decoder;
+mod delta_net;
 mod experts;
 mod feed_forward;
 mod latent_attention;
 mod primitives;
 mod rope;
 
-pub use attention::Attention;
+pub use attention::{Attention, Caches, sliding_window};
 pub use decoder::Decoder;
-pub use experts::{Experts, expert_count, experts_used};
-pub use feed_forward::{dense_feed_forward, gated_feed_forward, gelu_feed_forward, hidden_width};
+pub use delta_net::gated_delta_net;
+pub use experts::{Experts, expert_count, expert_width};
+pub use feed_forward::{Gate, dense_feed_forward, gelu_feed_forward, hidden_width, joined_feed_forward};
 pub use latent_attention::latent_attention;
-pub use primitives::Norm;
-pub use rope::RopeLayout;
+pub use primitives::{Norm, project};
+pub use rope::{Rope, RopeLayout};

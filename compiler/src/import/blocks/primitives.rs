@@ -1,6 +1,6 @@
 //! Norms, projections and the core of attention, which the larger blocks share.
 
-use sinter_ir::{Binary, CacheFormat, Op, ValueId};
+use sinter_ir::{CacheFormat, Op, ValueId};
 
 use crate::import::parameter::{Linear, Parameter};
 use crate::import::{ImportError, Importer, Result};
@@ -10,6 +10,20 @@ pub enum Norm {
     Rms,
     /// Centered, and with a bias.
     Layer,
+}
+
+/// How products of queries and keys become shares of the values.
+#[derive(Clone, Copy, Debug)]
+pub struct Weighing {
+    pub scale: f32,
+    pub cap: Option<f32>,
+    pub sinks: Option<ValueId>,
+}
+
+impl Weighing {
+    pub fn scaled(scale: f32) -> Self {
+        Self { scale, cap: None, sinks: None }
+    }
 }
 
 impl Norm {
@@ -32,15 +46,27 @@ impl Norm {
         group: u32,
         gain: Parameter,
     ) -> Result<ValueId> {
+        let unit = self.apply_without_gain(model, &format!("{name}.unit"), x, group)?;
+        let gain = model.weight(gain);
+        model.mul(name, unit, gain)
+    }
+
+    pub fn apply_without_gain(
+        self,
+        model: &mut Importer,
+        name: &str,
+        x: ValueId,
+        group: u32,
+    ) -> Result<ValueId> {
+        model.op(name, Op::Norm { group, epsilon: self.epsilon(model)?, centered: self == Self::Layer }, &[x])
+    }
+
+    pub(super) fn epsilon(self, model: &Importer) -> Result<f32> {
         let key = match self {
             Self::Rms => "attention.layer_norm_rms_epsilon",
             Self::Layer => "attention.layer_norm_epsilon",
         };
-        let epsilon = model.keys.required(key, model.keys.number(key)?)?;
-        let norm = Op::Norm { group, epsilon, centered: self == Self::Layer };
-        let unit = model.op(&format!("{name}.unit"), norm, &[x])?;
-        let gain = model.weight(gain);
-        model.op(name, Op::Binary(Binary::Mul), &[unit, gain])
+        model.keys.required(key, model.keys.number(key)?)
     }
 }
 
@@ -72,17 +98,24 @@ pub fn write_cache(
     x: ValueId,
     (heads, head_size): (u32, u32),
     format: CacheFormat,
+    window: Option<u32>,
 ) -> Result<ValueId> {
     if format != CacheFormat::F16 && !head_size.is_multiple_of(32) {
         let what = format!("a quantized cache with heads of {head_size} numbers, not a multiple of 32,");
         return Err(ImportError::Unsupported(what));
     }
-    model.op(name, Op::CacheWrite { heads, format }, &[x])
+    model.op(name, Op::CacheWrite { heads, format, window }, &[x])
 }
 
 /// Weighs `values` by the softmax of the scores of one or more pairs of queries and cached keys.
-pub fn attend(model: &mut Importer, pairs: &[ValueId], values: ValueId, scale: f32) -> Result<ValueId> {
-    let scores = model.op("scores", Op::Scores { scale }, pairs)?;
-    let shares = model.op("softmax", Op::Softmax, &[scores])?;
+pub fn attend(
+    model: &mut Importer,
+    pairs: &[ValueId],
+    values: ValueId,
+    weighing: Weighing,
+) -> Result<ValueId> {
+    let Weighing { scale, cap, sinks } = weighing;
+    let scores = model.op("scores", Op::Scores { scale, cap }, pairs)?;
+    let shares = model.op("softmax", Op::Softmax, &[&[scores], sinks.as_slice()].concat())?;
     model.op("attention", Op::Mix, &[shares, values])
 }

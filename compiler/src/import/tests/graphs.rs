@@ -14,7 +14,7 @@ fn angles(graph: &Named) -> Angles {
 }
 
 fn score_scale(graph: &Named) -> f32 {
-    let Op::Scores { scale } = graph.op("blk.0.scores") else { panic!() };
+    let Op::Scores { scale, .. } = graph.op("blk.0.scores") else { panic!() };
     *scale
 }
 
@@ -23,7 +23,7 @@ fn slice(period: u32, offset: u32, count: u32) -> Option<RowSlice> {
 }
 
 fn cache(heads: u32, head_size: u32, format: CacheFormat) -> Type {
-    Type::Cache(Cache { heads, head_size, format })
+    Type::Cache(Cache { heads, head_size, format, window: None })
 }
 
 fn with_yarn(fixture: Fixture) -> Fixture {

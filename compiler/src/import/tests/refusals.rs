@@ -8,7 +8,7 @@ use crate::import::ImportError;
 
 #[test]
 fn names_an_unknown_architecture_and_the_known_ones() {
-    Fixture::new("mamba").assert_refused("\"mamba\" is not supported; these are: deepseek2, gpt2, llama");
+    Fixture::new("mamba").assert_refused("\"mamba\" is not supported; these are: deepseek2, gemma2, gemma3");
     Fixture::new("llama").without("general").assert_refused("`general.architecture` is missing");
 }
 
@@ -47,7 +47,7 @@ fn names_a_tensor_of_an_unsupported_type() {
 #[test]
 fn refuses_features_that_would_silently_change_the_results() {
     let llama = || Fixture::new("llama");
-    llama().key("rope.scaling.type", "longrope").assert_refused("\"longrope\" is not supported");
+    llama().key("rope.scaling.type", "dynamic").assert_refused("\"dynamic\" is not supported");
     llama().key("attention.causal", false).assert_refused("not causal");
     Fixture::new("deepseek2").key("attention.temperature_scale", 0.1).assert_refused("attention temperature");
     Fixture::new("deepseek2").key("expert_gating_func", 4).assert_refused("gating function 4");

@@ -28,7 +28,7 @@ impl Generators for Plain {
             Op::Norm { group: 33.., .. } => refuse("the norm is wider than a tile"),
             Op::Encode(_) if self.max_tokens == 1 => refuse("the encoding is wider than a tile"),
             Op::Combine => refuse("the experts are in different blocks"),
-            Op::Scores { scale: 0.0 } => refuse("the scale is zero"),
+            Op::Scores { scale: 0.0, .. } => refuse("the scale is zero"),
             _ => Ok(()),
         })
     }

@@ -23,6 +23,7 @@ pub struct PrefixCache {
 /// Its full pages are published. A last page that is not full is its own.
 pub struct Lease {
     pub tokens: Vec<u32>,
+    pub seat: Option<u32>,
     cached: usize,
     pages: Vec<u32>,
 }
@@ -39,7 +40,11 @@ struct Node {
 
 impl Lease {
     pub fn new(tokens: Vec<u32>) -> Self {
-        Self { tokens, cached: 0, pages: Vec::new() }
+        Self { tokens, seat: None, cached: 0, pages: Vec::new() }
+    }
+
+    pub fn seated(self, seat: Option<u32>) -> Self {
+        Self { seat, ..self }
     }
 
     /// Tokens that are in the cache.
@@ -57,6 +62,7 @@ impl Lease {
             tokens: &self.tokens[self.cached..][..count],
             position: self.cached as u32,
             pages: &self.pages,
+            seat: self.seat,
             outputs: u32::from(count == self.pending()),
         }
     }
@@ -92,11 +98,29 @@ impl PrefixCache {
 
     /// Skips the tokens that the cache already holds, short of the last, whose logits are needed.
     pub fn reuse(&mut self, lease: &mut Lease) {
+        self.reuse_up_to(lease, lease.tokens.len() - 1);
+    }
+
+    /// Where [`reuse_up_to`](Self::reuse_up_to) would leave a lease.
+    pub fn reach(&self, lease: &Lease, end: usize) -> usize {
+        if lease.pages.len() * PAGE != lease.cached {
+            return lease.cached;
+        }
+        let (mut parent, mut wanted) =
+            (self.parent_at(lease, lease.pages.len()), &lease.tokens[lease.cached..end]);
+        while let Some(page) = wanted.get(..PAGE).and_then(|tokens| self.child_with(parent, tokens)) {
+            (parent, wanted) = (page, &wanted[PAGE..]);
+        }
+        end - wanted.len() + self.spare_child(parent, wanted).map_or(0, |(common, _)| common)
+    }
+
+    /// Skips the tokens before `end` that the cache already holds.
+    pub fn reuse_up_to(&mut self, lease: &mut Lease, end: usize) {
         if lease.pages.len() * PAGE != lease.cached {
             return;
         }
         loop {
-            let wanted = &lease.tokens[lease.cached..lease.tokens.len() - 1];
+            let wanted = &lease.tokens[lease.cached..end];
             let parent = self.parent_at(lease, lease.pages.len());
             if let Some(page) = wanted.get(..PAGE).and_then(|tokens| self.child_with(parent, tokens)) {
                 self.hold(page);
@@ -104,14 +128,7 @@ impl PrefixCache {
                 lease.cached += PAGE;
                 continue;
             }
-            // Part of a page cannot be shared, but a page that nothing depends on can be taken over.
-            let spare = self.node(parent).children.iter().filter_map(|&page| {
-                let Node { children, tokens, holders, .. } = self.node(page);
-                let common = tokens.iter().zip(wanted).take_while(|(kept, wanted)| kept == wanted).count();
-                // Taking it loses the rest of its tokens, which must be worth it.
-                (*holders == 0 && children.is_empty() && 2 * common >= tokens.len()).then_some((common, page))
-            });
-            if let Some((common, page)) = spare.max() {
+            if let Some((common, page)) = self.spare_child(parent, wanted) {
                 self.evict(page);
                 lease.pages.push(page);
                 lease.cached += common;
@@ -180,6 +197,18 @@ impl PrefixCache {
 
     fn child_with(&self, parent: u32, start: &[u32]) -> Option<u32> {
         self.node(parent).children.iter().copied().find(|&page| self.node(page).tokens.starts_with(start))
+    }
+
+    /// Part of a page cannot be shared, but a page that nothing depends on can be taken over. This is the
+    /// number of wanted tokens in the best such page, and the page.
+    fn spare_child(&self, parent: u32, wanted: &[u32]) -> Option<(usize, u32)> {
+        let spare = self.node(parent).children.iter().filter_map(|&page| {
+            let Node { children, tokens, holders, .. } = self.node(page);
+            let common = tokens.iter().zip(wanted).take_while(|(kept, wanted)| kept == wanted).count();
+            // Taking it loses the rest of its tokens, which must be worth it.
+            (*holders == 0 && children.is_empty() && 2 * common >= tokens.len()).then_some((common, page))
+        });
+        spare.max()
     }
 
     fn hold(&mut self, page: u32) {

@@ -2,6 +2,7 @@
 
 mod cache;
 mod job;
+mod seats;
 mod writer;
 
 use std::collections::VecDeque;
@@ -12,6 +13,7 @@ use sinter_runtime::{Engine, Error, Result, Span};
 
 use self::cache::{Lease, PAGE, PrefixCache};
 pub use self::job::{Event, Finish, Job, Recipe, Summary};
+use self::seats::{Seats, Stops};
 use self::writer::{Next, Writer};
 use crate::error::{ApiError, ApiResult};
 use crate::server::Shared;
@@ -27,6 +29,11 @@ pub trait Backend {
     /// As [`Engine::step`] for spans of at most one output each. `take` gets each row of logits with the
     /// index of its span, and is not called where the step fails.
     fn step(&mut self, spans: &[Span], take: &mut dyn FnMut(usize, &[f32])) -> Result<()>;
+
+    /// The engine, if it has [seats](Engine::seats), whose state must be saved and loaded.
+    fn with_seats(&mut self) -> Option<&mut Engine> {
+        None
+    }
 }
 
 impl Backend for Engine {
@@ -39,12 +46,17 @@ impl Backend for Engine {
         logits.rows().enumerate().for_each(|(row, values)| take(logits.origin(row).0, values));
         Ok(())
     }
+
+    fn with_seats(&mut self) -> Option<&mut Engine> {
+        (self.seats() > 0).then_some(self)
+    }
 }
 
 pub(crate) struct Scheduler<'a> {
     shared: &'a Shared,
     backend: &'a mut dyn Backend,
     cache: PrefixCache,
+    seats: Option<Seats>,
     waiting: VecDeque<Job>,
     /// In order of arrival.
     running: Vec<Slot>,
@@ -55,6 +67,7 @@ pub(crate) struct Scheduler<'a> {
 struct Slot {
     job: Job,
     lease: Lease,
+    stops: Stops,
     writer: Writer,
     /// Its tokens in the current step.
     share: usize,
@@ -70,11 +83,21 @@ impl<'a> Scheduler<'a> {
         let mut metrics = shared.metrics.lock();
         (metrics.slots, metrics.pages) = (shared.model.slots(), backend.pages() as usize);
         let cache = PrefixCache::new(backend.pages());
-        Self { shared, backend, cache, waiting: VecDeque::new(), running: Vec::new(), tokens_per_pause: PAGE }
+        Self {
+            shared,
+            backend,
+            cache,
+            seats: None,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            tokens_per_pause: PAGE,
+        }
     }
 
     /// Returns when nothing can send jobs any more and all are done.
     pub fn run(mut self, jobs: &Receiver<Job>) -> Result<()> {
+        let checkpoints = self.shared.config.checkpoints as usize * self.shared.model.slots() as usize;
+        self.seats = self.backend.with_seats().map(|engine| Seats::new(engine, checkpoints)).transpose()?;
         loop {
             self.waiting.extend(jobs.try_iter());
             self.drop_abandoned();
@@ -85,8 +108,7 @@ impl<'a> Scheduler<'a> {
                 self.waiting.push_back(job);
                 continue;
             }
-            self.choose_shares();
-            if let Err(error) = self.step() {
+            if let Err(error) = self.reuse_prefixes().and_then(|()| self.step()) {
                 let open = self.running.iter().map(|slot| &slot.job).chain(&self.waiting);
                 open.for_each(|job| job.send(Event::Failed(ApiError::internal(&error))));
                 return Err(error);
@@ -98,6 +120,7 @@ impl<'a> Scheduler<'a> {
         let before = self.waiting.len() + self.running.len();
         self.waiting.retain(|job| !job.is_abandoned());
         for slot in self.running.extract_if(.., |slot| slot.job.is_abandoned()) {
+            self.seats.iter_mut().for_each(|seats| seats.release(&slot.lease));
             self.cache.release(slot.lease);
         }
         self.shared.metrics.lock().cancelled += (before - self.waiting.len() - self.running.len()) as u64;
@@ -109,7 +132,8 @@ impl<'a> Scheduler<'a> {
         {
             match Writer::new(&job, &self.shared.model) {
                 Ok(writer) => self.running.push(Slot {
-                    lease: Lease::new(job.prompt.to_vec()),
+                    lease: Lease::new(job.prompt.to_vec()).seated(self.seats.as_mut().map(Seats::take)),
+                    stops: Stops::default(),
                     job,
                     writer,
                     share: 0,
@@ -123,19 +147,27 @@ impl<'a> Scheduler<'a> {
         }
     }
 
-    fn choose_shares(&mut self) {
+    fn reuse_prefixes(&mut self) -> Result<()> {
         let mut reused = 0;
         for slot in &mut self.running {
-            slot.share = usize::from(!slot.is_reading());
             if slot.is_reading() && slot.job.recipe.reuses_cache {
                 let before = slot.lease.cached();
-                self.cache.reuse(&mut slot.lease);
+                match self.seats.as_mut().zip(self.backend.with_seats()) {
+                    Some((seats, engine)) => {
+                        seats.resume(engine, &mut self.cache, &mut slot.lease, &mut slot.stops)?
+                    }
+                    None => self.cache.reuse(&mut slot.lease),
+                }
                 slot.reused_tokens += slot.lease.cached() - before;
                 reused += slot.lease.cached() - before;
             }
         }
         self.shared.metrics.lock().cached_tokens += reused as u64;
+        Ok(())
+    }
 
+    fn choose_shares(&mut self) {
+        self.running.iter_mut().for_each(|slot| slot.share = usize::from(!slot.is_reading()));
         let writing = self.running.iter().filter(|slot| !slot.is_reading()).count();
         let room = self.shared.model.limits.step_tokens as usize - writing;
         let mut budget = if writing == 0 { room } else { room.min(self.tokens_per_pause) };
@@ -145,14 +177,14 @@ impl<'a> Scheduler<'a> {
         for &index in &readers {
             let slot = &mut self.running[index];
             if slot.lease.pending() <= for_short_prompts {
-                slot.share = slot.lease.pending();
+                slot.share = slot.stops.room(&slot.lease);
                 for_short_prompts -= slot.share;
                 budget -= slot.share;
             }
         }
         for &index in &readers {
             let slot = &mut self.running[index];
-            let more = budget.min(slot.lease.pending() - slot.share);
+            let more = budget.min(slot.stops.room(&slot.lease) - slot.share);
             slot.share += more;
             budget -= more;
         }
@@ -161,11 +193,15 @@ impl<'a> Scheduler<'a> {
     /// A prompt waits for the pages that an earlier one is about to compute, so that each is computed once.
     fn may_read(&self, index: usize) -> bool {
         let slot = &self.running[index];
-        let leads = |earlier: &Slot| slot.lease.could_share_next_page_of(&earlier.lease);
+        let leads = |earlier: &Slot| match self.seats {
+            Some(_) => earlier.stops.will_serve(&earlier.lease, &slot.lease),
+            None => slot.lease.could_share_next_page_of(&earlier.lease),
+        };
         slot.is_reading() && !(slot.job.recipe.reuses_cache && self.running[..index].iter().any(leads))
     }
 
     fn step(&mut self) -> Result<()> {
+        self.choose_shares();
         let started = Instant::now();
         let (mut spans, mut takers) = (Vec::new(), Vec::new());
         for Slot { job, lease, writer, share, next, .. } in &mut self.running {
@@ -180,12 +216,17 @@ impl<'a> Scheduler<'a> {
             **next = Some(writer.write(logits, job, &self.shared.model));
         });
         match result {
-            Ok(()) => self.advance(started.elapsed()),
+            Ok(()) => {
+                self.advance(started.elapsed());
+                self.save_states()?;
+                self.retire();
+            }
             // The other sequences are sound, and repeat their part in the next step.
             Err(error @ Error::NotFinite { span, .. }) => {
                 self.shared.config.log(format_args!("error: {error}"));
                 *takers[span].2 = Some(Err(ApiError::internal(error)));
                 self.retire();
+                self.restart_seated();
                 self.cache.forget_idle_pages();
             }
             Err(error) => return Err(error),
@@ -219,7 +260,27 @@ impl<'a> Scheduler<'a> {
             let fitting = prompt_tokens as f64 * LONGEST_PAUSE.div_duration_f64(time);
             self.tokens_per_pause = (fitting as usize / PAGE).max(1) * PAGE;
         }
-        self.retire();
+    }
+
+    fn save_states(&mut self) -> Result<()> {
+        let Some((seats, engine)) = self.seats.as_mut().zip(self.backend.with_seats()) else { return Ok(()) };
+        for slot in self.running.iter().filter(|slot| slot.share > 0 && slot.job.recipe.reuses_cache) {
+            if slot.stops.is_reached_by(&slot.lease) || matches!(slot.next, Some(Ok(Next::End(_)))) {
+                seats.save(engine, &slot.lease)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A failed step has moved the state in its seats, so those sequences must read their tokens again.
+    fn restart_seated(&mut self) {
+        let Some(seats) = &mut self.seats else { return };
+        seats.forget_saved();
+        for slot in self.running.iter_mut().filter(|slot| slot.share > 0) {
+            let fresh = Lease::new(slot.lease.tokens.clone()).seated(slot.lease.seat);
+            self.cache.release(std::mem::replace(&mut slot.lease, fresh));
+            slot.reused_tokens = 0;
+        }
     }
 
     /// Frees the slots of the answers that have ended. A client hears of the end only once the place in the
@@ -233,6 +294,7 @@ impl<'a> Scheduler<'a> {
                 _ => unreachable!("a token that continues an answer has been taken"),
             };
             endings.push((slot.job.events.clone(), slot.job.choice, event));
+            self.seats.iter_mut().for_each(|seats| seats.release(&slot.lease));
             self.cache.release(slot.lease);
         }
         self.update_gauges();
@@ -250,7 +312,7 @@ impl<'a> Scheduler<'a> {
 
 impl Slot {
     fn is_reading(&self) -> bool {
-        self.first_token_at.is_none()
+        self.first_token_at.is_none() || self.lease.pending() > 1
     }
 
     fn summary(&self, finish: Finish) -> Summary {
@@ -258,7 +320,7 @@ impl Slot {
         Summary {
             finish,
             prompt_tokens: self.job.prompt.len(),
-            cached_tokens: self.reused_tokens,
+            cached_tokens: self.reused_tokens.min(self.job.prompt.len()),
             new_tokens: self.writer.new_tokens,
             prefill_time: first_token_at - self.admitted_at,
             decode_time: first_token_at.elapsed(),

@@ -1,0 +1,166 @@
+//! The gated delta rule: what its kernels for CPUs and GPUs share.
+//!
+//! Each column of a head's matrix evolves by itself, so a block takes some columns of one head
+//! through a whole span. It does so in *chunks* of tokens: it stages their inputs in local memory,
+//! runs them in order, and passes their results to the epilogue.
+
+use std::f32::consts::LOG2_E;
+
+use sinter_ir::DeltaRule;
+use sinter_plan::Grid;
+
+use super::{Recurrence, Span, delta_on_cpu, delta_on_gpu};
+use crate::frame::Frame;
+use crate::lang::*;
+use crate::{Context, Generated, Target, Unsupported};
+
+const CHUNK_TOKENS: u32 = 32;
+
+pub(super) struct Block<'a> {
+    recurrence: &'a Recurrence<'a>,
+    pub frame: &'a Frame<'a>,
+    rule: DeltaRule,
+    pub head_size: u32,
+    pub columns: u32,
+    span: Span,
+    chunk_tokens: u32,
+    /// This block's columns of the matrix, in an order of the kernel's choice.
+    pub state: Ptr,
+    staged: Ptr,
+}
+
+/// A token's inputs and results in local memory.
+#[derive(Clone, Copy)]
+pub(super) struct Staged {
+    /// Both are normalized, and the query has the result's scale.
+    pub query: Ptr,
+    pub key: Ptr,
+    /// The block's columns of the value and of the result.
+    pub values: Ptr,
+    pub results: Ptr,
+    pub decay: Ptr,
+    pub strength: Ptr,
+}
+
+/// A whole head lets the epilogue normalize it. A long span on a GPU needs more blocks than that gives.
+pub(super) fn block_columns(rule: DeltaRule, context: &Context) -> Result<u32, Unsupported> {
+    if !rule.head_size.is_multiple_of(32) || rule.head_size > 128 {
+        return Err(Unsupported(format!(
+            "a recurrent head of {} is not supported: it must be a multiple of 32, up to 128",
+            rule.head_size
+        )));
+    }
+    let splits_heads = matches!(context.target, Target::Gpu(_)) && context.max_tokens > 32;
+    Ok(if splits_heads { delta_on_gpu::TEAMS } else { rule.head_size })
+}
+
+pub(super) fn generate(recurrence: &Recurrence, rule: DeltaRule) -> Generated {
+    let Recurrence { task, context, operation, columns, .. } = *recurrence;
+    let threads = match context.target {
+        Target::Cpu(_) => 1,
+        Target::Gpu(_) => delta_on_gpu::TEAMS * delta_on_gpu::TEAM_THREADS,
+    };
+    let grid = Grid { per_span: 1, ..Grid::fixed(recurrence.blocks(), 1) };
+    Frame::trace("delta_rule", (task, context), threads, grid, |frame| {
+        let (span, head_size) = (Span::new(frame, block_y()), rule.head_size);
+        let floats = u64::from(task.width(operation.result)) * u64::from(head_size);
+        let state = recurrence.state(frame, span, floats).at(block_x(), 4 * columns * head_size);
+        let chunk_tokens = match context.target {
+            Target::Cpu(_) => CHUNK_TOKENS,
+            // The epilogue and exchanges need some local memory of their own.
+            Target::Gpu(gpu) => CHUNK_TOKENS.min(gpu.local_bytes / 2 / staged_bytes(head_size, columns)),
+        }
+        .min(context.max_tokens);
+        let staged = local(chunk_tokens * staged_bytes(head_size, columns));
+        let block = Block { recurrence, frame, rule, head_size, columns, span, chunk_tokens, state, staged };
+        match context.target {
+            Target::Cpu(cpu) => delta_on_cpu::run(&block, cpu),
+            Target::Gpu(_) => delta_on_gpu::run(&block),
+        }
+    })
+}
+
+impl Block<'_> {
+    /// Whether the state holds anything of this sequence.
+    pub fn continues(&self) -> Val {
+        self.span.first_position.gt(0)
+    }
+
+    pub fn staged(&self, token: Val) -> Staged {
+        let query = self.staged.at(token, staged_bytes(self.head_size, self.columns));
+        let values = query.plus(8 * self.head_size);
+        let (results, decay) = (values.plus(4 * self.columns), values.plus(8 * self.columns));
+        Staged { query, key: query.plus(4 * self.head_size), values, results, decay, strength: decay.plus(4) }
+    }
+
+    /// `advance` gets the number of staged tokens, and fills in their results.
+    pub fn each_chunk(&self, advance: impl FnOnce(Val)) {
+        let Self { frame, span, chunk_tokens, .. } = *self;
+        repeat_range(0, span.tokens, chunk_tokens, |done| {
+            let first = span.first_token + done;
+            let tokens = if chunk_tokens == 1 { int(1) } else { (span.tokens - done).min(chunk_tokens) };
+            self.stage(first, tokens);
+            frame.barrier();
+            advance(tokens);
+            frame.barrier();
+            self.recurrence.finish(frame, (first, tokens), &|token, column| {
+                self.staged(token).results.at(column, 4).load(F32, frame.lanes())
+            });
+            frame.barrier();
+        });
+    }
+
+    /// A team of threads takes a token. Teams without one repeat the last and store nothing.
+    fn stage(&self, first: Val, tokens: Val) {
+        let Self { frame, head_size, columns, rule, .. } = *self;
+        let (inputs, lanes) = (&self.recurrence.operation.inputs, frame.lanes());
+        let team = if frame.is_gpu() { delta_on_gpu::TEAM_THREADS } else { 1 };
+        let member = frame.thread() % team;
+        let pieces = |start: Ptr, length: u32| {
+            (0..length / lanes / team)
+                .map(move |piece| start.at(member, 4 * lanes).plus(4 * lanes * team * piece))
+        };
+        let load =
+            |start, length| pieces(start, length).map(|place| place.load(F32, lanes)).collect::<Vec<_>>();
+        let head = block_x() / (head_size / columns);
+        repeat_range(0, tokens, frame.threads / team, |round| {
+            let index = round + frame.thread() / team;
+            let token = first + index.min(tokens - 1);
+            let (row, part_bytes) = (frame.row(inputs[0], token), 4 * rule.key_heads * head_size);
+            let query = row.at(head % rule.key_heads, 4 * head_size);
+            let [query, key] = [query, query.plus(part_bytes)].map(|start| load(start, head_size));
+            let values = load(row.plus(2 * part_bytes).at(block_x(), 4 * columns), columns);
+            let [log_decay, strength] =
+                [1, 2].map(|input| frame.row(inputs[input], token).at(head, 4).load_float());
+
+            let normalized = |vectors: Vec<Val>, length: f32| {
+                let squares = vectors.iter().fold(float(0.0), |sum, &x| x.mul_add(x, sum));
+                let squares = gpu::reduce(squares.reduce(|a, b| a + b), team, |a, b| a + b);
+                let scale = frame.reciprocal((squares + rule.epsilon).sqrt()) * length;
+                vectors.into_iter().map(|x| x * scale).collect()
+            };
+            let (query, key) = (normalized(query, (head_size as f32).sqrt().recip()), normalized(key, 1.0));
+            when(index.lt(tokens), || {
+                let staged = self.staged(index);
+                for (start, vectors) in [(staged.query, query), (staged.key, key), (staged.values, values)] {
+                    pieces(start, head_size).zip(vectors).for_each(|(place, x)| place.store(F32, x));
+                }
+                when(member.equals(0), || {
+                    staged.decay.store(F32, frame.exp2(log_decay * LOG2_E));
+                    staged.strength.store(F32, strength);
+                });
+            });
+        });
+    }
+}
+
+impl Staged {
+    /// What a column gains along the key, given its value and its product with the key before the decay.
+    pub fn correction(self, value: Val, recalled: Val) -> Val {
+        recalled.mul_add(-self.decay.load_float(), value) * self.strength.load_float()
+    }
+}
+
+fn staged_bytes(head_size: u32, columns: u32) -> u32 {
+    4 * (2 * head_size + 2 * columns + 16)
+}
