@@ -61,6 +61,11 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(angles.base.is_finite() && angles.base > 0.0, "the base is not a positive number")?;
             Ok(Type::floats(Rows::Tokens, times(angles.pairs, 2)?))
         }
+        (Op::Hadamard { size }, [x]) => {
+            let x = floats(x)?;
+            require(size.is_power_of_two() && divides(*size, x.width), "no power of two that tiles the row")?;
+            Ok(Type::Activation(x))
+        }
         (Op::Rope { head_size }, [x, angles]) => {
             let (x, angles) = (floats(x)?, floats(angles)?);
             require(x.rows == angles.rows, "the rows differ")?;

@@ -27,6 +27,9 @@ pub enum Op {
     Angles(Angles),
     /// `(x, angles)`: turns adjacent pairs at the start of each head, as many as there are angles.
     Rope { head_size: u32 },
+    /// `(x)`: multiplies every `size` columns by the orthonormal Walsh-Hadamard matrix, which is its
+    /// own inverse.
+    Hadamard { size: u32 },
     /// `(x)`: the rows of the tokens whose logits are wanted.
     SelectOutputs,
     /// `(x)`: the same numbers, rounded to what a product reads.
@@ -169,6 +172,7 @@ impl Op {
                 | Self::Norm { .. }
                 | Self::Angles(_)
                 | Self::Rope { .. }
+                | Self::Hadamard { .. }
                 | Self::SelectOutputs
                 | Self::Encode(_)
                 | Self::Combine

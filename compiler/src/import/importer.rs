@@ -61,6 +61,10 @@ impl<'a> Importer<'a> {
         Ok(self.builder.op(self.full_name(name), op, inputs)?)
     }
 
+    pub fn ty(&self, value: ValueId) -> &sinter_ir::Type {
+        self.builder.ty(value)
+    }
+
     pub fn add(&mut self, name: &str, x: ValueId, y: ValueId) -> Result<ValueId> {
         self.op(name, Op::Binary(Binary::Add), &[x, y])
     }

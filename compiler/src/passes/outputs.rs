@@ -81,6 +81,7 @@ fn keeps_rows_apart(op: &Op) -> bool {
             | Op::Columns { .. }
             | Op::Norm { .. }
             | Op::Rope { .. }
+            | Op::Hadamard { .. }
             | Op::Product
             | Op::Route(_)
             | Op::Combine

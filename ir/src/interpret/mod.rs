@@ -230,6 +230,7 @@ impl<'a> Interpreter<'a> {
             Op::Angles(angles) => {
                 rows::angles(&angles, tokens[row].position, inputs.first().map(|_| operand(0)))
             }
+            Op::Hadamard { size } => operand(0).chunks(size as usize).flat_map(rows::hadamard).collect(),
             Op::Rope { head_size } => rows::rope(operand(0), operand(1), head_size as usize),
             Op::Encode(_) => operand(0).to_vec(),
             Op::Product => rows::product(operand(0), self.matrix_shape(inputs[0]), operand(1), routing(2)),

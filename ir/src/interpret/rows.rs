@@ -76,6 +76,13 @@ pub fn norm(group: &[f32], epsilon: f32, centered: bool) -> Vec<f32> {
     deviations.iter().map(|x| x / root).collect()
 }
 
+pub fn hadamard(group: &[f32]) -> Vec<f32> {
+    let entry =
+        |row: usize, column: usize| if (row & column).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+    let matrix_row = |row| (0..group.len()).map(|column| entry(row, column)).collect::<Vec<f32>>();
+    (0..group.len()).map(|row| dot(&matrix_row(row), group) / (group.len() as f32).sqrt()).collect()
+}
+
 pub fn angles(angles: &Angles, position: u32, divisors: Option<&[f32]>) -> Vec<f32> {
     let turn = |pair: u32| {
         let divisor = divisors.map_or(1.0, |divisors| divisors[pair as usize]);

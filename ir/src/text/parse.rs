@@ -188,6 +188,7 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             },
             magnitude: settings.optional("magnitude")?.unwrap_or(1.0),
         }),
+        "hadamard" => Op::Hadamard { size: settings.required("size")? },
         "rope" => Op::Rope { head_size: settings.required("head_size")? },
         "select_outputs" => Op::SelectOutputs,
         "encode" => Op::Encode(encoding(&settings.required::<String>("to")?)?),

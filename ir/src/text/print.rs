@@ -82,6 +82,7 @@ impl Op {
             Self::Norm { .. } => "norm",
             Self::Angles(_) => "angles",
             Self::Rope { .. } => "rope",
+            Self::Hadamard { .. } => "hadamard",
             Self::SelectOutputs => "select_outputs",
             Self::Encode(_) => "encode",
             Self::Product => "product",
@@ -237,6 +238,7 @@ fn attributes(op: &Op) -> Vec<String> {
             }
             add(magnitude != 1.0, format!("magnitude={magnitude:?}"));
         }
+        Op::Hadamard { size } => add(true, format!("size={size}")),
         Op::Rope { head_size } => add(true, format!("head_size={head_size}")),
         Op::Encode(encoding) => add(true, format!("to={encoding}")),
         Op::Route(Route { used, gating, groups, normalize, scale }) => {

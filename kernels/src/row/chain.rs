@@ -21,6 +21,8 @@ pub(crate) struct Chain<'a> {
     pub(super) norm_group: Option<u32>,
     /// The columns that are stored under one scale, or 1.
     pub(super) scaled_block: u32,
+    /// The columns of its largest Hadamard transform, or 1.
+    pub(super) mixed_columns: u32,
 }
 
 impl<'a> Chain<'a> {
@@ -66,7 +68,7 @@ impl<'a> Chain<'a> {
         stored: Vec<ValueId>,
         width: u32,
     ) -> Result<Self, Unsupported> {
-        let (mut norm_group, mut scaled_block) = (None, 1);
+        let (mut norm_group, mut scaled_block, mut mixed_columns) = (None, 1, 1);
         for operation in &operations {
             let needs = |what: &str, size: u32, multiple: u32| match size % multiple {
                 0 => Ok(()),
@@ -77,9 +79,16 @@ impl<'a> Chain<'a> {
             match operation.op {
                 Op::Norm { group, .. } => {
                     needs("a norm", group, 16)?;
+                    if mixed_columns > 1 {
+                        return Err(Unsupported("a norm cannot follow a Hadamard transform".into()));
+                    }
                     if norm_group.replace(group).is_some_and(|other| other != group) {
                         return Err(Unsupported("the norms cover different columns".into()));
                     }
+                }
+                Op::Hadamard { size } => {
+                    needs("a Hadamard transform", size, GROUP)?;
+                    mixed_columns = mixed_columns.max(size);
                 }
                 Op::Rope { head_size } => needs("a head size", head_size, 16)?,
                 Op::Combine => needs("an expert's output", width, 16)?,
@@ -104,9 +113,9 @@ impl<'a> Chain<'a> {
                 _ => {}
             }
         }
-        let granule = norm_group.unwrap_or(scaled_block.max(16));
-        if !granule.is_multiple_of(scaled_block) {
-            return Err(Unsupported("a quantized block would span several norms".into()));
+        let granule = norm_group.unwrap_or(scaled_block.max(mixed_columns).max(16));
+        if !granule.is_multiple_of(scaled_block.max(mixed_columns)) {
+            return Err(Unsupported("a quantized block or a transform would span several norms".into()));
         }
         Ok(Self {
             operations,
@@ -116,6 +125,7 @@ impl<'a> Chain<'a> {
             granule,
             norm_group,
             scaled_block,
+            mixed_columns,
         })
     }
 

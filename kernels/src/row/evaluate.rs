@@ -29,6 +29,11 @@ impl Cell {
     pub fn new(column: Val) -> Self {
         Self { column, known: HashMap::new() }
     }
+
+    /// Supplies a result that takes several cells to work out.
+    pub fn set(&mut self, value: ValueId, vector: Val) {
+        self.known.insert(value, vector);
+    }
 }
 
 impl Evaluator<'_> {

@@ -2,6 +2,7 @@
 
 mod chain;
 mod evaluate;
+mod hadamard;
 mod run;
 mod store;
 
@@ -54,6 +55,7 @@ fn name(task: &Task) -> String {
             Op::Norm { .. } => "norm",
             Op::Angles(_) => "angles",
             Op::Rope { .. } => "rope",
+            Op::Hadamard { .. } => "hadamard",
             Op::SelectOutputs => "select",
             Op::Encode(_) => "encode",
             Op::Combine => "combine",

@@ -104,9 +104,11 @@ impl Chain<'_> {
 
     fn bundle(&self, frame: &Frame, stretch: u32, threads: u32) -> u32 {
         match self.half_span() {
-            _ if !frame.is_gpu() => self.scaled_block.div_ceil(frame.lanes()),
-            Some(span) if threads >= 8 => (1 << (stretch | span | CHUNK).trailing_zeros()).max(GROUP) / GROUP,
-            _ => 1,
+            _ if !frame.is_gpu() => self.scaled_block.max(self.mixed_columns).div_ceil(frame.lanes()),
+            Some(span) if threads >= 8 => {
+                (1 << (stretch | span | CHUNK).trailing_zeros()).max(GROUP).max(self.mixed_columns) / GROUP
+            }
+            _ => self.mixed_columns.div_ceil(GROUP),
         }
     }
 
@@ -126,6 +128,17 @@ impl Chain<'_> {
         }
         let frame = team.frame;
         team.pass(&mut |cells, live| {
+            for operation in &self.operations {
+                if let Op::Hadamard { size } = operation.op {
+                    let vectors =
+                        cells.iter_mut().map(|cell| evaluator.value(operation.inputs[0], cell)).collect();
+                    let bundle = Bundle { frame, row: evaluator.row, column: cells[0].column, vectors, live };
+                    cells
+                        .iter_mut()
+                        .zip(bundle.hadamard(size))
+                        .for_each(|(cell, vector)| cell.set(operation.result, vector));
+                }
+            }
             for &value in &self.stored {
                 let vectors: Vec<Val> = cells.iter_mut().map(|cell| evaluator.value(value, cell)).collect();
                 Bundle { frame, row: evaluator.row, column: cells[0].column, vectors, live }.store(value);

@@ -39,7 +39,8 @@ impl Bundle<'_> {
         }
     }
 
-    fn apart(&self) -> u32 {
+    /// The columns from one vector to the next.
+    pub fn apart(&self) -> u32 {
         if self.frame.is_gpu() { GROUP } else { self.frame.lanes() }
     }
 

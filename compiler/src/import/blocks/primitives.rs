@@ -1,6 +1,6 @@
 //! Norms, projections and the core of attention, which the larger blocks share.
 
-use sinter_ir::{CacheFormat, Op, ValueId};
+use sinter_ir::{CacheFormat, Op, Type, ValueId};
 
 use crate::import::parameter::{Linear, Parameter};
 use crate::import::{ImportError, Importer, Result};
@@ -104,7 +104,30 @@ pub fn write_cache(
         let what = format!("a quantized cache with heads of {head_size} numbers, not a multiple of 32,");
         return Err(ImportError::Unsupported(what));
     }
+    let x = rotate(model, name, x, head_size, format)?;
     model.op(name, Op::CacheWrite { heads, format, window }, &[x])
+}
+
+/// A quantized cache holds rotated heads, so that a few large numbers do not swamp the scale of
+/// their block. Queries are rotated alike, and a mix of values is rotated back.
+fn rotate(
+    model: &mut Importer,
+    name: &str,
+    x: ValueId,
+    head_size: u32,
+    format: CacheFormat,
+) -> Result<ValueId> {
+    if format == CacheFormat::F16 {
+        return Ok(x);
+    }
+    model.op(&format!("{name}.rotated"), Op::Hadamard { size: 1 << head_size.trailing_zeros().min(7) }, &[x])
+}
+
+fn rotate_for(model: &mut Importer, name: &str, x: ValueId, cache: ValueId) -> Result<ValueId> {
+    match *model.ty(cache) {
+        Type::Cache(cache) => rotate(model, name, x, cache.head_size, cache.format),
+        _ => unreachable!("`write_cache` made it"),
+    }
 }
 
 /// Weighs `values` by the softmax of the scores of one or more pairs of queries and cached keys.
@@ -115,7 +138,12 @@ pub fn attend(
     weighing: Weighing,
 ) -> Result<ValueId> {
     let Weighing { scale, cap, sinks } = weighing;
-    let scores = model.op("scores", Op::Scores { scale, cap }, pairs)?;
+    let mut pairs = pairs.to_vec();
+    for pair in pairs.chunks_mut(2) {
+        pair[0] = rotate_for(model, "queries", pair[0], pair[1])?;
+    }
+    let scores = model.op("scores", Op::Scores { scale, cap }, &pairs)?;
     let shares = model.op("softmax", Op::Softmax, &[&[scores], sinks.as_slice()].concat())?;
-    model.op("attention", Op::Mix, &[shares, values])
+    let mixed = model.op("attention", Op::Mix, &[shares, values])?;
+    rotate_for(model, "attention", mixed, values)
 }
