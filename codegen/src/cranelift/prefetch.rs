@@ -10,9 +10,9 @@ use cranelift_codegen::ir::{InstBuilder, TrapCode, Value, types};
 use super::emitter::{Emitter, MEMORY};
 use crate::{Error, Result};
 
-/// Each trap code is also the register field of its prefetch.
-const NEAR: TrapCode = TrapCode::unwrap_user(1);
-const FAR: TrapCode = TrapCode::unwrap_user(2);
+/// The low three bits of each trap code are the register field of its prefetch.
+const NEAR: TrapCode = TrapCode::unwrap_user(0x41);
+const FAR: TrapCode = TrapCode::unwrap_user(0x42);
 
 impl Emitter<'_> {
     pub fn prefetch(&mut self, pointer: Value, offset: i32, near: bool) {
@@ -30,7 +30,7 @@ pub(super) fn finished_bytes(code: &CompiledCode) -> Result<Vec<u8>> {
         match &mut bytes[trap.offset as usize..] {
             [0x40..=0x4f, 0x0f, opcode @ 0xb6, operands, ..] | [0x0f, opcode @ 0xb6, operands, ..] => {
                 *opcode = 0x18;
-                *operands = *operands & 0b1100_0111 | trap.code.as_raw().get() << 3;
+                *operands = *operands & 0b1100_0111 | (trap.code.as_raw().get() & 7) << 3;
             }
             _ => return Err(Error::Internal("Cranelift encoded a prefetch's load in an unknown way".into())),
         }
