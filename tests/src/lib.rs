@@ -7,9 +7,11 @@ pub mod cases;
 mod file;
 mod random;
 mod shape;
+mod talking;
 mod weights;
 
 pub use file::{File, Tensor, checksum};
 pub use random::Random;
 pub use shape::{Experts, Latent, Shape, Storage};
+pub use talking::talking_model;
 pub use weights::type_names;

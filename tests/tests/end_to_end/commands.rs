@@ -130,23 +130,23 @@ fn with_type_number(mut bytes: Vec<u8>, matrix: &str, number: u8) -> Vec<u8> {
 }
 
 /// A working folder that starts with `model.gguf`.
-struct Folder(TempDir);
+pub struct Folder(TempDir);
 
 impl Folder {
-    fn with(model: &File) -> Self {
+    pub fn with(model: &File) -> Self {
         let folder = tempfile::tempdir().unwrap();
         model.write(folder.path());
         Self(folder)
     }
 
     #[track_caller]
-    fn succeeds(&self, line: &str) {
+    pub fn succeeds(&self, line: &str) {
         let output = self.run(line);
         assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     }
 
     #[track_caller]
-    fn refuses(&self, line: &str, cause: &[&str]) {
+    pub fn refuses(&self, line: &str, cause: &[&str]) {
         let output = self.run(line);
         let message = String::from_utf8(output.stderr).unwrap();
         print!("{message}");
@@ -155,12 +155,18 @@ impl Folder {
         assert!(cause.iter().all(|word| message.contains(word)), "{line}: {cause:?} not in {message}");
     }
 
-    /// Cargo builds both commands beside the folder of this test, when it tests the whole workspace.
     fn run(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    /// Cargo builds both commands beside the folder of this test, when it tests the whole workspace.
+    pub fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let program = env::current_exe().unwrap().parent().unwrap().with_file_name(words.next().unwrap());
         assert!(program.exists(), "{} is not built: run `cargo build --bins` first", program.display());
-        Command::new(program).args(words).current_dir(self.0.path()).output().unwrap()
+        let mut command = Command::new(program);
+        command.args(words).current_dir(self.0.path());
+        command
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -171,7 +177,7 @@ impl Folder {
         fs::read(self.path(name)).unwrap()
     }
 
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.path(name), bytes).unwrap();
     }
 }

@@ -32,3 +32,4 @@ mod file_variants;
 mod judge;
 mod plan;
 mod random_shapes;
+mod serving;

@@ -1,1 +1,211 @@
-//! Tests of the parser.
+//! Written-out replies, each parsed whole, cut in two at every byte, and one byte at a time.
+
+use std::sync::Arc;
+
+use super::dialect::ThoughtTags;
+use super::form::*;
+use super::{Parser, Part, Reasoning, Toolbox};
+
+const TAGS: ThoughtTags = ThoughtTags { open: "<think>", close: "</think>" };
+const FIRST: &str = r#"{"city": "Zürich \"}\\", "days": [{"n": 1}]}"#;
+const SECOND: &str = "{}";
+
+#[derive(Debug, Default, PartialEq)]
+struct Reply {
+    reasoning: String,
+    content: String,
+    calls: Vec<(String, String)>,
+}
+
+fn parser(reasoning: Reasoning, form: Option<&'static Form>) -> Parser {
+    let names = vec!["weather".into(), "weather_alerts".into()];
+    Parser::new(reasoning, form.map(|form| Arc::new(Toolbox { form, names })))
+}
+
+#[track_caller]
+fn parse(reasoning: Reasoning, form: Option<&'static Form>, text: &str) -> Reply {
+    let parse_with_cuts = |cuts: &mut dyn Iterator<Item = usize>| {
+        let (mut parser, mut parts, mut start) = (parser(reasoning, form), Vec::new(), 0);
+        // The decoder holds the first bytes of a character until its last has come.
+        for end in cuts.chain([text.len()]).map(|cut| text.floor_char_boundary(cut)) {
+            parts.extend(parser.push(&text[start..end]));
+            start = end;
+        }
+        let mut reply = Reply::default();
+        for part in parts.into_iter().chain(parser.finish()) {
+            match part {
+                Part::Reasoning(text) => reply.reasoning += &text,
+                Part::Content(text) => reply.content += &text,
+                Part::Call(name) => reply.calls.push((name, String::new())),
+                Part::Arguments(text) => reply.calls.last_mut().unwrap().1 += &text,
+            }
+        }
+        reply
+    };
+    let whole = parse_with_cuts(&mut std::iter::empty());
+    for cut in 0..text.len() {
+        assert_eq!(parse_with_cuts(&mut [cut].into_iter()), whole, "{text:?} cut at {cut}");
+    }
+    assert_eq!(parse_with_cuts(&mut (0..text.len())), whole, "{text:?} byte by byte");
+    whole
+}
+
+fn reply(reasoning: &str, content: &str, calls: &[(&str, &str)]) -> Reply {
+    let calls = calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
+    Reply { reasoning: reasoning.into(), content: content.into(), calls }
+}
+
+/// Two calls in each form, as the models write them.
+fn written_out() -> Vec<(&'static Form, String)> {
+    let texts: [(&Form, &str); 12] = [
+        (
+            &QWEN,
+            "<tool_call>\n{\"name\": \"weather\", \"arguments\": #1}\n</tool_call>\n\
+             <tool_call>\n{\"name\": \"weather_alerts\", \"arguments\": #2}\n</tool_call>",
+        ),
+        (
+            &QWEN,
+            "<tool_call>{\n  \"name\":\"weather\",\n  \"arguments\":#1\n}</tool_call>\
+             <tool_call> {\"name\":\"weather_alerts\",\"arguments\":#2}\n",
+        ),
+        (&LLAMA_3, r#"{"name": "weather", "parameters": #1}; {"name": "weather_alerts", "parameters": #2}"#),
+        (
+            &LLAMA_3,
+            "<|python_tag|>{\"type\": \"function\", \"name\": \"weather\", \"parameters\": #1};\
+             {\"type\": \"function\", \"name\": \"weather_alerts\", \"parameters\": #2}",
+        ),
+        (
+            &MISTRAL,
+            r#"[TOOL_CALLS][{"name": "weather", "arguments": #1}, {"name": "weather_alerts", "arguments": #2}]"#,
+        ),
+        (
+            &MISTRAL,
+            "[TOOL_CALLS] [{\"name\": \"weather\", \"arguments\": #1, \"id\": \"aB3dE6gH9\"}, \
+             {\"name\": \"weather_alerts\", \"arguments\": #2, \"id\": \"123456789\"}]",
+        ),
+        (&MISTRAL_V11, "[TOOL_CALLS]weather[ARGS]#1[TOOL_CALLS]weather_alerts[ARGS]#2"),
+        (
+            &MISTRAL_V11,
+            "[TOOL_CALLS]weather[CALL_ID]aB3dE6gH9[ARGS]#1[TOOL_CALLS]weather_alerts[CALL_ID]1[ARGS]#2",
+        ),
+        (
+            &DEEPSEEK_V3,
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n#1\n```\
+             <｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>weather_alerts\n```json\n#2\n```\
+             <｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ),
+        (
+            &DEEPSEEK_V3_1,
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>#1<｜tool▁call▁end｜>\
+             <｜tool▁call▁begin｜>weather_alerts<｜tool▁sep｜>#2<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        ),
+        (
+            &KIMI,
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>#1\
+             <|tool_call_end|><|tool_call_begin|>functions.weather_alerts:1<|tool_call_argument_begin|>#2\
+             <|tool_call_end|><|tool_calls_section_end|>",
+        ),
+        (
+            &KIMI,
+            "<|tool_calls_section_begin|>\n<|tool_call_begin|> functions.weather:12 \
+             <|tool_call_argument_begin|> #1 <|tool_call_end|>\n<|tool_call_begin|>functions.weather_alerts:13\
+             <|tool_call_argument_begin|>#2<|tool_call_end|>\n<|tool_calls_section_end|>",
+        ),
+    ];
+    texts.map(|(form, text)| (form, text.replace("#1", FIRST).replace("#2", SECOND))).into()
+}
+
+const CALLS: [(&str, &str); 2] = [("weather", FIRST), ("weather_alerts", SECOND)];
+
+#[test]
+fn calls_are_found_in_every_form_alone_after_text_and_after_a_thought() {
+    for (form, text) in written_out() {
+        assert_eq!(parse(Reasoning::Off, Some(form), &text), reply("", "", &CALLS));
+        let thought = format!("<think>\nUse {}.\n</think>\n\n{text}", form.opening);
+        let expected = reply(&format!("Use {}.", form.opening), "", &CALLS);
+        assert_eq!(parse(Reasoning::Possible(TAGS), Some(form), &thought), expected);
+        if text.starts_with(form.opening) {
+            let introduced = format!("I'll check <that> [now].\n\n{text}");
+            assert_eq!(
+                parse(Reasoning::Off, Some(form), &introduced),
+                reply("", "I'll check <that> [now].", &CALLS)
+            );
+        }
+    }
+}
+
+#[test]
+fn each_form_reads_what_it_writes() {
+    for form in FORMS {
+        assert_eq!(parse(Reasoning::Off, Some(form), &form.write(CALLS)), reply("", "", &CALLS));
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_off_anywhere_gives_a_start_of_its_calls_or_its_text() {
+    for (form, text) in written_out() {
+        for (end, _) in text.char_indices() {
+            let Reply { content, calls, .. } = parse(Reasoning::Off, Some(form), &text[..end]);
+            assert_eq!(content, if calls.is_empty() { &text[..end] } else { "" });
+            for ((name, arguments), (whole_name, whole_arguments)) in calls.iter().zip(CALLS) {
+                assert!(name == whole_name && whole_arguments.starts_with(arguments), "{:?}", &text[..end]);
+            }
+        }
+    }
+}
+
+#[test]
+fn text_that_only_resembles_a_call_stays_text() {
+    let texts = [
+        " a < b <tool <tool_cal [TOOL_CALLS <｜tool ",
+        "<tool_call>\n{\"name\": \"unknown\", \"arguments\": {}}\n</tool_call>",
+        "[TOOL_CALLS] is a marker, and so are <tool_call> and <|python_tag|>.",
+        r#"{"name": "Ada", "parameters": 3}"#,
+        r#"Write {"name": "weather", "parameters": {}} to call it."#,
+        "\n\n",
+    ];
+    for form in FORMS {
+        for text in texts {
+            assert_eq!(parse(Reasoning::Possible(TAGS), Some(form), text), reply("", text, &[]));
+        }
+    }
+    for (_, text) in written_out() {
+        assert_eq!(parse(Reasoning::Off, None, &text), reply("", &text, &[]));
+    }
+}
+
+#[test]
+fn text_after_a_call_is_content() {
+    let text = format!("{}\nDone.", QWEN.write([CALLS[0]]));
+    assert_eq!(parse(Reasoning::Off, Some(&QWEN), &text), reply("", "Done.", &CALLS[..1]));
+}
+
+#[test]
+fn the_prompt_decides_where_reasoning_starts() {
+    let (possible, begun) = (Reasoning::Possible(TAGS), Reasoning::Begun(TAGS));
+    let cases = [
+        (possible, "\n<think>\na </thin b\n\nç\n</think>\n\nYes.\n", "a </thin b\n\nç", "Yes.\n"),
+        (possible, "<think></think>Yes </think>", "", "Yes </think>"),
+        (possible, "<think>cut off </th", "cut off </th", ""),
+        (possible, " <thin", "", " <thin"),
+        (possible, "The tag is <think>.", "", "The tag is <think>."),
+        (begun, "\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
+        (begun, "Hm.", "Hm.", ""),
+        (Reasoning::Off, "<think>a</think>b", "", "<think>a</think>b"),
+    ];
+    for (reasoning, text, thought, content) in cases {
+        assert_eq!(parse(reasoning, None, text), reply(thought, content, &[]));
+    }
+}
+
+#[test]
+fn nothing_is_held_longer_than_it_must_be() {
+    let mut parser = parser(Reasoning::Begun(TAGS), Some(&QWEN));
+    assert_eq!(parser.push("Hm <"), [Part::Reasoning("Hm".into())]);
+    assert_eq!(parser.push("/think>Well <b"), [Part::Content("Well <b".into())]);
+    assert_eq!(
+        parser.push("<tool_call>{\"name\": \"weather\", \"arguments\":"),
+        [Part::Call("weather".into())]
+    );
+    assert_eq!(parser.push(" {\"ci"), [Part::Arguments("{\"ci".into())]);
+}

@@ -1,0 +1,81 @@
+"""Starts `sinter-run serve` on loopback and talks to it, for the scripts that test and time the server."""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+PATIENCE_SECONDS = 600
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[str]
+    port: int
+
+    def get(self, path: str) -> str:
+        with closing(connect(self.port)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read().decode()
+
+    def metrics(self) -> dict[str, float]:
+        lines = (line.split() for line in self.get("/metrics").splitlines() if not line.startswith("#"))
+        return {name.removeprefix("sinter_"): float(value) for name, value in lines}
+
+    def resident_mib(self) -> float:
+        """Private memory. Mapped weights come and go with the page cache."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) / 1024
+
+
+def add_commands_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--commands", type=Path, default=ROOT / "target" / "release", help="the folder of sinter-run"
+    )
+
+
+@contextmanager
+def serve(commands: Path, plan: Path, *flags: object) -> Iterator[Server]:
+    """The server is on a free port and has loaded its plan."""
+    words = [str(word) for word in (commands / "sinter-run", "serve", plan, "--port", 0, *flags)]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for line in process.stderr or ():
+                if address := re.search(r"http://127\.0\.0\.1:(\d+)", line):
+                    yield Server(process, int(address[1]))
+                    return
+                print(line, end="", file=sys.stderr)
+            sys.exit("error: the server did not start")
+        finally:
+            process.kill()
+
+
+def connect(port: int) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_SECONDS)
+
+
+def send(connection: http.client.HTTPConnection, path: str, body: Json) -> None:
+    connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+
+
+def usage_of(response: http.client.HTTPResponse) -> Json:
+    """Reads a reply, streamed or not, and raises ValueError unless it is whole."""
+    text = response.read().decode()
+    if response.status != 200:
+        raise ValueError(f"status {response.status}")
+    if response.headers.get_content_type() == "text/event-stream":
+        if not text.endswith("data: [DONE]\n\n"):
+            raise ValueError("a stream was cut off")
+        text = text.rsplit("\n\n", 3)[-3].removeprefix("data: ")
+    usage: Json = json.loads(text)["usage"]
+    return usage

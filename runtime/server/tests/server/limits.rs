@@ -1,0 +1,137 @@
+//! Keys, limits, the log, starting and stopping.
+
+use std::net::TcpStream;
+use std::time::Duration;
+
+use serde_json::json;
+use sinter_runtime::Limits;
+use sinter_server::Config;
+
+use crate::client::*;
+use crate::parrot::Setup;
+
+fn setup(config: Config) -> Setup {
+    Setup { limits: Limits { sequences: 1, ..Setup::default().limits }, config, ..Setup::default() }
+}
+
+#[test]
+fn every_route_but_health_needs_a_key() {
+    let server =
+        setup(Config { api_keys: vec!["first".into(), "second".into()], ..Config::default() }).start();
+    let status = |header: &str| {
+        server.client.raw(&format!("GET /props HTTP/1.0\r\n{header}\r\n\r\n")).response().status
+    };
+    assert_eq!(
+        ["authorization: Bearer first", "Authorization: bearer second", "x-api-key: first"].map(status),
+        [200; 3]
+    );
+    let wrong = ["Bearer firs", "Bearer firstx", "Bearer ", "Basic first", "first", "Bearer é"];
+    assert_eq!(wrong.map(|value| status(&format!("authorization: {value}"))), [401; 6]);
+    for path in ["/metrics", "/v1/models", "/tokenize", CHAT, TEXT, "/health/", "/nowhere"] {
+        assert_eq!(server.client.get(path).error(401)["code"], "invalid_api_key");
+    }
+    assert_eq!(server.client.get("/health").status, 200);
+}
+
+#[test]
+fn only_listed_origins_are_let_in() {
+    let server = setup(Config { cors_origins: vec!["http://app.test".into()], ..Config::default() }).start();
+    let ask = |origin: &str| {
+        let headers = format!("origin: {origin}\r\naccess-control-request-headers: authorization");
+        server.client.raw(&format!("OPTIONS {CHAT} HTTP/1.0\r\n{headers}\r\n\r\n")).response().headers
+    };
+    let allowed = ask("http://app.test");
+    assert!(
+        allowed.contains("allow-origin: http://app.test") && allowed.contains("allow-headers: authorization")
+    );
+    assert!(!ask("http://other.test").contains("access-control"));
+}
+
+#[test]
+fn a_large_body_gets_413_whether_it_is_announced_sent_or_chunked() {
+    let server = setup(Config { max_body_bytes: 100, ..Config::default() }).start();
+    let announced = format!("POST {CHAT} HTTP/1.1\r\ncontent-length: 1000000000000\r\n\r\n");
+    server.client.raw(&announced).response().error(413);
+    server.client.send(CHAT, &chat(&"x".repeat(8 << 20), json!({}))).response().error(413);
+    let chunked =
+        format!("POST {CHAT} HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n80\r\n{}\r\n", "x".repeat(128));
+    server.client.raw(&chunked).response().error(413);
+    server.client.post(TEXT, &text("a", json!({})));
+}
+
+#[test]
+fn a_full_queue_gets_429_until_there_is_room() {
+    let (server, gate) = setup(Config { max_queue: 2, ..Config::default() }).start_gated();
+    let request = text("a", json!({"stream": true}));
+    let accepted = [(); 3].map(|()| server.client.send(TEXT, &request).accepted());
+    let refused = server.client.send(TEXT, &request).response();
+    assert!(refused.error(429)["code"] == "queue_full" && refused.headers.contains("retry-after"));
+    drop(gate);
+    assert_eq!(accepted.map(|pending| joined(&pending.response().chunks(), "/text")), ["a"; 3]);
+    server.client.post(TEXT, &text("a", json!({"n": 3})));
+    assert_eq!(server.client.refusal(TEXT, &text("a", json!({"n": 4})))["param"], "n");
+}
+
+#[test]
+fn idle_connections_are_closed_and_a_slow_answer_is_not_idle() {
+    let (server, mut gate) =
+        setup(Config { idle_timeout: Duration::from_secs(2), ..Config::default() }).start_gated();
+    let slow = server.client.send(TEXT, &text("a", json!({"stream": true})));
+    gate.next_step();
+    let starts = ["", "GET /health HTTP/1.1\r\nhost", "GET /health HTTP/1.1\r\n\r\n"];
+    let stalled = server.client.raw("POST /tokenize HTTP/1.1\r\ncontent-length: 9\r\n\r\n{");
+    let [silent, partial, kept_alive] =
+        starts.map(|start| server.client.raw(start)).map(Pending::read_to_end);
+    assert!(silent.is_empty() && partial.is_empty() && kept_alive.starts_with("HTTP/1.1 200"));
+    stalled.response().error(408);
+    drop(gate);
+    assert_eq!(joined(&slow.response().chunks(), "/text"), "a");
+}
+
+#[test]
+fn a_client_that_stops_reading_cannot_hold_up_a_shutdown() {
+    let server = setup(Config { idle_timeout: Duration::from_secs(2), ..Config::default() }).start();
+    let request = text(&"a".repeat(200), json!({"stream": true, "logprobs": 20, "n": 128}));
+    let _unread = server.client.send(TEXT, &request).accepted();
+    server.shutdown.begin();
+    server.join().unwrap();
+}
+
+#[test]
+fn a_shutdown_closes_the_port_and_answers_running_and_queued_requests() {
+    let (server, gate) = setup(Config::default()).start_gated();
+    let open = [(); 2].map(|()| server.client.send(TEXT, &text("done", json!({"stream": true}))).accepted());
+    let idle = server.client.raw("GET /health HTTP/1.1\r\n\r\n").accepted();
+    server.shutdown.begin();
+    while TcpStream::connect(server.client.0).is_ok() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    assert!(idle.read_to_end().starts_with("HTTP/1.1 200"));
+    drop(gate);
+    assert_eq!(open.map(|pending| joined(&pending.response().chunks(), "/text")), ["done"; 2]);
+    server.join().unwrap();
+}
+
+#[test]
+fn a_server_without_its_engine_says_that_it_is_loading() {
+    let (server, ..) = Setup::default().listen();
+    let client = Client(server.address());
+    assert_eq!(client.get("/health").error(503)["message"], "the model is loading");
+    client.send(TEXT, &text("a", json!({}))).response().error(503);
+}
+
+#[test]
+fn the_log_and_the_metrics_hold_no_text_of_a_client() {
+    let server = Setup::default().start();
+    server.client.post(CHAT, &chat("secret", json!({})));
+    server.client.refusal(CHAT, &chat("", json!({"temperature": "secret"})));
+    server.client.get("/secret?secret");
+    let log: Vec<String> = (0..3).map(|_| server.log.recv_timeout(PATIENCE).unwrap()).collect();
+    let metrics = server.client.get("/metrics").body;
+    assert!(!log.concat().contains("secret") && !metrics.contains("secret"), "{log:?}");
+    assert!(metrics.contains("sinter_responses_total{status=\"400\"} 1\n"));
+    assert_eq!(
+        ["generated_tokens_total", "first_token_seconds_count"].map(|name| server.client.metric(name)),
+        [7, 1]
+    );
+}

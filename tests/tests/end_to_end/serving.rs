@@ -1,0 +1,141 @@
+//! `serve` and `chat` on the real engine.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+use sinter_tests::{Random, talking_model};
+
+use crate::commands::Folder;
+
+#[test]
+fn a_greedy_answer_is_the_same_alone_among_eight_and_from_a_reused_prefix() {
+    let folder = folder_with_plan();
+    let server = Server::start(&mut folder.command(SERVE));
+    let mut random = Random::new(8);
+    let prefix = random.tokens(150, 97);
+    let prompts: Vec<_> =
+        (0..8).map(|index| [&prefix[..], &random.tokens(1 + 13 * index, 97)].concat()).collect();
+    // Log-probabilities show a difference that is too small to change a token.
+    let ask = |prompt: &Vec<u32>, reuse: bool| {
+        let request = json!({"prompt": prompt, "cache_prompt": reuse, "temperature": 0, "max_tokens": 70, "logprobs": 3});
+        server.post(&request, "")
+    };
+    let choices = |stream| body(stream)["choices"].take();
+    let alone: Vec<Value> = prompts.iter().map(|prompt| choices(ask(prompt, false))).collect();
+    assert_eq!(alone[0][0]["text"].as_str().unwrap().len(), 70);
+
+    for reuse in [false, true] {
+        let open: Vec<TcpStream> = prompts.iter().map(|prompt| ask(prompt, reuse)).collect();
+        assert_eq!(open.into_iter().map(choices).collect::<Vec<_>>(), alone);
+    }
+    let identical = [(); 8].map(|()| ask(&prompts[7], true));
+    assert!(identical.into_iter().all(|stream| choices(stream) == alone[7]));
+    let reused = body(ask(&prompts[3], true));
+    assert!(reused["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() >= Some(128));
+    assert_eq!(reused["choices"], alone[3]);
+}
+
+#[test]
+fn sigterm_lets_open_requests_finish() {
+    let folder = folder_with_plan();
+    let mut server = Server::start(&mut folder.command(&format!("{SERVE} -np 1")));
+    let open = [(); 4].map(|()| server.post(&json!({"prompt": "a", "temperature": 0, "stream": true}), ""));
+    open.iter().for_each(|stream| assert_eq!(stream.peek(&mut [0]).unwrap(), 1));
+    let signal = format!("kill -TERM {}", server.process.id());
+    assert!(Command::new("sh").args(["-c", &signal]).status().unwrap().success());
+    for response in open.map(response) {
+        assert!(response.contains("\"finish_reason\":\"length\"") && response.ends_with("data: [DONE]\n\n"));
+    }
+    assert!(server.process.wait().unwrap().success());
+}
+
+#[test]
+fn keys_come_from_a_flag_a_file_and_the_environment() {
+    let folder = folder_with_plan();
+    folder.write("keys", "# for the tests\r\nfiled\r\n\r\n");
+    let mut command = folder.command(&format!("{SERVE} --api-key first,second --api-key-file keys"));
+    let server = Server::start(command.env("SINTER_API_KEY", "set").env("LLAMA_API_KEY", "inherited"));
+    let status = |key| response(server.post(&json!({"prompt": "a", "max_tokens": 1}), key))[9..12].to_owned();
+    assert_eq!(["first", "second", "filed", "set", "inherited"].map(status), ["200"; 5]);
+    assert_eq!(["", "first,second", "# for the tests"].map(status), ["401"; 3]);
+
+    folder.write("empty", "\n");
+    folder.refuses(&format!("{SERVE} --api-key-file empty"), &["empty has no keys"]);
+    folder.refuses(&format!("{SERVE} --api-key="), &["API key"]);
+    let (_, port) = server.address.split_once(':').unwrap();
+    folder.refuses(&format!("sinter-run serve model.plan --port {port}"), &["cannot listen", port]);
+}
+
+#[test]
+fn chat_keeps_its_cache_between_turns_and_can_take_one_back() {
+    let folder = folder_with_plan();
+    let mut chat = folder.command("sinter-run chat model.plan --temp 0 -n 10 -t 1 -sys be");
+    let mut chat = chat.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    chat.stdin.take().unwrap().write_all(b"one\ntwo\n/undo\ntwo\n/clear\none\n/exit\nunread\n").unwrap();
+    let output = chat.wait_with_output().unwrap();
+    let [answers, notes] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{notes}");
+    let [one, two, two_again, one_again] = answers.lines().collect::<Vec<_>>()[..] else {
+        panic!("{answers}")
+    };
+    assert_eq!((one, two, one.len()), (one_again, two_again, 10));
+    // `system:be.user:one.assistant:` has 29 tokens, and nine of its answer's ten entered the cache.
+    assert!(
+        notes.contains("prefill 29 tokens (0 cached)") && notes.contains("prefill 21 tokens (38 cached)"),
+        "{notes}"
+    );
+}
+
+const SERVE: &str = "sinter-run serve model.plan --port 0 -t 2 --log-disable";
+
+fn folder_with_plan() -> Folder {
+    let folder = Folder::with(&talking_model());
+    folder.succeeds("sinter compile model.gguf -o model.plan -c 400 -np 8 -ub 96");
+    folder
+}
+
+struct Server {
+    process: Child,
+    address: String,
+}
+
+impl Server {
+    fn start(command: &mut Command) -> Self {
+        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(process.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
+        let address = line.split_whitespace().find_map(|word| word.strip_prefix("http://"));
+        let server = Self { process, address: address.unwrap_or_default().into() };
+        assert!(server.address.starts_with("127.0.0.1:"), "{line}");
+        server
+    }
+
+    fn post(&self, request: &Value, key: &str) -> TcpStream {
+        let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), request.to_string());
+        let headers = format!("authorization: Bearer {key}\r\ncontent-length: {}", body.len());
+        stream
+            .write_all(format!("POST /v1/completions HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())
+            .unwrap();
+        stream
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).ok();
+    }
+}
+
+fn response(mut stream: TcpStream) -> String {
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    text
+}
+
+fn body(stream: TcpStream) -> Value {
+    let response = response(stream);
+    assert!(response.starts_with("HTTP/1.0 200"), "{response}");
+    serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
+}
