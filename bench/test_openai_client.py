@@ -145,7 +145,12 @@ class Chat(unittest.TestCase):
 
     def test_penalties(self):
         def count(**fields):
-            request = {"model": "any", "prompt": "cat " * 12 + "cat", "temperature": 0, "max_tokens": 12}
+            request = {
+                "model": "any",
+                "prompt": "cat, dog, " * 8 + "cat,",
+                "temperature": 0,
+                "max_tokens": 12,
+            }
             return API.client.completions.create(**request, **fields).choices[0].text.count("cat")
 
         plain = count()
@@ -199,7 +204,11 @@ class Structure(unittest.TestCase):
         self.assertIsInstance(API.streamed(FRANCE, seed=0, **request).choices[0].message.parsed, Place)
 
     def test_json_object(self):
-        text = API.say(response_format={"type": "json_object"}, max_completion_tokens=200)
+        example = [
+            {"role": "user", "content": "What is the capital of Spain?"},
+            {"role": "assistant", "content": 'Here it is: {"capital": "Madrid"}'},
+        ]
+        text = API.say(example + FRANCE, response_format={"type": "json_object"}, max_completion_tokens=200)
         self.assertIsInstance(json.loads(text), dict)
 
     def test_a_schema_that_cannot_be_enforced(self):
@@ -345,4 +354,5 @@ if __name__ == "__main__":
     parser.add_argument("-t", type=int, default=0, help="threads of each server (default: all)")
     serving.add_commands_flag(parser)
     ARGUMENTS, rest = parser.parse_known_args()
-    unittest.main(argv=[sys.argv[0], *rest])
+    # The client marks /v1/completions as deprecated.
+    unittest.main(argv=[sys.argv[0], *rest], warnings="ignore")

@@ -105,13 +105,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 
     let mut engine = opened.load()?;
-    note(format_args!(
-        "serving {name} on http://{} (-c {} -np {slots} -t {})",
-        server.address(),
-        opened.limits.context,
-        engine.threads()
-    ));
-    Ok(server.run(&mut engine)?)
+    let (address, context, threads) = (server.address(), opened.limits.context, engine.threads());
+    let announce =
+        || note(format_args!("serving {name} on http://{address} (-c {context} -np {slots} -t {threads})"));
+    Ok(server.run(&mut engine, announce)?)
 }
 
 /// The first signal drains the server, and a second ends it at once.

@@ -14,7 +14,7 @@
 //! let plan = PlanFile::open("model.plan")?;
 //! let model = Model::of_plan(&plan, plan.manifest().limits, None)?;
 //! let server = Server::start("127.0.0.1:8080", model, Config::default())?;
-//! server.run(&mut Engine::load(&plan, &Options::default())?)?;
+//! server.run(&mut Engine::load(&plan, &Options::default())?, || println!("ready"))?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 

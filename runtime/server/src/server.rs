@@ -94,11 +94,12 @@ impl Server {
 
     /// Runs requests on this thread, until a [`Shutdown`] has begun and all of them are answered.
     ///
-    /// The backend must have the limits that the [`Model`] was given. When it fails, every open request
-    /// gets a 500 and the error is returned.
-    pub fn run(self, backend: &mut dyn Backend) -> Result<(), Error> {
+    /// `on_ready` is called once requests are no longer refused. The backend must have the limits that the
+    /// [`Model`] was given. When it fails, every open request gets a 500 and the error is returned.
+    pub fn run(self, backend: &mut dyn Backend, on_ready: impl FnOnce()) -> Result<(), Error> {
         let scheduler = Scheduler::new(&self.shared, backend);
         self.shared.is_ready.store(true, Ordering::Release);
+        on_ready();
         Ok(scheduler.run(&self.jobs)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 use sinter_text::{ChatPrompt, ChatRequest};
 
 use super::options::{self, MOST_LOGPROBS};
@@ -57,8 +57,8 @@ pub fn prepare_chat(mut fields: Fields, shared: &Shared) -> ApiResult<Prepared> 
 }
 
 /// `/apply-template`: the prompt that a chat request would run.
-pub fn apply_template(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
-    Ok(json!({"prompt": Conversation::read(&mut fields, shared)?.prompt.text}))
+pub fn apply_template(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
+    Ok(json!({"prompt": Conversation::read(&mut fields, shared)?.prompt.text}).to_string())
 }
 
 impl Conversation {
@@ -72,14 +72,14 @@ impl Conversation {
         let earlier_calls = request.messages.iter().filter_map(|message| message["tool_calls"].as_array());
         let earlier_calls = earlier_calls.map(Vec::len).sum();
 
-        let offer = Offer::read(fields)?;
+        let offer = Offer::read(fields, dialect.form)?;
         if !dialect.template_writes_calls {
             tools::write_calls_as_text(&mut request.messages, dialect.form)?;
         }
         if dialect.template_lists_tools {
             request.tools = offer.listed.clone();
         } else if !offer.listed.is_empty() {
-            tools::describe(&offer.listed, dialect.form, &mut request.messages);
+            tools::describe(&offer.listed, dialect, &mut request.messages);
         }
         request.add_generation_prompt = fields.or("add_generation_prompt", true)?;
         request.kwargs = shared.config.template_variables.clone();

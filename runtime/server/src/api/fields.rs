@@ -1,15 +1,24 @@
 //! Reads the fields of a request, so that each refusal names its field.
 
+use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, ApiResult};
 
+/// Beside a context of token ids. A parsed value takes dozens of times the bytes that spell it.
+const MOST_VALUES: usize = 200_000;
+
 /// The fields that have not been taken yet. A null counts as absent.
 pub struct Fields(Map<String, Value>);
 
 impl Fields {
-    pub fn parse(body: &[u8]) -> ApiResult<Self> {
+    pub fn parse(body: &[u8], context: u32) -> ApiResult<Self> {
+        let most = MOST_VALUES + context as usize;
+        if count_values(body) > most {
+            let message = format!("the body has more than {most} JSON values");
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
         match serde_json::from_slice(body) {
             Ok(Value::Object(fields)) => Ok(Self(fields)),
             Ok(_) => Err(ApiError::bad_request("the body must be a JSON object")),
@@ -50,4 +59,18 @@ impl Fields {
 
 pub fn convert<T: DeserializeOwned>(name: &'static str, value: Value) -> ApiResult<T> {
     serde_json::from_value(value).map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))
+}
+
+/// Each value but the outermost follows a bracket or a comma of its own.
+fn count_values(json: &[u8]) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'[' | b'{' | b',' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }

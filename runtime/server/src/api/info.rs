@@ -53,7 +53,7 @@ pub fn properties(shared: &Shared) -> Value {
     })
 }
 
-pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
+pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
     const MOST_PIECES: usize = 1 << 17;
     let tokenizer = &shared.model.tokenizer;
     let options = EncodeOptions {
@@ -62,7 +62,8 @@ pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
     };
     let tokens = tokenizer.encode(fields.required::<String>("content")?, options);
     if !fields.or("with_pieces", false)? {
-        return Ok(json!({"tokens": tokens}));
+        // Written directly, since there can be millions.
+        return Ok(format!("{{\"tokens\":{tokens:?}}}"));
     }
     if tokens.len() > MOST_PIECES {
         let message = format!("with_pieces takes at most {MOST_PIECES} tokens, not {}", tokens.len());
@@ -72,10 +73,10 @@ pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
         let bytes = tokenizer.piece(token);
         json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
     };
-    Ok(json!({"tokens": tokens.into_iter().map(describe).collect::<Value>()}))
+    Ok(json!({"tokens": tokens.into_iter().map(describe).collect::<Value>()}).to_string())
 }
 
-pub fn detokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
+pub fn detokenize(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
     let tokenizer = &shared.model.tokenizer;
     let tokens: Vec<u32> = fields.required("tokens")?;
     let vocabulary = shared.model.vocabulary.max(tokenizer.vocabulary_size() as u32);
@@ -83,7 +84,7 @@ pub fn detokenize(mut fields: Fields, shared: &Shared) -> ApiResult<Value> {
         let message = format!("token id {token} is outside the vocabulary of {vocabulary}");
         return Err(ApiError::invalid("tokens", message));
     }
-    Ok(json!({"content": tokenizer.decode(&tokens, true)}))
+    Ok(json!({"content": tokenizer.decode(&tokens, true)}).to_string())
 }
 
 /// 0.8 in single precision would otherwise be written as 0.800000011920929.

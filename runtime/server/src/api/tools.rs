@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::grammar::Tool;
+use crate::reply::Dialect;
 use crate::reply::form::Form;
 
 const MOST_TOOLS: usize = 256;
@@ -19,7 +20,7 @@ pub struct Offer {
 }
 
 impl Offer {
-    pub fn read(fields: &mut Fields) -> ApiResult<Self> {
+    pub fn read(fields: &mut Fields, form: &Form) -> ApiResult<Self> {
         let listed: Vec<Value> = fields.or("tools", Vec::new())?;
         if listed.len() > MOST_TOOLS {
             let message = format!("{} tools are over the limit of {MOST_TOOLS}", listed.len());
@@ -35,8 +36,12 @@ impl Offer {
             callable.push(tool);
         }
 
-        let mut offer =
-            Self { listed, callable, must_call: false, several: fields.or("parallel_tool_calls", true)? };
+        let mut offer = Self {
+            listed,
+            callable,
+            must_call: false,
+            several: fields.or("parallel_tool_calls", form.several_by_default)?,
+        };
         let choice = fields.or("tool_choice", Value::from("auto"))?;
         let refuse = |message| Err(ApiError::invalid("tool_choice", message));
         match (choice.as_str(), choice["function"]["name"].as_str()) {
@@ -56,12 +61,13 @@ impl Offer {
     }
 }
 
-/// Lists the tools in the system message, with the way to call them.
-pub fn describe(tools: &[Value], form: &Form, messages: &mut Vec<Value>) {
+/// Lists the tools and the way to call them, in the system message or else in the first.
+pub fn describe(tools: &[Value], dialect: &Dialect, messages: &mut Vec<Value>) {
     let listing: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-    let call = form.write([("NAME", r#"{"PARAMETER": VALUE}"#)]);
+    let call = dialect.form.write([("NAME", r#"{"PARAMETER": VALUE}"#)]);
     let description = format!("You can call these functions:\n{listing}\nTo call one, write:\n{call}");
     match messages.first_mut() {
+        Some(first @ Value::Object(_)) if !dialect.template_takes_system => append(first, description),
         Some(first) if first["role"] == "system" || first["role"] == "developer" => {
             append(first, description)
         }

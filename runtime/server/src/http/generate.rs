@@ -60,7 +60,7 @@ pub async fn respond(
         while !exchange.responder.is_finished() {
             exchange.next_chunks().await?;
         }
-        return Ok(json(&exchange.responder.whole()));
+        return Ok(json(exchange.responder.whole()));
     }
     let stream = futures_util::stream::unfold(Some(exchange), async |exchange| {
         let mut exchange = exchange?;

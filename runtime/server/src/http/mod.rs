@@ -13,6 +13,6 @@ pub use self::connection::{listen, serve};
 pub use self::guard::Keys;
 pub use self::routes::router;
 
-pub fn json(value: &serde_json::Value) -> Response {
+pub fn json(value: impl ToString) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], value.to_string()).into_response()
 }

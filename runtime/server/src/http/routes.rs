@@ -11,7 +11,7 @@ use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::guard::{HEALTH_PATHS, guard};
@@ -36,7 +36,7 @@ pub fn router(shared: Arc<Shared>, jobs: mpsc::Sender<Job>) -> Router {
     };
     let mut router = Router::new()
         .route("/metrics", get(metrics))
-        .route("/props", get(async |State(shared): WithShared| json(&info::properties(&shared))))
+        .route("/props", get(async |State(shared): WithShared| json(info::properties(&shared))))
         .route("/tokenize", utility(info::tokenize))
         .route("/detokenize", utility(info::detokenize))
         .route("/apply-template", utility(api::apply_template))
@@ -70,9 +70,9 @@ pub fn take_places(shared: &Shared, count: usize) -> ApiResult<OwnedSemaphorePer
     })
 }
 
-fn utility(answer: Reader<Value>) -> MethodRouter<Arc<Shared>> {
+fn utility(answer: Reader<String>) -> MethodRouter<Arc<Shared>> {
     post(async move |State(shared): WithShared, body: Body| {
-        read(&shared, body, answer).await.map(|(value, _)| json(&value))
+        read(&shared, body, answer).await.map(|(text, _)| json(text))
     })
 }
 
@@ -85,7 +85,10 @@ async fn read<T: Send + 'static>(
     let place = take_places(shared, 1)?;
     let bytes = read_body(shared, body).await?;
     let shared = shared.clone();
-    let work = tokio::task::spawn_blocking(move || Ok((reader(Fields::parse(&bytes)?, &shared)?, place)));
+    let work = tokio::task::spawn_blocking(move || {
+        let fields = Fields::parse(&bytes, shared.model.limits.context)?;
+        Ok((reader(fields, &shared)?, place))
+    });
     work.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
 }
 
@@ -117,7 +120,7 @@ async fn health(State(shared): WithShared) -> ApiResult<Response> {
     if *shared.draining.borrow() {
         return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping"));
     }
-    Ok(json(&json!({"status": "ok"})))
+    Ok(json(json!({"status": "ok"})))
 }
 
 async fn metrics(State(shared): WithShared) -> impl IntoResponse {
@@ -125,7 +128,7 @@ async fn metrics(State(shared): WithShared) -> impl IntoResponse {
 }
 
 async fn models(State(shared): WithShared) -> Response {
-    json(&json!({"object": "list", "data": [info::model(&shared)]}))
+    json(json!({"object": "list", "data": [info::model(&shared)]}))
 }
 
 async fn model(State(shared): WithShared, Path(name): Path<String>) -> ApiResult<Response> {
@@ -133,5 +136,5 @@ async fn model(State(shared): WithShared, Path(name): Path<String>) -> ApiResult
         let message = format!("the model here is {}, not {name}", shared.model.name);
         return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));
     }
-    Ok(json(&info::model(&shared)))
+    Ok(json(info::model(&shared)))
 }

@@ -5,6 +5,8 @@ use sinter_text::{ChatRequest, ChatTemplate, EncodeOptions, Tokenizer};
 
 use super::form::{FORMS, Form, Piece, QWEN, pieces};
 
+/// A word to look for in what a template writes.
+const PROBE: &str = "probe_of_the_template";
 const THOUGHT_TAGS: [ThoughtTags; 3] = [
     ThoughtTags { open: "<think>", close: "</think>" },
     ThoughtTags { open: "[THINK]", close: "[/THINK]" },
@@ -17,6 +19,8 @@ pub struct Dialect {
     pub template_writes_calls: bool,
     /// The template tells the model of its tools. Otherwise the server does.
     pub template_lists_tools: bool,
+    /// The template passes a system message on.
+    pub template_takes_system: bool,
     pub thought_tags: Option<ThoughtTags>,
     markup_tokens: Vec<u32>,
 }
@@ -53,12 +57,15 @@ impl Dialect {
         let texts = texts.chain(thought_tags.iter().flat_map(|tags| [tags.open, tags.close]));
         let options = EncodeOptions { add_special: false, parse_special: true };
         let tokens = texts.flat_map(|text| tokenizer.encode(text, options));
+        let shows_probe = |request| {
+            let prompt = template.and_then(|template| template.render(tokenizer, &request).ok());
+            prompt.is_some_and(|prompt| prompt.text.contains(PROBE))
+        };
         Self {
             form,
             template_writes_calls: known.is_some(),
-            template_lists_tools: known
-                .and(template)
-                .is_some_and(|template| lists_tools(template, tokenizer)),
+            template_lists_tools: known.is_some() && shows_probe(with_probe_as_tool()),
+            template_takes_system: shows_probe(with_probe_as_system()),
             thought_tags,
             markup_tokens: tokens.filter(|&token| tokenizer.is_control(token)).collect(),
         }
@@ -78,13 +85,18 @@ impl Dialect {
     }
 }
 
-fn lists_tools(template: &ChatTemplate, tokenizer: &Tokenizer) -> bool {
-    const NAME: &str = "probe_of_the_template";
+fn with_probe_as_tool() -> ChatRequest {
     let parameters = json!({"type": "object", "properties": {}, "required": []});
-    let function = json!({"name": NAME, "description": "", "parameters": parameters});
-    let request = ChatRequest {
+    let function = json!({"name": PROBE, "description": "", "parameters": parameters});
+    ChatRequest {
         tools: vec![json!({"type": "function", "function": function})],
         ..ChatRequest::new(vec![json!({"role": "user", "content": "Hello"})])
-    };
-    template.render(tokenizer, &request).is_ok_and(|prompt| prompt.text.contains(NAME))
+    }
+}
+
+fn with_probe_as_system() -> ChatRequest {
+    ChatRequest::new(vec![
+        json!({"role": "system", "content": PROBE}),
+        json!({"role": "user", "content": "Hello"}),
+    ])
 }

@@ -17,6 +17,8 @@ pub struct Form {
     pub ends: &'static [&'static str],
     pub separator: &'static str,
     pub closing: &'static str,
+    /// Some templates refuse a conversation in which one turn has several calls.
+    pub several_by_default: bool,
     pub ids: Ids,
 }
 
@@ -55,6 +57,7 @@ pub const QWEN: Form = Form {
     ends: &["~}\n</tool_call>"],
     separator: "\n<tool_call>",
     closing: "",
+    several_by_default: true,
     ids: Ids::Any,
 };
 
@@ -71,6 +74,7 @@ pub const LLAMA_3: Form = Form {
     ends: &["~}"],
     separator: "; ",
     closing: "",
+    several_by_default: false,
     ids: Ids::Any,
 };
 
@@ -84,6 +88,7 @@ pub const MISTRAL: Form = Form {
     ends: &["~}", "~, \"id\": \"$id\"~}"],
     separator: "~, ",
     closing: "~]",
+    several_by_default: true,
     ids: Ids::NineCharacters,
 };
 
@@ -97,6 +102,7 @@ pub const MISTRAL_V11: Form = Form {
     ends: &[""],
     separator: "[TOOL_CALLS]",
     closing: "",
+    several_by_default: true,
     ids: Ids::NineCharacters,
 };
 
@@ -110,6 +116,7 @@ pub const DEEPSEEK_V3: Form = Form {
     ends: &["\n```~<｜tool▁call▁end｜>"],
     separator: "",
     closing: "~<｜tool▁calls▁end｜>",
+    several_by_default: true,
     ids: Ids::Any,
 };
 
@@ -131,6 +138,7 @@ pub const KIMI: Form = Form {
     ends: &["~<|tool_call_end|>"],
     separator: "",
     closing: "~<|tool_calls_section_end|>",
+    several_by_default: true,
     ids: Ids::Numbered,
 };
 

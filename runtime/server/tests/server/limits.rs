@@ -60,6 +60,13 @@ fn a_large_body_gets_413_whether_it_is_announced_sent_or_chunked() {
 }
 
 #[test]
+fn values_are_limited_and_commas_in_text_are_not() {
+    let server = Setup::default().start();
+    server.client.send("/detokenize", &json!({"tokens": vec![0; 300_000]})).response().error(413);
+    server.client.post(TEXT, &text("a", json!({"user": "\",".repeat(600_000)})));
+}
+
+#[test]
 fn a_full_queue_gets_429_until_there_is_room() {
     let (server, gate) = setup(Config { max_queue: 2, ..Config::default() }).start_gated();
     let request = text("a", json!({"stream": true}));

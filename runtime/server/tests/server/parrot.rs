@@ -72,10 +72,9 @@ impl Setup {
     pub fn start_gated(self) -> (Running, Gate) {
         let (server, mut parrot, gate, log) = self.listen();
         let (client, shutdown) = (Client(server.address()), server.shutdown());
-        let thread = Some(std::thread::spawn(move || server.run(&mut parrot)));
-        while !shutdown.is_serving() {
-            std::thread::yield_now();
-        }
+        let (ready, is_ready) = mpsc::channel();
+        let thread = Some(std::thread::spawn(move || server.run(&mut parrot, || ready.send(()).unwrap())));
+        is_ready.recv().unwrap();
         (Running { client, shutdown, log, thread }, gate)
     }
 

@@ -118,8 +118,11 @@ fn every_form_is_recognized_allowed_and_parsed() {
         for (thought, choice) in
             [("", "auto"), ("", "required"), ("<think>\nWhy not <tool_call>?</think>\n\n", "auto")]
         {
-            let choice =
-                answer(&server, &format!("{thought}{reply}"), with_tools(json!({"tool_choice": choice})));
+            let choice = answer(
+                &server,
+                &format!("{thought}{reply}"),
+                with_tools(json!({"tool_choice": choice, "parallel_tool_calls": true})),
+            );
             assert_eq!(calls(&choice), json!([["weather", ARGUMENTS], ["time", "{}"]]), "{name}: {choice}");
             assert_eq!(
                 (&choice["message"]["content"], &choice["finish_reason"]),
@@ -186,6 +189,9 @@ fn earlier_calls_reach_a_template_as_objects_or_else_as_text() {
     let knows_tools = "[TOOL_CALLS]{{ tools[0].function.name }}{% for message in messages if message.tool_calls %} \
                        {{ message.tool_calls[0].function.arguments.days + 1 }}{% endfor %}";
     assert_eq!(prompt(knows_tools), "[TOOL_CALLS]weather 3");
+
+    let no_system = "{{ raise_exception('No') if messages[0].role == 'system' }}{{ messages[0].content }}";
+    assert!(prompt(no_system).contains("You can call these functions"));
 
     let plain = prompt(TURNS);
     assert!(
