@@ -81,18 +81,22 @@ impl Setup {
     pub fn listen(self) -> (Server, Parrot, Gate, Receiver<String>) {
         let Self { limits, template, markers, config } = self;
         let markers: Vec<&str> = ["<|end|>", "<|turn|>"].into_iter().chain(markers).collect();
-        let bytes =
-            (0..=255).map(|byte: u8| if byte == b' ' { "▁".into() } else { format!("<0x{byte:02X}>") });
+        // Byte-level BPE spells the bytes that are not visible Latin-1 with the characters from 256 on.
+        let mut spares = '\u{100}'..;
+        let bytes = ('\0'..='\u{ff}').map(|byte| match byte {
+            '!'..='~' | '¡'..='¬' | '®'..='ÿ' => byte.to_string(),
+            _ => spares.next().unwrap().to_string(),
+        });
         let mut text = TextModel {
-            kind: "llama".into(),
+            kind: "gpt2".into(),
+            pre_tokenizer: Some("gpt-2".into()),
+            merges: ["Ā Ā"].into_iter().collect(),
             tokens: bytes.chain(markers.iter().map(|&marker| marker.into())).collect(),
-            token_types: [vec![6; 256], vec![3; markers.len()]].concat(),
+            token_types: [vec![1; 256], vec![3; markers.len()]].concat(),
             add_bos: Some(false),
-            add_space_prefix: Some(false),
             chat_template: Some(template),
             ..TextModel::default()
         };
-        text.token_types[usize::from(b' ')] = 1;
         (text.special.bos, text.special.eos) = (Some(END as u32), Some(END as u32));
         let pieces: Vec<Vec<u8>> =
             (0..=255).map(|byte| vec![byte]).chain(markers.iter().map(|&m| m.into())).collect();
