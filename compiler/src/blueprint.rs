@@ -1,11 +1,14 @@
 //! Every decision about a plan, made from the model's metadata alone.
 
+use std::collections::BTreeSet;
+
 use sinter_gguf::Model;
-use sinter_ir::{EmbedIndex, Graph, Op, Operation, Rows, Type, Weight, WeightShape, verify};
+use sinter_ir::{EmbedIndex, Graph, Op, WeightShape, verify};
 use sinter_plan::Limits;
 
 use crate::import::{ImportOptions, Imported, import};
-use crate::placement::assign_devices;
+use crate::placement::{Device, Placement, Placer};
+use crate::prediction::{bytes_read_per_token, operations_per_token, weight_uses};
 use crate::program::{DeviceContents, Program};
 use crate::{Error, Options, Result};
 
@@ -16,6 +19,8 @@ pub struct Blueprint {
     pub imported: Graph,
     /// The host comes first.
     pub devices: Vec<DeviceContents>,
+    /// GPUs that were offered, but got no work.
+    pub idle: Vec<Device>,
     /// In order of `max_tokens`.
     pub programs: Vec<Program>,
     pub warnings: Vec<String>,
@@ -34,14 +39,15 @@ impl Blueprint {
             ));
         }
 
-        let mut assigned = imported.clone();
-        let mut devices: Vec<DeviceContents> =
-            assign_devices(&mut assigned, options)?.into_iter().map(DeviceContents::new).collect();
-        let busiest = devices[devices.len() - 1].device.machine.target();
-        let programs: Vec<Program> = sinter_kernels::step_classes(&busiest, limits)
-            .into_iter()
-            .map(|max_tokens| Program::build(assigned.clone(), limits, max_tokens, &mut devices))
-            .collect::<Result<_>>()?;
+        let mut placer = Placer::new(&imported, options, limits, &mut warnings)?;
+        let (devices, programs, idle) = loop {
+            let placement = placer.propose()?;
+            let (devices, programs) = build_programs(&placement, limits)?;
+            let needs: Vec<u64> = devices.iter().map(|contents| contents.total_bytes(limits)).collect();
+            if placer.review(&placement, &needs)? {
+                break (devices, programs, placement.idle);
+            }
+        };
 
         let model = sinter_plan::Model {
             name,
@@ -51,7 +57,7 @@ impl Blueprint {
             bytes_read_per_token: bytes_read_per_token(&programs[0].graph, &devices),
             operations_per_token: operations_per_token(&programs[programs.len() - 1].graph),
         };
-        Ok(Self { model, limits, imported, devices, programs, warnings })
+        Ok(Self { model, limits, imported, devices, idle, programs, warnings })
     }
 }
 
@@ -63,8 +69,22 @@ pub fn import_verified(model: &Model, options: &Options) -> Result<Imported> {
     Ok(imported)
 }
 
+/// One program for each step size that suits any device with work.
+fn build_programs(placement: &Placement, limits: Limits) -> Result<(Vec<DeviceContents>, Vec<Program>)> {
+    let graph = &placement.graph;
+    let busy: BTreeSet<u32> = graph.node_ids().map(|node| graph.node(node).device).collect();
+    let targets = busy.into_iter().map(|device| placement.devices[device as usize].machine.target());
+    let classes: BTreeSet<u32> =
+        targets.flat_map(|target| sinter_kernels::step_classes(&target, limits)).collect();
+    let mut devices: Vec<_> = placement.devices.iter().cloned().map(DeviceContents::new).collect();
+    let programs =
+        classes.into_iter().map(|max_tokens| Program::build(graph.clone(), limits, max_tokens, &mut devices));
+    let programs = programs.collect::<Result<_>>()?;
+    Ok((devices, programs))
+}
+
 fn refuse_unknown_positions(graph: &Graph, limits: Limits) -> Result<()> {
-    for (_, operation, weight) in weight_uses(graph) {
+    for (operation, weight) in graph.node_ids().flat_map(|node| weight_uses(graph, node)) {
         if let (Op::Embed(EmbedIndex::Position), WeightShape::Matrices { rows, .. }) =
             (&operation.op, weight.shape)
             && rows < limits.context
@@ -76,50 +96,4 @@ fn refuse_unknown_positions(graph: &Graph, limits: Limits) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn bytes_read_per_token(graph: &Graph, devices: &[DeviceContents]) -> u64 {
-    let bytes_read = |(device, operation, weight): (u32, &Operation, &Weight)| {
-        let bytes = devices[device as usize].weights.extent(weight).map_or(0, |extent| extent.bytes);
-        match (&operation.op, weight.shape) {
-            (Op::Embed(_), WeightShape::Matrices { rows, .. }) => bytes / u64::from(rows),
-            (_, WeightShape::Matrices { count, .. }) => {
-                bytes / u64::from(count) * matrices_used(graph, operation, count)
-            }
-            (_, WeightShape::Vector { .. }) => bytes,
-        }
-    };
-    weight_uses(graph).map(bytes_read).sum()
-}
-
-/// The head is left out, since it runs for few of a prompt's tokens.
-fn operations_per_token(graph: &Graph) -> u64 {
-    let operations = |(_, operation, weight): (u32, &Operation, &Weight)| match weight.shape {
-        WeightShape::Matrices { count, rows, columns }
-            if operation.op == Op::Product && graph.ty(operation.result).rows() == Some(Rows::Tokens) =>
-        {
-            2 * matrices_used(graph, operation, count) * u64::from(rows) * u64::from(columns)
-        }
-        _ => 0,
-    };
-    weight_uses(graph).map(operations).sum()
-}
-
-fn matrices_used(graph: &Graph, product: &Operation, count: u32) -> u64 {
-    match product.inputs.get(2).map(|&routing| graph.ty(routing)) {
-        Some(&(Type::Routing { used, .. } | Type::ExpertTiles { used, .. })) => used.into(),
-        _ => count.into(),
-    }
-}
-
-/// Each weight that an operation reads, with that operation and its device.
-fn weight_uses(graph: &Graph) -> impl Iterator<Item = (u32, &Operation, &Weight)> {
-    let nodes = graph.node_ids().map(|node| graph.node(node));
-    let operations = nodes.flat_map(|node| node.operations.iter().map(|operation| (node.device, operation)));
-    operations.flat_map(move |(device, operation)| {
-        operation.inputs.iter().filter_map(move |&input| match graph.ty(input) {
-            Type::Weight(weight) => Some((device, operation, weight)),
-            _ => None,
-        })
-    })
 }

@@ -10,10 +10,9 @@ use sinter_plan::{
 };
 
 use crate::blueprint::Blueprint;
-use crate::program::{DeviceContents, NodeLaunch};
+use crate::placement::HOST;
+use crate::program::{Action, DeviceContents, NodeLaunch, NodeTransfer};
 use crate::{Error, Options, Result, Weights, weights};
-
-const HOST: u32 = 0;
 
 /// The blobs that the compiler only passes on.
 pub struct Attachments {
@@ -80,15 +79,25 @@ pub fn write_plan(
 
 /// Each run of launches on the host is added to `stretches`. Until those are compiled, the entry of
 /// a host command is the number of its stretch.
-fn commands(launches: &[NodeLaunch], stretches: &mut Vec<Vec<Launch>>) -> Vec<Command> {
-    let runs = launches.chunk_by(|before, after| before.device == HOST && after.device == HOST);
-    let command = |run: &[NodeLaunch]| match run[0].device {
-        HOST => {
-            stretches.push(run.iter().map(|each| each.launch.clone()).collect());
-            let launches = run.iter().map(|each| each.launch.kernel).collect();
+fn commands(actions: &[Action], stretches: &mut Vec<Vec<Launch>>) -> Vec<Command> {
+    let on_host = |action: &Action| match action {
+        Action::Launch(NodeLaunch { device: HOST, launch, .. }) => Some(launch.clone()),
+        _ => None,
+    };
+    let runs = actions.chunk_by(|before, after| on_host(before).is_some() && on_host(after).is_some());
+    let command = |run: &[Action]| match run[0] {
+        Action::Launch(NodeLaunch { device: HOST, .. }) => {
+            let stretch: Vec<Launch> = run.iter().filter_map(on_host).collect();
+            let launches = stretch.iter().map(|launch| launch.kernel).collect();
+            stretches.push(stretch);
             Command::Host { entry: stretches.len() as u64 - 1, launches }
         }
-        device => Command::Launch { device, launch: run[0].launch.clone() },
+        Action::Launch(NodeLaunch { device, ref launch, .. }) => {
+            Command::Launch { device, launch: launch.clone() }
+        }
+        Action::Transfer(NodeTransfer { from, from_offset, to, to_offset, rows, row_bytes, .. }) => {
+            Command::Copy { from, from_offset, to, to_offset, rows, row_bytes }
+        }
     };
     runs.map(command).collect()
 }
@@ -104,7 +113,7 @@ fn write_code(
     let mut device = sinter_plan::Device {
         name: contents.device.name.clone(),
         target: machine.name().to_owned(),
-        kind: machine.device_kind(),
+        kind: contents.device.kind(),
         code: None,
         kernels: Vec::new(),
         weights_bytes: contents.weights.bytes(),

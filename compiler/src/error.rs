@@ -19,8 +19,9 @@ pub enum Error {
     /// A valid model that this release has no kernel for.
     #[error("cannot compile {subject}: {reason}")]
     Unsupported { subject: String, reason: sinter_kernels::Unsupported },
-    #[error("{device} needs {needs}, but its budget is {budget}")]
-    OverBudget { device: String, needs: String, budget: String },
+    /// `details` gives the need, the budget, and the settings that would fit.
+    #[error("the model does not fit: {device} lacks {missing_bytes} bytes {details}")]
+    OverBudget { device: String, missing_bytes: u64, details: String },
     #[error("cannot map memory for repacking weights: {0}")]
     Memory(std::io::Error),
     /// A bug in Sinter.

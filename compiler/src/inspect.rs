@@ -9,7 +9,7 @@ use sinter_ir::{Graph, Listing, NodeId, ValueId};
 use sinter_plan::{Address, Grid, PlanFile, Region};
 
 use crate::blueprint::{Blueprint, import_verified};
-use crate::program::{NodeLaunch, Program};
+use crate::program::{Action, NodeLaunch, Program};
 use crate::{Error, Options, Report, Result};
 
 /// Far more than the graphs of any model take.
@@ -45,7 +45,8 @@ struct InspectedProgram {
 #[derive(Serialize, Deserialize)]
 struct Decisions {
     near_misses: Vec<NearMiss>,
-    launch: InspectedLaunch,
+    /// Absent for a transfer.
+    launch: Option<InspectedLaunch>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -158,7 +159,10 @@ impl InspectedProgram {
                 reason: miss.reason.clone(),
             });
         }
-        let decisions = program.launches().map(|NodeLaunch { node, device, launch, values }| {
+        let decisions = program.actions().map(|action| {
+            let Action::Launch(NodeLaunch { node, device, launch, values }) = action else {
+                return Decisions { near_misses: Vec::new(), launch: None };
+            };
             let contents = &blueprint.devices[*device as usize];
             let name = |value: &Option<ValueId>| {
                 value.map(|value| graph.value(value).name.clone()).unwrap_or_default()
@@ -169,7 +173,10 @@ impl InspectedProgram {
                 grid: launch.grid,
                 arguments: values.iter().map(name).zip(launch.arguments.iter().copied()).collect(),
             };
-            Decisions { near_misses: near_misses.remove(&Some(*node)).unwrap_or_default(), launch }
+            Decisions {
+                near_misses: near_misses.remove(&Some(*node)).unwrap_or_default(),
+                launch: Some(launch),
+            }
         });
         Self { max_tokens: program.max_tokens, graph: graph.clone(), decisions: decisions.collect() }
     }
@@ -181,7 +188,9 @@ impl Decisions {
             let line = |miss: &NearMiss| format!("no {} with {}: {}\n", miss.rule, miss.with, miss.reason);
             return self.near_misses.iter().map(line).collect();
         }
-        let InspectedLaunch { device, kernel, grid, arguments } = &self.launch;
+        let Some(InspectedLaunch { device, kernel, grid, arguments }) = &self.launch else {
+            return String::new();
+        };
         let mut lines = vec![format!("{kernel} on {device}, {} blocks across", grid.x)];
         for (name, Address { region, offset }) in arguments {
             let place = match region {

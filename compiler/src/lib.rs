@@ -15,6 +15,7 @@ mod memory;
 mod options;
 mod passes;
 mod placement;
+mod prediction;
 mod program;
 mod report;
 mod task;
@@ -26,7 +27,7 @@ use std::path::Path;
 
 pub use error::{Error, Result};
 pub use inspect::{Inspection, Stage};
-pub use options::{Options, TargetSpec, Weights};
+pub use options::{Constraints, Options, Override, TargetSpec, Weights};
 pub use report::{DeviceReport, ProgramReport, Report};
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;
@@ -62,7 +63,6 @@ pub fn dry_run(model: &Model, options: &Options) -> Result<Report> {
 fn decide(model: &Model, options: &Options) -> Result<(Blueprint, Option<Vec<u8>>, Report)> {
     let blueprint = Blueprint::new(model, options)?;
     let mut report = Report::new(&blueprint, options);
-    report.check_budgets()?;
     let text = import::text(model)?;
     if let Some(text) = &text {
         // A tokenizer that cannot be built is refused now, not when the plan is run.

@@ -14,7 +14,7 @@ const MOST_SEQUENCES: u32 = 1024;
 const MOST_STEP_TOKENS: u32 = 16384;
 const MOST_CACHED_TOKENS: u64 = 1 << 30;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     /// One for each device. With none, the plan is for this machine's CPU.
     pub targets: Vec<TargetSpec>,
@@ -29,10 +29,36 @@ pub struct Options {
     pub step_tokens: u32,
     pub cache_k: CacheFormat,
     pub cache_v: CacheFormat,
-    /// Layers on the GPU, where the output counts as one more. `None` stands for all.
-    pub gpu_layers: Option<u32>,
+    pub constraints: Constraints,
     /// Draws progress bars, if standard error is a terminal.
     pub show_progress: bool,
+}
+
+/// What placement must respect. It decides the rest.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Constraints {
+    /// This many of the last layers run on GPUs, where the output counts as one. `None` stands for
+    /// as many as fit.
+    pub gpu_layers: Option<u32>,
+    /// Each GPU's share of those layers.
+    pub split: Vec<f64>,
+    /// The first that matches a tensor decides its device.
+    pub overrides: Vec<Override>,
+    /// All caches, and so all attention, stay on the host.
+    pub cache_on_host: bool,
+    /// The routed experts of this many layers, from the first, stay on the host.
+    pub host_expert_layers: u32,
+    /// The names of the GPUs that may be used, if not all.
+    pub gpus: Option<Vec<String>>,
+    /// Devices by name, each with the bytes a second to assume for its memory.
+    pub bandwidths: Vec<(String, f64)>,
+}
+
+/// Parsed from `REGEX=DEVICE`. The expression may match anywhere in a tensor's name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Override {
+    pub pattern: String,
+    pub device: String,
 }
 
 /// A device, parsed from `NAME` or `NAME=MEMORY`.
@@ -62,7 +88,7 @@ impl Default for Options {
             step_tokens: 512,
             cache_k: CacheFormat::F16,
             cache_v: CacheFormat::F16,
-            gpu_layers: None,
+            constraints: Constraints::default(),
             show_progress: false,
         }
     }
@@ -107,6 +133,15 @@ impl FromStr for TargetSpec {
         let bytes = parse_bytes(memory)
             .ok_or_else(|| format!("`{memory}` is not an amount of memory, such as 32394MiB or 12GiB"))?;
         Ok(Self { name: name.to_owned(), budget_bytes: Some(bytes) })
+    }
+}
+
+impl FromStr for Override {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (pattern, device) = text.rsplit_once('=').ok_or("expected REGEX=DEVICE, such as exps=CPU")?;
+        Ok(Self { pattern: pattern.to_owned(), device: device.to_owned() })
     }
 }
 

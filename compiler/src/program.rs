@@ -1,15 +1,16 @@
-//! Turns a fused graph into launches, with an address for each argument.
+//! Turns a fused graph into launches and copies, with an address for each argument.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use sinter_ir::{Graph, NodeId, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context};
-use sinter_plan::{Address, Cache, Launch, Limits, Logits, Region, Retention};
+use sinter_plan::{Address, Cache, Launch, Limits, Logits, Region, Retention, RowCount, StepLayout};
 
 use crate::kernel_set::KernelSet;
 use crate::memory::{self, ALIGNMENT, Access, Trace};
 use crate::passes::{self, NearMiss};
-use crate::placement::Device;
+use crate::placement::{Device, add_transfers};
 use crate::task::canonical_task;
 use crate::weights::WeightLayout;
 use crate::{Error, Result};
@@ -34,11 +35,34 @@ pub struct Program {
     pub graph: Graph,
     pub near_misses: Vec<NearMiss>,
     /// With `head`, one for each node of the graph's schedule.
-    pub body: Vec<NodeLaunch>,
-    pub head: Vec<NodeLaunch>,
+    pub body: Vec<Action>,
+    pub head: Vec<Action>,
     pub logits: Logits,
+    /// For each device, the part of its scratch that each value was given.
+    #[expect(dead_code)]
+    pub buffers: Vec<HashMap<ValueId, Range<u64>>>,
 }
 
+#[derive(Clone)]
+pub enum Action {
+    Launch(NodeLaunch),
+    Transfer(NodeTransfer),
+}
+
+/// A copy between the scratch regions of two devices.
+#[derive(Clone, Copy)]
+pub struct NodeTransfer {
+    #[expect(dead_code)]
+    pub node: NodeId,
+    pub from: u32,
+    pub from_offset: u64,
+    pub to: u32,
+    pub to_offset: u64,
+    pub rows: RowCount,
+    pub row_bytes: u64,
+}
+
+#[derive(Clone)]
 pub struct NodeLaunch {
     pub node: NodeId,
     pub device: u32,
@@ -59,6 +83,19 @@ impl DeviceContents {
             counters_bytes: 0,
             cache_indexes: HashMap::new(),
         }
+    }
+
+    pub fn cache_bytes(&self, limits: Limits) -> u64 {
+        self.caches.iter().map(|cache| cache.bytes(limits)).sum()
+    }
+
+    /// Activations, counters and the inputs of a step.
+    pub fn working_bytes(&self, limits: Limits) -> u64 {
+        self.scratch_bytes + self.counters_bytes + 4 * u64::from(StepLayout::new(limits).words)
+    }
+
+    pub fn total_bytes(&self, limits: Limits) -> u64 {
+        self.weights.bytes() + self.cache_bytes(limits) + self.working_bytes(limits)
     }
 
     /// The address of a cache, or of the state of the recurrent operation that yields `value`.
@@ -84,41 +121,81 @@ impl Program {
             .map(|contents| Context { target: contents.device.machine.target(), limits, max_tokens })
             .collect();
         let near_misses = passes::rewrite(&mut graph, &contexts)?;
+        add_transfers(&mut graph)?;
 
         let mut binders: Vec<Binder> = devices
             .iter_mut()
             .zip(contexts)
             .map(|(contents, context)| Binder::new(&graph, contents, context))
             .collect();
-        let mut launches = Vec::new();
-        for node in graph.schedule() {
-            launches.push(binders[graph.node(node).device as usize].bind(node)?);
+        let schedule = graph.schedule();
+        let mut actions = Vec::new();
+        for &node in &schedule {
+            actions.push(if graph.node(node).is_transfer() {
+                Action::Transfer(bind_transfer(&graph, node, &mut binders)?)
+            } else {
+                Action::Launch(binders[graph.node(node).device as usize].bind(node)?)
+            });
         }
 
         let output = graph.output.expect("a verified graph has an output");
-        let Type::Activation(activation) = graph.ty(output) else {
-            unreachable!("the output is an activation")
-        };
-        let device = launches.last().expect("a node computes the output").device;
+        let device = graph.node(graph.producer(output).expect("a node computes the output")).device;
         let binder = &mut binders[device as usize];
-        let logits_buffer = binder.buffers[&output];
-        binder.trace.results.push(logits_buffer);
+        binder.trace.results.push(binder.buffers[&output]);
 
-        let offsets: Vec<Vec<u64>> = binders.into_iter().map(Binder::plan_scratch).collect::<Result<_>>()?;
-        for NodeLaunch { device, launch, .. } in &mut launches {
-            for address in launch.arguments.iter_mut().filter(|address| address.region == Region::Scratch) {
-                address.offset = offsets[*device as usize][address.offset as usize];
+        let offsets: Vec<Vec<u64>> = binders.iter_mut().map(Binder::plan_scratch).collect::<Result<_>>()?;
+        let resolve = |device: u32, offset: &mut u64| *offset = offsets[device as usize][*offset as usize];
+        for action in &mut actions {
+            match action {
+                Action::Launch(NodeLaunch { device, launch, .. }) => {
+                    let in_scratch =
+                        launch.arguments.iter_mut().filter(|address| address.region == Region::Scratch);
+                    in_scratch.for_each(|address| resolve(*device, &mut address.offset));
+                }
+                Action::Transfer(transfer) => {
+                    resolve(transfer.from, &mut transfer.from_offset);
+                    resolve(transfer.to, &mut transfer.to_offset);
+                }
             }
         }
-        let row_bytes = sinter_kernels::row_bytes(*activation).into();
-        let logits = Logits { device, offset: offsets[device as usize][logits_buffer], row_bytes };
-        let (body, head) = launches.into_iter().partition(|launch| graph.rows(launch.node) == Rows::Tokens);
-        Ok(Self { max_tokens, graph, near_misses, body, head, logits })
+        let buffers: Vec<_> =
+            binders.iter().zip(&offsets).map(|(binder, offsets)| binder.ranges(offsets)).collect();
+        let offset = buffers[device as usize][&output].start;
+        let logits = Logits { device, offset, row_bytes: row_bytes(graph.ty(output), &binders[0].context) };
+        let head = actions.split_off(schedule.partition_point(|&node| graph.rows(node) == Rows::Tokens));
+        Ok(Self { max_tokens, graph, near_misses, body: actions, head, logits, buffers })
+    }
+
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.body.iter().chain(&self.head)
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &NodeLaunch> {
-        self.body.iter().chain(&self.head)
+        self.actions().filter_map(|action| match action {
+            Action::Launch(launch) => Some(launch),
+            Action::Transfer(_) => None,
+        })
     }
+}
+
+/// A transfer reads on one device and writes on another.
+fn bind_transfer(graph: &Graph, node: NodeId, binders: &mut [Binder]) -> Result<NodeTransfer> {
+    let operation = &graph.node(node).operations[0];
+    let source = graph.producer(operation.inputs[0]).expect("no weight is transferred");
+    let (from, to, rows) = (graph.node(source).device, graph.node(node).device, graph.rows(node));
+    let (mut read, mut write) = (Access::default(), Access::default());
+    let from_offset = binders[from as usize].address(operation.inputs[0], &mut read.reads)?.offset;
+    let to_offset = binders[to as usize].address(operation.result, &mut write.writes)?.offset;
+    binders[from as usize].record(rows, read);
+    binders[to as usize].record(rows, write);
+    let row_bytes = row_bytes(graph.ty(operation.result), &binders[to as usize].context);
+    let rows = if rows == Rows::Tokens { RowCount::Tokens } else { RowCount::Outputs };
+    Ok(NodeTransfer { node, from, from_offset, to, to_offset, rows, row_bytes })
+}
+
+/// From one row of floats or of a routing to the next, which is the same on every target.
+fn row_bytes(ty: &Type, context: &Context) -> u64 {
+    sinter_kernels::value_bytes(ty, &Context { max_tokens: 1, ..*context })
 }
 
 /// Finds the kernels and arguments of one program's nodes on one device. Until the scratch is
@@ -177,12 +254,21 @@ impl<'a> Binder<'a> {
             values.push(value);
         }
         self.contents.counters_bytes = self.contents.counters_bytes.max(counters_end);
-        match graph.rows(node) {
+        self.record(graph.rows(node), access);
+        let launch = Launch { kernel: call.kernel, grid: call.grid, arguments };
+        Ok(NodeLaunch { node, device: graph.node(node).device, launch, values })
+    }
+
+    fn record(&mut self, rows: Rows, access: Access) {
+        match rows {
             Rows::Tokens => self.trace.body.push(access),
             Rows::Outputs => self.trace.head.push(access),
         }
-        let launch = Launch { kernel: call.kernel, grid: call.grid, arguments };
-        Ok(NodeLaunch { node, device: graph.node(node).device, launch, values })
+    }
+
+    fn ranges(&self, offsets: &[u64]) -> HashMap<ValueId, Range<u64>> {
+        let range = |buffer: usize| offsets[buffer]..offsets[buffer] + self.trace.sizes[buffer];
+        self.buffers.iter().map(|(&value, &buffer)| (value, range(buffer))).collect()
     }
 
     /// Gives a value its memory, if it has none yet. A scratch buffer is added to `accessed`.
@@ -208,7 +294,7 @@ impl<'a> Binder<'a> {
     }
 
     /// The offset of each buffer.
-    fn plan_scratch(self) -> Result<Vec<u64>> {
+    fn plan_scratch(&mut self) -> Result<Vec<u64>> {
         let arena = memory::plan(&self.trace);
         memory::check(&self.trace, &arena).map_err(|fault| {
             let (device, tokens) = (&self.contents.device.name, self.context.max_tokens);

@@ -1,14 +1,23 @@
 //! What a compilation decided, for people and as JSON.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
-use sinter_plan::{Limits, StepLayout};
+use sinter_ir::{Graph, Op, Type, ValueId};
+use sinter_plan::Limits;
 
 use crate::blueprint::Blueprint;
+use crate::placement::is_routed;
+use crate::prediction::decode_seconds;
 use crate::program::{DeviceContents, Program};
-use crate::{Error, Options, Result, Weights};
+use crate::{Options, Weights};
+
+const COLUMNS: [&str; 12] = [
+    "device", "target", "layers", "experts", "weights", "cache", "scratch", "total", "driver", "budget",
+    "GB/s", "kernels",
+];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -16,13 +25,17 @@ pub struct Report {
     pub limits: Limits,
     /// The weights stay in the GGUF. On the host they then take private memory.
     pub external_weights: bool,
-    /// The host comes first.
+    /// The host comes first, and GPUs without work last.
     pub devices: Vec<DeviceReport>,
     /// Before fusion, when each node is one operation.
     pub imported_nodes: usize,
     pub programs: Vec<ProgramReport>,
     /// The program that runs a step of one token.
     pub decode: ProgramReport,
+    /// Tokens a second for one sequence at the start of its context, by the devices' `bandwidth`.
+    pub predicted_decode_tps: f64,
+    /// Decisions that differ from what the options say at first sight.
+    pub notes: Vec<String>,
     pub warnings: Vec<String>,
     /// Present when a plan was written.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -39,18 +52,26 @@ pub struct DeviceReport {
     pub kernels: usize,
     /// Zero where it has no budget.
     pub budget_bytes: u64,
+    /// The part of the budget that is left to the driver.
+    pub driver_bytes: u64,
     pub weights_bytes: u64,
     pub kv_bytes: u64,
     /// Activations, counters and the inputs of a step.
     pub scratch_bytes: u64,
     /// The most bytes of activations that are live at once.
     pub live_peak_bytes: u64,
+    /// The bytes a second that placement and the prediction assume of its memory.
+    pub bandwidth: u64,
+    /// The layers of which it has any matrix but the routed experts.
+    pub layers: Vec<u32>,
+    /// The layers of which it has any routed experts.
+    pub expert_layers: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProgramReport {
     pub max_tokens: u32,
-    /// Nodes after fusion, each of which is one kernel call.
+    /// Kernel calls, one for each node after fusion.
     pub launches: usize,
     /// Values that pass from one device to another.
     pub transfers: usize,
@@ -59,31 +80,25 @@ pub struct ProgramReport {
 impl Report {
     pub(crate) fn new(blueprint: &Blueprint, options: &Options) -> Self {
         let programs: Vec<ProgramReport> = blueprint.programs.iter().map(ProgramReport::new).collect();
+        let (limits, decode) = (blueprint.limits, &blueprint.programs[0].graph);
+        let idle: Vec<_> = blueprint.idle.iter().cloned().map(DeviceContents::new).collect();
+        let devices = (0..).zip(blueprint.devices.iter().chain(&idle));
+        let mut devices: Vec<_> =
+            devices.map(|(index, contents)| DeviceReport::new(contents, index, decode, limits)).collect();
+        devices[blueprint.devices.len()..].iter_mut().for_each(|idle| idle.scratch_bytes = 0);
         Self {
             model: blueprint.model.clone(),
-            limits: blueprint.limits,
+            limits,
             external_weights: options.weights == Weights::External,
-            devices: blueprint
-                .devices
-                .iter()
-                .map(|device| DeviceReport::new(device, blueprint.limits))
-                .collect(),
+            devices,
             imported_nodes: blueprint.imported.node_count(),
             decode: programs[0],
             programs,
+            predicted_decode_tps: (10.0 / decode_seconds(decode, &blueprint.devices)).round() / 10.0,
+            notes: shared_cache_note(&blueprint.imported, options).into_iter().collect(),
             warnings: blueprint.warnings.clone(),
             plan_bytes: None,
         }
-    }
-
-    pub(crate) fn check_budgets(&self) -> Result<()> {
-        let is_over = |device: &&DeviceReport| (1..device.total_bytes()).contains(&device.budget_bytes);
-        let Some(device) = self.devices.iter().find(is_over) else { return Ok(()) };
-        Err(Error::OverBudget {
-            device: device.name.clone(),
-            needs: format!("{} bytes ({})", device.total_bytes(), device.memory()),
-            budget: format!("{} bytes ({})", device.budget_bytes, HumanBytes(device.budget_bytes)),
-        })
     }
 }
 
@@ -92,40 +107,59 @@ impl DeviceReport {
         self.weights_bytes + self.kv_bytes + self.scratch_bytes
     }
 
-    fn new(contents: &DeviceContents, limits: Limits) -> Self {
-        let step = StepLayout::new(limits);
+    fn new(contents: &DeviceContents, index: u32, graph: &Graph, limits: Limits) -> Self {
+        let layers = |routed: bool| {
+            let nodes = graph.node_ids().map(|node| graph.node(node)).filter(|node| node.device == index);
+            let products = nodes.filter(|node| {
+                node.operations.iter().any(|each| each.op == Op::Product && is_routed(each) == routed)
+            });
+            products.filter_map(|node| node.layer).collect::<BTreeSet<u32>>().into_iter().collect()
+        };
+        let device = &contents.device;
         Self {
-            name: contents.device.name.clone(),
-            target: contents.device.machine.name().to_owned(),
-            generator: contents.device.machine.generator().to_owned(),
+            name: device.name.clone(),
+            target: device.machine.name().to_owned(),
+            generator: device.machine.generator().to_owned(),
             kernels: contents.kernels.kernels().len(),
-            budget_bytes: contents.device.budget_bytes.unwrap_or(0),
+            budget_bytes: device.budget_bytes.unwrap_or(0),
+            driver_bytes: device.driver_bytes,
             weights_bytes: contents.weights.bytes(),
-            kv_bytes: contents.caches.iter().map(|cache| cache.bytes(limits)).sum(),
-            scratch_bytes: contents.scratch_bytes + contents.counters_bytes + 4 * u64::from(step.words),
+            kv_bytes: contents.cache_bytes(limits),
+            scratch_bytes: contents.working_bytes(limits),
             live_peak_bytes: contents.live_peak_bytes,
+            bandwidth: device.speed.bandwidth as u64,
+            layers: layers(false),
+            expert_layers: layers(true),
         }
     }
 
-    fn memory(&self) -> String {
-        let [weights, cache, scratch] =
-            [self.weights_bytes, self.kv_bytes, self.scratch_bytes].map(HumanBytes);
-        format!("{weights} weights + {cache} cache + {scratch} scratch = {}", HumanBytes(self.total_bytes()))
+    /// Its cells under [`COLUMNS`].
+    fn row(&self) -> Vec<String> {
+        let bytes = [
+            self.weights_bytes,
+            self.kv_bytes,
+            self.scratch_bytes,
+            self.total_bytes(),
+            self.driver_bytes,
+            self.budget_bytes,
+        ];
+        let mut row =
+            vec![self.name.clone(), self.target.clone(), runs(&self.layers), runs(&self.expert_layers)];
+        row.extend(bytes.map(|bytes| if bytes == 0 { String::new() } else { HumanBytes(bytes).to_string() }));
+        row.push(format!("{:.0}", self.bandwidth as f64 / 1e9));
+        row.push(if self.kernels == 0 {
+            "none".into()
+        } else {
+            format!("{} by {}", self.kernels, self.generator)
+        });
+        row
     }
 }
 
 impl ProgramReport {
     fn new(program: &Program) -> Self {
-        let graph = &program.graph;
-        let transfers_into = |node| {
-            let sources = graph.predecessors(node);
-            sources.filter(|&source| graph.node(source).device != graph.node(node).device).count()
-        };
-        Self {
-            max_tokens: program.max_tokens,
-            launches: program.launches().count(),
-            transfers: graph.node_ids().map(transfers_into).sum(),
-        }
+        let launches = program.launches().count();
+        Self { max_tokens: program.max_tokens, launches, transfers: program.actions().count() - launches }
     }
 }
 
@@ -146,22 +180,59 @@ impl fmt::Display for Report {
             self.imported_nodes,
             fused.collect::<Vec<_>>().join(", ")
         )?;
-        for device in &self.devices {
-            write!(f, "{:<8} {}", device.name, device.target)?;
-            if device.kernels == 0 {
-                writeln!(f, ", no kernels")?;
-                continue;
-            }
-            writeln!(f, ", {} kernels by {}", device.kernels, device.generator)?;
-            match device.budget_bytes {
-                0 => writeln!(f, "         {}", device.memory())?,
-                budget => writeln!(f, "         {} of {}", device.memory(), HumanBytes(budget))?,
-            }
+        let ProgramReport { launches, transfers, .. } = self.decode;
+        let speed = self.predicted_decode_tps;
+        writeln!(
+            f,
+            "decode   {launches} launches, {transfers} transfers; about {speed} tokens/s at the GB/s below"
+        )?;
+        for note in &self.notes {
+            writeln!(f, "note     {note}")?;
         }
         match (self.external_weights, self.devices[0].weights_bytes) {
-            (false, _) => Ok(()),
-            (true, 0) => writeln!(f, "weights  repacked from the GGUF at each load"),
-            (true, _) => writeln!(f, "weights  repacked from the GGUF at each load, into private memory"),
+            (false, _) => {}
+            (true, 0) => writeln!(f, "weights  repacked from the GGUF at each load")?,
+            (true, _) => writeln!(f, "weights  repacked from the GGUF at each load, into private memory")?,
         }
+        write_table(f, &self.devices.iter().map(DeviceReport::row).collect::<Vec<_>>())
     }
+}
+
+/// A column that is empty throughout is left out.
+fn write_table(f: &mut fmt::Formatter, rows: &[Vec<String>]) -> fmt::Result {
+    let header = COLUMNS.map(str::to_owned).to_vec();
+    let widest = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    writeln!(f)?;
+    for row in [&header].into_iter().chain(rows) {
+        let columns = (0..COLUMNS.len()).filter(|&column| widest(column) > 0);
+        let cells =
+            columns.map(|column| format!("{:1$}", row[column], widest(column).max(COLUMNS[column].len())));
+        writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    writeln!(f)
+}
+
+/// Rising numbers as `0-3,7`.
+fn runs(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|before, after| before + 1 == *after).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+/// Says so if a cache that serves as keys and as values could not follow both options.
+fn shared_cache_note(imported: &Graph, options: &Options) -> Option<String> {
+    let is_shared = |cache: ValueId| {
+        let readers = imported.users(cache).into_iter().map(|node| &imported.node(node).operations[0].op);
+        let (values, keys): (Vec<_>, Vec<_>) = readers.partition(|op| **op == Op::Mix);
+        !values.is_empty() && !keys.is_empty()
+    };
+    (0..).map(ValueId).zip(imported.values()).find_map(|(id, value)| match value.ty {
+        Type::Cache(cache) if options.cache_k != options.cache_v && is_shared(id) => Some(format!(
+            "the latent cache serves as both K and V, so it is {}, the wider of -ctk and -ctv",
+            cache.format
+        )),
+        _ => None,
+    })
 }

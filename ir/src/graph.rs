@@ -1,6 +1,6 @@
 //! Nodes and the edges between them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use petgraph::Direction;
 use petgraph::stable_graph::StableDiGraph;
@@ -23,7 +23,7 @@ pub struct Node {
     /// Each comes after those that produce its inputs.
     pub operations: Vec<Operation>,
     pub layer: Option<u32>,
-    /// An index into the plan's devices.
+    /// An index into the plan's devices, of which the first is the host.
     pub device: u32,
     /// The rewrite rules that made it.
     pub rules: Vec<String>,
@@ -54,6 +54,10 @@ impl Node {
             }
         }
         inputs
+    }
+
+    pub fn is_transfer(&self) -> bool {
+        self.operations.iter().any(|operation| operation.op == Op::Transfer)
     }
 
     pub fn is_rowwise(&self) -> bool {
@@ -197,26 +201,6 @@ impl Graph {
     /// What the rows of a node's results stand for.
     pub fn rows(&self, node: NodeId) -> Rows {
         self.ty(self.nodes[node].operations[0].result).rows().expect("no operation produces a weight")
-    }
-
-    /// The nodes that the output depends on, each as late as its readers allow, with all work on
-    /// tokens before any on outputs. The order follows from the operations alone, not from ids.
-    pub fn schedule(&self) -> Vec<NodeId> {
-        let mut order = Vec::with_capacity(self.node_count());
-        let mut entered = HashSet::new();
-        let last = self.output.and_then(|output| self.producer(output));
-        let mut stack: Vec<(NodeId, bool)> = last.into_iter().map(|node| (node, false)).collect();
-        while let Some((node, inputs_are_ready)) = stack.pop() {
-            if inputs_are_ready {
-                order.push(node);
-            } else if entered.insert(node) {
-                stack.push((node, true));
-                let inputs = self.nodes[node].inputs().into_iter().rev();
-                stack.extend(inputs.filter_map(|input| Some((self.producer(input)?, false))));
-            }
-        }
-        order.sort_by_key(|&node| self.rows(node) == Rows::Outputs);
-        order
     }
 
     fn connect(&mut self, value: ValueId, reader: NodeId) {

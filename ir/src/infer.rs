@@ -79,6 +79,8 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(*encoding != Encoding::F32, "the row is float32 already")?;
             Ok(Type::Activation(Activation { encoding: *encoding, ..floats(x)? }))
         }
+        (Op::Transfer, [routing @ Type::Routing { .. }]) => Ok((*routing).clone()),
+        (Op::Transfer, [x]) => floats(x).map(Type::Activation),
         (Op::Product, [weight, x]) => {
             let ((count, rows, columns), x) = (matrices(weight)?, activation(x)?);
             require(x.width == times(count, columns)?, "the row is not as wide as the weight's columns")?;

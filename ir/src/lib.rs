@@ -12,6 +12,7 @@ mod graph;
 mod infer;
 mod interpret;
 mod op;
+mod schedule;
 mod stored;
 mod text;
 mod value;

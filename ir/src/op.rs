@@ -34,6 +34,8 @@ pub enum Op {
     SelectOutputs,
     /// `(x)`: the same numbers, rounded to what a product reads.
     Encode(Encoding),
+    /// `(x)`: a copy of floats or of a routing, from the device of its producer to that of this node.
+    Transfer,
     /// `(weight, x)` or `(weight, x, routing or expert tiles)`.
     ///
     /// Without a routing, matrix `i` multiplies the `i`th slice of the row. With one, the matrix of

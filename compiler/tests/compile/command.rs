@@ -105,7 +105,7 @@ fn a_gpu_takes_the_whole_model_within_its_budget() {
         .map(|key| devices[1][key].as_u64().unwrap())
         .sum();
     assert_eq!(folder.json(&line(&format!("sim:sm_90={needed}B")))["devices"][1]["budget_bytes"], needed);
-    folder.refuse(&line(&format!("sim:sm_90={}B", needed - 1)), &format!("needs {needed} bytes"));
+    folder.refuse(&line(&format!("sim:sm_90={}B", needed / 2)), "SIM0 lacks");
 }
 
 #[test]
@@ -119,8 +119,9 @@ fn a_refusal_is_one_line_and_leaves_the_earlier_plan() {
         ("compile cut.gguf -o a.plan", "cut.gguf"),
         ("compile small.gguf -o a.plan --target tpu", "tpu"),
         ("compile small.gguf -o a.plan --target cpu --target cpu", "one host"),
-        ("compile small.gguf -o a.plan --target sim:sm_90 --target sim:sm_90", "one GPU"),
-        ("compile small.gguf -o a.plan --target sim:sm_90 -ngl 1", "-ngl 1"),
+        ("compile small.gguf -o a.plan --target sim:sm_90 -ts 1,1", "2 shares"),
+        ("compile small.gguf -o a.plan --target sim:sm_90 -ot ffn=CUDA1", "CUDA1"),
+        ("compile small.gguf -o a.plan -ot (=CPU", "regular expression"),
         ("compile small.gguf -o a.plan --target cpu=1KiB", "budget"),
         ("compile small.gguf -o a.plan -np 0", "-np"),
         ("compile small.gguf -o absent/a.plan", "absent/a.plan"),

@@ -146,7 +146,7 @@ impl<'a> Interpreter<'a> {
                     results.activations[&inputs[0]].iter().map(|row| rows::route(&route, row, bias));
                 results.routings.insert(*result, routings.collect());
             }
-            Op::TileByExpert { .. } => {
+            Op::TileByExpert { .. } | Op::Transfer if results.routings.contains_key(&inputs[0]) => {
                 results.routings.insert(*result, results.routings[&inputs[0]].clone());
             }
             Op::CacheWrite { .. } => {
@@ -232,7 +232,7 @@ impl<'a> Interpreter<'a> {
             }
             Op::Hadamard { size } => operand(0).chunks(size as usize).flat_map(rows::hadamard).collect(),
             Op::Rope { head_size } => rows::rope(operand(0), operand(1), head_size as usize),
-            Op::Encode(_) => operand(0).to_vec(),
+            Op::Encode(_) | Op::Transfer => operand(0).to_vec(),
             Op::Product => rows::product(operand(0), self.matrix_shape(inputs[0]), operand(1), routing(2)),
             Op::Combine => {
                 let factors: Row = routing(1).into_iter().flatten().map(|choice| choice.factor).collect();

@@ -192,6 +192,7 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         "rope" => Op::Rope { head_size: settings.required("head_size")? },
         "select_outputs" => Op::SelectOutputs,
         "encode" => Op::Encode(encoding(&settings.required::<String>("to")?)?),
+        "transfer" => Op::Transfer,
         "product" => Op::Product,
         "route" => Op::Route(Route {
             used: settings.required("used")?,

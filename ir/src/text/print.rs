@@ -85,6 +85,7 @@ impl Op {
             Self::Hadamard { .. } => "hadamard",
             Self::SelectOutputs => "select_outputs",
             Self::Encode(_) => "encode",
+            Self::Transfer => "transfer",
             Self::Product => "product",
             Self::Route(_) => "route",
             Self::TileByExpert { .. } => "tile_by_expert",
@@ -265,6 +266,7 @@ fn attributes(op: &Op) -> Vec<String> {
         Op::Unary(_)
         | Op::Binary(_)
         | Op::SelectOutputs
+        | Op::Transfer
         | Op::Product
         | Op::Combine
         | Op::Softmax

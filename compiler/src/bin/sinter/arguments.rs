@@ -4,16 +4,24 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use sinter_compiler::{CacheFormat, CpuCodegen, Options, Stage, TargetSpec, Weights};
+use sinter_compiler::{CacheFormat, Constraints, CpuCodegen, Options, Override, Stage, TargetSpec, Weights};
 
 /// llama.cpp's short flags of several letters, which clap cannot parse, and their long forms.
-const LONG_SHORT_FLAGS: [(&str, &str); 5] = [
+const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
     ("-np", "--parallel"),
     ("-ub", "--ubatch-size"),
     ("-ctk", "--cache-type-k"),
     ("-ctv", "--cache-type-v"),
     ("-ngl", "--gpu-layers"),
+    ("-ts", "--tensor-split"),
+    ("-ot", "--override-tensor"),
+    ("-nkvo", "--no-kv-offload"),
+    ("-cmoe", "--cpu-moe"),
+    ("-ncmoe", "--n-cpu-moe"),
+    ("-dev", "--device"),
 ];
+
+const FLASH_ATTENTION_VALUES: [&str; 5] = ["on", "off", "auto", "1", "0"];
 
 /// Compiles GGUF language models to plans, which sinter-run executes.
 #[derive(Parser)]
@@ -125,10 +133,45 @@ pub struct Choices {
     /// (-ctv) The type of cached values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f16")]
     cache_type_v: CacheName,
-    /// (-ngl) Layers on the GPU: a number, all or auto
+    /// Accepted for llama.cpp's sake: a prompt of any length runs in steps of -ub
+    #[arg(short, long, value_name = "N")]
+    batch_size: Option<u32>,
+    /// (-fa) Accepted for llama.cpp's sake: attention is always tiled
+    #[arg(long, value_name = "on|off|auto", num_args = 0..=1, default_missing_value = "on", require_equals = true)]
+    #[arg(value_parser = FLASH_ATTENTION_VALUES, hide_possible_values = true)]
+    flash_attn: Option<String>,
+    #[command(flatten)]
+    placement: Placement,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+struct Placement {
+    /// (-ngl) Layers on GPUs, counted from the output: a number, all or auto
     #[arg(long, alias = "n-gpu-layers", value_name = "N", default_value = "auto")]
     #[arg(allow_negative_numbers = true, value_parser = parse_gpu_layers)]
     gpu_layers: GpuLayers,
+    /// (-ts) Each GPU's share of the layers, such as 3,1
+    #[arg(long, value_name = "A,B,..", value_parser = parse_split)]
+    tensor_split: Option<Shares>,
+    /// (-ot) Put the tensors whose names match on a device; repeat it, or separate by commas
+    #[arg(long, value_name = "REGEX=DEVICE", value_parser = parse_overrides)]
+    override_tensor: Vec<Overrides>,
+    /// (-nkvo) Keep the cache, and so attention, on the host
+    #[arg(long)]
+    no_kv_offload: bool,
+    /// (-cmoe) Keep all routed experts on the host
+    #[arg(long)]
+    cpu_moe: bool,
+    /// (-ncmoe) Keep the routed experts of the first N layers on the host
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    n_cpu_moe: u32,
+    /// (-dev) Use only these of the targets' GPUs, or none
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
+    device: Option<Vec<String>>,
+    /// The memory bandwidth to assume for a device, such as CPU=200
+    #[arg(long, value_name = "DEVICE=GB/s", value_parser = parse_bandwidth)]
+    bandwidth: Vec<(String, f64)>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -168,13 +211,28 @@ enum CacheName {
 /// An alias, so that clap does not take the option for an absent flag.
 type GpuLayers = Option<u32>;
 
+/// Aliases, so that clap does not take one value for many.
+type Shares = Vec<f64>;
+type Overrides = Vec<Override>;
+
 /// Exits with status 2 on bad usage.
 pub fn parse() -> Command {
     let lengthen = |argument: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| argument == *short) {
         Some((_, long)) => long.into(),
         None => argument,
     };
-    CommandLine::parse_from(std::env::args_os().map(lengthen)).command
+    let mut words = std::env::args_os().map(lengthen).peekable();
+    let mut respelled = Vec::new();
+    while let Some(word) = words.next() {
+        // Its value is optional, and the model's path may follow it.
+        if word == "-fa" || word == "--flash-attn" {
+            let value = words.next_if(|next| FLASH_ATTENTION_VALUES.iter().any(|value| next == value));
+            respelled.push(format!("--flash-attn={}", value.unwrap_or("on".into()).display()).into());
+        } else {
+            respelled.push(word);
+        }
+    }
+    CommandLine::parse_from(respelled).command
 }
 
 impl Input {
@@ -200,7 +258,7 @@ impl Choices {
             step_tokens: self.step_tokens,
             cache_k: self.cache_type_k.into(),
             cache_v: self.cache_type_v.into(),
-            gpu_layers: self.gpu_layers,
+            constraints: self.placement.constraints(),
             show_progress: false,
         }
     }
@@ -212,6 +270,21 @@ impl From<StageName> for Stage {
             StageName::Imported => Self::Imported,
             StageName::Fused => Self::Fused,
             StageName::Placed => Self::Placed,
+        }
+    }
+}
+
+impl Placement {
+    fn constraints(&self) -> Constraints {
+        let named = |names: &Vec<String>| names.iter().filter(|name| *name != "none").cloned().collect();
+        Constraints {
+            gpu_layers: self.gpu_layers,
+            split: self.tensor_split.clone().unwrap_or_default(),
+            overrides: self.override_tensor.concat(),
+            cache_on_host: self.no_kv_offload,
+            host_expert_layers: if self.cpu_moe { u32::MAX } else { self.n_cpu_moe },
+            gpus: self.device.as_ref().map(named),
+            bandwidths: self.bandwidth.clone(),
         }
     }
 }
@@ -228,7 +301,30 @@ impl From<CacheName> for CacheFormat {
 
 fn parse_gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {
     match text {
-        "all" | "auto" | "-1" => Ok(None),
+        "auto" | "-1" => Ok(None),
+        "all" => Ok(Some(u32::MAX)),
         _ => text.parse().map(Some).map_err(|_| "expected a number, all or auto"),
     }
+}
+
+fn parse_split(text: &str) -> Result<Shares, &'static str> {
+    text.split([',', '/']).map(|share| share.parse().map_err(|_| "expected numbers, such as 3,1")).collect()
+}
+
+/// A comma before the `=` belongs to the expression, as in `{1,2}`.
+fn parse_overrides(text: &str) -> Result<Overrides, &'static str> {
+    let (mut overrides, mut rest) = (Vec::new(), text);
+    while let Some(end) = rest.find('=').and_then(|equals| Some(equals + rest[equals..].find(',')?)) {
+        overrides.push(rest[..end].parse()?);
+        rest = &rest[end + 1..];
+    }
+    overrides.push(rest.parse()?);
+    Ok(overrides)
+}
+
+fn parse_bandwidth(text: &str) -> Result<(String, f64), &'static str> {
+    let parsed = text.split_once('=').and_then(|(name, rate)| Some((name, rate.parse::<f64>().ok()?)));
+    parsed
+        .map(|(name, rate)| (name.to_owned(), rate * 1e9))
+        .ok_or("expected a device and a number, such as CPU=200")
 }

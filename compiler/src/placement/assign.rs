@@ -1,0 +1,76 @@
+//! Gives every node of an imported graph its device.
+
+use std::collections::BTreeMap;
+
+use sinter_ir::{Graph, Node, NodeId, Op, Type, ValueId, WeightShape};
+
+use super::HOST;
+use super::demand::slot_of;
+use super::pins::{Pins, keeps_state};
+use super::solver::Layout;
+
+pub fn assign(imported: &Graph, layout: &Layout, pins: &Pins) -> Graph {
+    let mut graph = imported.clone();
+    let schedule = graph.schedule();
+    for &node in &schedule {
+        let device = device_of_cache(&graph, node)
+            .or_else(|| pins.device(node))
+            .or_else(|| layout.spilled.contains(&node).then_some(HOST))
+            .or_else(|| device_of_operands(&graph, node))
+            .unwrap_or_else(|| layout.homes[slot_of(&graph, node, layout.homes.len() - 1)]);
+        graph.set_device(node, device);
+    }
+    for node in schedule {
+        if is_angles(&graph, node) {
+            repeat_for_each_device(&mut graph, node);
+        }
+    }
+    graph
+}
+
+/// Attention runs where its cache lives, whatever else is asked.
+fn device_of_cache(graph: &Graph, node: NodeId) -> Option<u32> {
+    let stays = |&input: &ValueId| matches!(graph.ty(input), Type::Cache(_) | Type::Scores { .. });
+    let source = graph.producer(graph.node(node).inputs().into_iter().find(stays)?)?;
+    Some(graph.node(source).device)
+}
+
+/// Light work stays with its operands, if they come from one device and its own layer. So experts on
+/// the host are also gated and summed there, and only one row returns.
+fn device_of_operands(graph: &Graph, node: NodeId) -> Option<u32> {
+    let operation = &graph.node(node).operations[0];
+    let is_matrix = |&input: &ValueId| matches!(graph.ty(input), Type::Weight(weight) if matches!(weight.shape, WeightShape::Matrices { .. }));
+    if keeps_state(&operation.op) || operation.inputs.iter().any(is_matrix) {
+        return None;
+    }
+    let activations =
+        operation.inputs.iter().filter(|&&input| matches!(graph.ty(input), Type::Activation(_)));
+    let sources =
+        activations.filter_map(|&input| graph.producer(input)).filter(|&source| !is_angles(graph, source));
+    let mut places = sources.map(|source| (graph.node(source).layer, graph.node(source).device));
+    let (layer, device) = places.next()?;
+    (layer == graph.node(node).layer && places.all(|place| place == (layer, device))).then_some(device)
+}
+
+fn is_angles(graph: &Graph, node: NodeId) -> bool {
+    matches!(graph.node(node).operations[0].op, Op::Angles(_))
+}
+
+/// A node without activations for inputs is cheaper to run again than its result is to copy.
+fn repeat_for_each_device(graph: &mut Graph, node: NodeId) {
+    let original = graph.node(node).operations[0].result;
+    let mut readers: BTreeMap<u32, Vec<NodeId>> = BTreeMap::new();
+    for reader in graph.users(original) {
+        readers.entry(graph.node(reader).device).or_default().push(reader);
+    }
+    let Some((first_device, _)) = readers.pop_first() else { return };
+    graph.set_device(node, first_device);
+    for (device, readers) in readers {
+        let result =
+            graph.add_value(format!("{}.on{device}", graph.value(original).name), graph.ty(original).clone());
+        let mut copy = Node { device, ..graph.node(node).clone() };
+        copy.operations[0].result = result;
+        graph.add_node(copy);
+        readers.into_iter().for_each(|reader| graph.replace_input(reader, original, result));
+    }
+}

@@ -1,0 +1,133 @@
+//! The devices of a plan, and which of them runs each node.
+//!
+//! ```text
+//! graph + constraints -> demand -> solver -> layout -> assign -> (fusion) -> transfers
+//! ```
+//!
+//! A *slot* is a layer, or the output after the last. Each has a *home* device: the host has the
+//! first slots, and each GPU a run of those that follow.
+
+mod advice;
+mod assign;
+mod demand;
+mod devices;
+mod pins;
+mod solver;
+mod speed;
+mod transfers;
+
+use sinter_ir::Graph;
+use sinter_plan::Limits;
+
+pub use devices::Device;
+pub use pins::is_routed;
+pub use speed::Speed;
+pub use transfers::add_transfers;
+
+use crate::{Constraints, Error, Options, Result};
+use demand::Demand;
+use pins::Pins;
+use solver::{Layout, Solver};
+
+pub const HOST: u32 = 0;
+
+/// Proposes placements, and learns from each what the weights and caches do not tell.
+pub struct Placer<'a> {
+    graph: &'a Graph,
+    options: &'a Options,
+    limits: Limits,
+    devices: Vec<Device>,
+    pins: Pins,
+    demand: Demand,
+    /// What each device needs beyond the demand: scratch above all, which is known only after fusion.
+    overheads: Vec<u64>,
+}
+
+pub struct Placement {
+    /// Its nodes' devices are indexes into `devices`.
+    pub graph: Graph,
+    /// The host, and the GPUs that have work.
+    pub devices: Vec<Device>,
+    pub idle: Vec<Device>,
+    /// The index of each of `devices` among all that were offered.
+    origins: Vec<usize>,
+    layout: Layout,
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(
+        graph: &'a Graph,
+        options: &'a Options,
+        limits: Limits,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let devices = devices::resolve(options)?;
+        check_split(&options.constraints, devices.len() - 1)?;
+        let pins = Pins::new(graph, &devices, &options.constraints, warnings)?;
+        let demand = Demand::new(graph, &devices, &pins)?;
+        Ok(Self { graph, options, limits, overheads: vec![0; devices.len()], devices, pins, demand })
+    }
+
+    /// The fastest placement that fits by what is known so far, or else the one that lacks least.
+    pub fn propose(&self) -> Result<Placement> {
+        let layout = self.solve(&self.demand, self.limits);
+        let mut graph = assign::assign(self.graph, &layout, &self.pins);
+
+        let nodes: Vec<_> = graph.node_ids().collect();
+        let has_work = |device: usize| nodes.iter().any(|&node| graph.node(node).device as usize == device);
+        let (origins, idle): (Vec<usize>, Vec<usize>) =
+            (0..self.devices.len()).partition(|&device| device == 0 || has_work(device));
+        let cloned = |indexes: &[usize]| indexes.iter().map(|&index| self.devices[index].clone()).collect();
+        let (mut devices, idle): (Vec<Device>, _) = (cloned(&origins), cloned(&idle));
+        if !has_work(0) {
+            devices[0].make_portable(self.options)?;
+        }
+        for node in nodes {
+            let index = origins.partition_point(|&origin| origin < graph.node(node).device as usize);
+            graph.set_device(node, index as u32);
+        }
+        Ok(Placement { graph, devices, idle, origins, layout })
+    }
+
+    /// Takes the bytes that a proposal turned out to need on each of its devices. Returns whether it
+    /// fits; if not, the next proposal differs. It is an error when no other would do better.
+    pub fn review(&mut self, placement: &Placement, needs: &[u64]) -> Result<bool> {
+        let needs = || placement.origins.iter().copied().zip(needs.iter().copied());
+        let lacks =
+            |(device, need): (usize, u64)| (need.saturating_sub(self.devices[device].room()), device, need);
+        let Some((missing_bytes @ 1.., device, need)) = needs().map(lacks).max() else { return Ok(true) };
+
+        for (device, need) in needs() {
+            let overhead = need.saturating_sub(placement.layout.bytes[device]);
+            // Any GPU may be given the layers that another has now.
+            let alike = if device == 0 { 0..1 } else { 1..self.devices.len() };
+            self.overheads[alike].iter_mut().for_each(|known| *known = overhead.max(*known));
+        }
+        if self.solve(&self.demand, self.limits) != placement.layout {
+            return Ok(false);
+        }
+        let device = &self.devices[device];
+        let details = advice::details(self, device, need);
+        Err(Error::OverBudget { device: device.name.clone(), missing_bytes, details })
+    }
+
+    fn solve(&self, demand: &Demand, limits: Limits) -> Layout {
+        let rooms = self
+            .devices
+            .iter()
+            .zip(&self.overheads)
+            .map(|(device, &overhead)| device.room().saturating_sub(overhead));
+        Solver::new(demand, &self.devices, rooms.collect(), limits).solve(&self.options.constraints)
+    }
+}
+
+fn check_split(constraints: &Constraints, gpus: usize) -> Result<()> {
+    let shares = &constraints.split;
+    if !shares.iter().all(|share| (0.0..1e18).contains(share)) {
+        return Err(Error::Refused("-ts takes shares of zero or more".into()));
+    }
+    if shares.iter().skip(gpus).any(|&share| share > 0.0) {
+        return Err(Error::Refused(format!("-ts has {} shares for {gpus} GPUs", shares.len())));
+    }
+    Ok(())
+}

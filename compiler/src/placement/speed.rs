@@ -1,0 +1,52 @@
+//! What placement and the predicted speed assume of each kind of device.
+
+use sinter_codegen::Machine;
+use sinter_kernels::Target;
+
+/// A single-token launch takes `launch_seconds` plus its bytes, and at least `shortest_seconds`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Speed {
+    /// Bytes a second that kernels read from its memory.
+    pub bandwidth: f64,
+    pub launch_seconds: f64,
+    pub shortest_seconds: f64,
+}
+
+/// GB/s of a typical card of each architecture. Only sm_90's is measured, on an H100; the others
+/// are round estimates somewhat below the card's peak.
+const BANDWIDTHS: [(&str, f64); 12] = [
+    ("sm_75", 270.0),
+    ("sm_80", 1700.0),
+    ("sm_86", 800.0),
+    ("sm_89", 850.0),
+    ("sm_90", 3100.0),
+    ("sm_100", 6500.0),
+    ("sm_120", 1500.0),
+    ("sm_121", 230.0),
+    ("gfx906", 750.0),
+    ("gfx1030", 400.0),
+    ("mp_21", 350.0),
+    ("mp_22", 600.0),
+];
+
+const OTHER_GPU_BANDWIDTH: f64 = 500.0;
+
+impl Speed {
+    pub fn of(machine: &Machine) -> Self {
+        let (gigabytes, launch, shortest) = match machine.target() {
+            // Wide vectors are the best sign of a server's many memory channels.
+            Target::Cpu(cpu) => (if cpu.lanes >= 16 { 100.0 } else { 50.0 }, 2.0, 0.0),
+            Target::Gpu(gpu) => {
+                let name = machine.name().trim_end_matches('a');
+                let known = BANDWIDTHS.iter().find(|(architecture, _)| name.ends_with(architecture));
+                let gigabytes = known.map_or(OTHER_GPU_BANDWIDTH, |&(_, gigabytes)| gigabytes);
+                if gpu.early_launch { (gigabytes, 1.5, 3.5) } else { (gigabytes, 3.0, 5.0) }
+            }
+        };
+        Self { bandwidth: gigabytes * 1e9, launch_seconds: launch * 1e-6, shortest_seconds: shortest * 1e-6 }
+    }
+
+    pub fn seconds_to_launch(&self, bytes_read: u64) -> f64 {
+        (self.launch_seconds + bytes_read as f64 / self.bandwidth).max(self.shortest_seconds)
+    }
+}

@@ -1,0 +1,67 @@
+//! The order in which nodes run.
+
+use std::collections::HashSet;
+
+use crate::{Graph, NodeId, Rows};
+
+const HOST: u32 = 0;
+
+impl Graph {
+    /// The nodes that the output depends on, each as late as its readers allow, with all work on
+    /// tokens before any on outputs. The order follows from the operations alone, not from ids.
+    ///
+    /// Around transfers the order changes so that devices work at the same time. A value leaves a
+    /// GPU as soon as it exists, and what GPUs can do of a layer without the host's result is
+    /// started before the host begins.
+    pub fn schedule(&self) -> Vec<NodeId> {
+        let mut order = self.depth_first();
+        order.sort_by_key(|&node| self.rows(node) == Rows::Outputs);
+        if order.iter().any(|&node| self.node(node).is_transfer()) { self.overlapped(&order) } else { order }
+    }
+
+    /// Inputs that come from another device are visited first, so that it starts early.
+    fn depth_first(&self) -> Vec<NodeId> {
+        let mut order = Vec::with_capacity(self.node_count());
+        let mut entered = HashSet::new();
+        let last = self.output.and_then(|output| self.producer(output));
+        let mut stack: Vec<(NodeId, bool)> = last.into_iter().map(|node| (node, false)).collect();
+        while let Some((node, inputs_are_ready)) = stack.pop() {
+            if inputs_are_ready {
+                order.push(node);
+            } else if entered.insert(node) {
+                stack.push((node, true));
+                let first = stack.len();
+                let inputs = self.node(node).inputs().into_iter().rev();
+                stack.extend(inputs.filter_map(|input| Some((self.producer(input)?, false))));
+                stack[first..].sort_by_key(|&(source, _)| self.node(source).is_transfer());
+            }
+        }
+        order
+    }
+
+    fn overlapped(&self, order: &[NodeId]) -> Vec<NodeId> {
+        let (mut overlapped, mut started) = (Vec::with_capacity(order.len()), HashSet::new());
+        let mut start = |node: NodeId, started: &mut HashSet<NodeId>| {
+            let readers = self.node(node).results().flat_map(|result| self.users(result));
+            let leaves_gpu =
+                |&reader: &NodeId| self.node(node).device != HOST && self.node(reader).is_transfer();
+            let nodes = [node].into_iter().chain(readers.filter(leaves_gpu));
+            overlapped.extend(nodes.filter(|&node| started.insert(node)));
+        };
+        for (index, &node) in order.iter().enumerate() {
+            if self.node(node).device == HOST && !self.node(node).is_transfer() {
+                let is_beside = |&&next: &&NodeId| {
+                    self.node(next).layer == self.node(node).layer && self.rows(next) == self.rows(node)
+                };
+                for &next in order[index..].iter().take_while(is_beside) {
+                    let is_ready = self.predecessors(next).all(|source| started.contains(&source));
+                    if is_ready && self.node(next).device != HOST && !self.node(next).is_transfer() {
+                        start(next, &mut started);
+                    }
+                }
+            }
+            start(node, &mut started);
+        }
+        overlapped
+    }
+}
