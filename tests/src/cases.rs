@@ -49,7 +49,7 @@ impl Case {
 }
 
 pub fn all() -> Vec<Case> {
-    let groups = [types(), architectures(), mixed_types(), far_positions(), quantized_caches()];
+    let groups = [types(), architectures(), families(), mixed_types(), far_positions(), quantized_caches()];
     groups.into_iter().flatten().chain([large_scores()]).collect()
 }
 
@@ -90,6 +90,23 @@ pub fn architectures() -> Vec<Case> {
         Case::new("deepseek-v2-lite", lite),
         Case::new("kimi-k2", kimi),
     ]
+}
+
+/// Models with layers of several kinds. Their tokens go around the ring of a sliding cache.
+pub fn families() -> Vec<Case> {
+    let dense = Shape { storage: Storage::All("Q8_0"), hidden: 256, ..LLAMA };
+    let sparse = Shape { experts: Some(EXPERTS), hidden: 64, ..dense };
+    let shapes = [
+        ("phi3", Shape { architecture: "phi3", ..dense }),
+        ("gemma2", Shape { architecture: "gemma2", is_tied: true, ..dense }),
+        ("gemma3", Shape { architecture: "gemma3", ..dense }),
+        ("gemma4", Shape { architecture: "gemma4", layers: 4, ..dense }),
+        ("gemma4-experts", Shape { architecture: "gemma4", ..sparse }),
+        ("gpt-oss", Shape { architecture: "gpt-oss", storage: Storage::All("MXFP4"), ..sparse }),
+        ("qwen35", Shape { architecture: "qwen35", layers: 3, ..dense }),
+        ("qwen35moe", Shape { architecture: "qwen35moe", ..sparse }),
+    ];
+    shapes.map(|(name, shape)| Case { tokens: 150, ..Case::new(name, shape) }).into()
 }
 
 /// All types in one model. Every expert is used, so that no choice can flip in so many layers.

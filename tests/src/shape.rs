@@ -1,5 +1,7 @@
 //! The keys and tensors of each architecture, filled with well-scaled random weights.
 
+mod families;
+
 use sinter_gguf::{TensorSpec, TensorType};
 
 use crate::weights::random_data;
@@ -100,6 +102,9 @@ impl Builder {
         }
         for layer in 0..layers {
             let block = format!("blk.{layer}");
+            if self.family_layer(&block, layer) {
+                continue;
+            }
             self.norm(&format!("{block}.attn_norm"), width);
             match self.shape.latent {
                 Some(latent) => self.latent_attention(&block, latent),
@@ -112,6 +117,7 @@ impl Builder {
             }
         }
         self.norm("output_norm", width);
+        self.family_extras();
         if !self.shape.is_tied {
             self.matrix("output", &[width, vocabulary]);
         }

@@ -65,7 +65,7 @@ fn random_shape(random: &mut Random, architecture: &'static str) -> Shape {
     }
 }
 
-fn compare(back_end: BackEnd, shape: Shape, count: u32, random: &mut Random) {
+pub fn compare(back_end: BackEnd, shape: Shape, count: u32, random: &mut Random) {
     println!("{count} sequences of {shape:?}");
     let (file, folder) = (shape.file(), tempfile::tempdir().unwrap());
     let path = file.write(folder.path());

@@ -1,0 +1,115 @@
+//! Models with sliding windows, shared caches or recurrent state.
+
+use sinter_compiler::Options;
+use sinter_runtime::{Checkpoint, Engine, Error, InputError, PageAllocator, Sequence};
+use sinter_tests::cases::{self, ROWS};
+use sinter_tests::{Random, Shape, Storage};
+
+use crate::judge::Recording;
+use crate::plan::{BackEnd, Plan, assert_same_bits, fill_cache, run, run_together};
+use crate::random_shapes;
+
+on_every_back_end!(accuracy, agreement_with_the_interpreter);
+
+/// Steps are so short that a sliding cache is a ring of two pages.
+fn accuracy(back_end: BackEnd) {
+    for case in cases::families() {
+        let plan = Plan::new(&case.file(), &Options { step_tokens: ROWS, ..back_end.options_for(&case) });
+        let (ids, first) = (case.ids(), (case.tokens - ROWS) as usize);
+        for step in [ROWS as usize, 1] {
+            let mut engine = plan.engine();
+            fill_cache(&mut engine, &ids[..first]);
+            let what = format!("{} in steps of {step}", case.name);
+            assert_eq!(Recording::of(&case).complaint(&what, &run(&mut engine, &ids, first, step)), None);
+        }
+    }
+}
+
+fn agreement_with_the_interpreter(back_end: BackEnd) {
+    for (name, sequences) in [("gemma4", 40), ("gpt-oss", 2), ("qwen35moe", 4)] {
+        let shape = Shape { storage: Storage::All("F32"), width: 96, ..cases::named(name).shape };
+        random_shapes::compare(back_end, shape, sequences, &mut Random::new(13));
+    }
+}
+
+#[test]
+fn cpu_logits_keep_their_bits_in_a_ring_in_any_step_and_among_other_sequences() {
+    for case in ["gemma4", "gpt-oss", "qwen35"].map(cases::named) {
+        let options = BackEnd::Native.options_for(&case);
+        let sequences: Vec<_> =
+            (0..3).map(|seed| Random::new(seed).tokens(150 - 9 * seed as u32, 64)).collect();
+        let mut paged = Plan::new(&case.file(), &options).engine();
+        let alone: Vec<_> = sequences.iter().map(|ids| run(&mut paged, ids, 0, ids.len())).collect();
+
+        let plan = Plan::new(&case.file(), &Options { step_tokens: 45, sequences: 3, ..options });
+        let mut engine = plan.engine_with(sinter_runtime::Options { threads: Some(2), ..Default::default() });
+        for step in [1, 2, 45] {
+            let what = format!("{} in steps of {step}", case.name);
+            assert_same_bits(&run(&mut engine, &sequences[0], 0, step), &alone[0], &what);
+        }
+        for (together, alone) in run_together(&mut engine, &sequences).iter().zip(&alone) {
+            assert_same_bits(together, alone, &format!("{} among others", case.name));
+        }
+    }
+}
+
+#[test]
+fn recurrent_gpu_kernels_have_no_races_and_read_nothing_unwritten() {
+    let case = cases::named("qwen35");
+    let plan = Plan::new(&case.file(), &BackEnd::SM_90.options_for(&case));
+    let mut engine =
+        plan.engine_with(sinter_runtime::Options { strict_simulation: true, ..Default::default() });
+    let (ids, first) = (case.ids(), (case.tokens - ROWS) as usize);
+    fill_cache(&mut engine, &ids[..first]);
+    let mut logits = run(&mut engine, &ids[..146], first, 24);
+    logits.extend(run(&mut engine, &ids, 146, 1));
+    assert_eq!(Recording::of(&case).complaint(&case.name, &logits), None);
+}
+
+#[test]
+fn a_sequence_and_its_fork_go_on_from_a_checkpoint() {
+    for (name, back_end) in
+        [("gemma3", BackEnd::Native), ("qwen35", BackEnd::Native), ("gemma3", BackEnd::SM_90)]
+    {
+        let ((engine, pages), ids) = (&mut two_seats(name, back_end), Random::new(5).tokens(300, 64));
+        let (mut sequence, mut checkpoint) = (Sequence::new(), Checkpoint::new(engine).unwrap());
+        sequence.extend(engine, pages, &ids[..128]).unwrap();
+        sequence.save(engine, &mut checkpoint).unwrap();
+        let expected = sequence.feed(engine, pages, &ids[128..131]).unwrap().to_vec();
+        sequence.extend(engine, pages, &ids[131..]).unwrap();
+
+        let mut fork = sequence.fork_at(engine, pages, &checkpoint).unwrap();
+        sequence.restore(engine, pages, &checkpoint).unwrap();
+        for resumed in [&mut fork, &mut sequence] {
+            assert_eq!(resumed.len(), 128);
+            assert_eq!(resumed.feed(engine, pages, &ids[128..131]).unwrap(), expected, "{name}");
+        }
+        let third = Sequence::new().extend(engine, pages, &ids[..1]);
+        assert!(matches!(third, Err(Error::Input(InputError::Seat { seats: 2 }))), "{third:?}");
+    }
+}
+
+#[test]
+fn a_cut_keeps_nothing_once_the_state_it_needs_is_gone() {
+    // The ring has 128 positions, of which the next token reads 19.
+    for (name, deepest_cut) in [("gemma3", 300 - 128 + 19), ("qwen35", 300)] {
+        let ((engine, pages), ids) = (&mut two_seats(name, BackEnd::Native), Random::new(5).tokens(300, 64));
+        let (mut sequence, mut uncut) = (Sequence::new(), Sequence::new());
+        sequence.extend(engine, pages, &ids).unwrap();
+        assert_eq!(sequence.kept_by_cut(pages, deepest_cut - 1), 0);
+        assert!(sequence.fork(pages, 256).is_empty());
+
+        sequence.truncate(pages, deepest_cut);
+        assert_eq!(sequence.len(), deepest_cut);
+        uncut.extend(engine, pages, &ids[..deepest_cut as usize]).unwrap();
+        let expected = uncut.feed(engine, pages, &[7]).unwrap().to_vec();
+        assert_eq!(sequence.feed(engine, pages, &[7]).unwrap(), expected, "{name}");
+    }
+}
+
+fn two_seats(name: &str, back_end: BackEnd) -> (Engine, PageAllocator) {
+    let options = Options { step_tokens: 64, sequences: 2, ..back_end.options(320) };
+    let engine = Plan::new(&cases::named(name).file(), &options).engine();
+    let pages = PageAllocator::for_engine(&engine);
+    (engine, pages)
+}
