@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 use sinter_text::{ChatPrompt, ChatRequest};
 
 use super::options::{self, MOST_LOGPROBS};
@@ -43,14 +43,14 @@ pub fn prepare_chat(mut fields: Fields, shared: &Shared) -> ApiResult<Prepared> 
         recipe.constraint = Some(model.grammars()?.compile(&Shape { reasoning, answer, calls })?);
     }
     recipe.shows_markup = true;
-    let names = offer.callable.into_iter().map(|tool| tool.name).collect();
+    let (names, parameters) = offer.callable.into_iter().map(|tool| (tool.name, tool.parameters)).unzip();
     Ok(Prepared {
         prompts: options::choices(&mut fields, vec![prompt.tokens])?,
         recipe,
         delivery: options::delivery(&mut fields)?,
         style: Style::Chat {
             reasoning,
-            tools: has_tools.then(|| Arc::new(Toolbox { form, names })),
+            tools: has_tools.then(|| Arc::new(Toolbox { form, names, parameters })),
             earlier_calls,
         },
     })
@@ -72,6 +72,7 @@ impl Conversation {
         let earlier_calls = request.messages.iter().filter_map(|message| message["tool_calls"].as_array());
         let earlier_calls = earlier_calls.map(Vec::len).sum();
 
+        request.messages.iter_mut().for_each(pass_on_reasoning);
         let offer = Offer::read(fields, dialect.form)?;
         if !dialect.template_writes_calls {
             tools::write_calls_as_text(&mut request.messages, dialect.form)?;
@@ -92,5 +93,13 @@ impl Conversation {
             .render(&model.tokenizer, &request)
             .map_err(|error| ApiError::invalid("messages", error))?;
         Ok(Self { prompt, offer, earlier_calls })
+    }
+}
+
+/// Some templates look for the reasoning that led to a call under another name, and refuse it beside content.
+fn pass_on_reasoning(message: &mut Value) {
+    let has_content = !message["content"].is_null() && message["content"] != "";
+    if message["tool_calls"].is_array() && message["reasoning_content"].is_string() && !has_content {
+        message["thinking"] = message["reasoning_content"].clone();
     }
 }

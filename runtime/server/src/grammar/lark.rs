@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::{Answer, Calls, Shape, schema};
+use super::{Answer, Calls, Shape, arguments, schema};
 use crate::reply::Reasoning;
 use crate::reply::form::{Piece, pieces};
 
@@ -33,12 +33,13 @@ pub fn write(shape: &Shape, parameters: &[Value]) -> String {
         }
     }
 
-    let mut answers = Vec::new();
+    let (mut answers, answer_heads) = (Vec::new(), shape.reasoning.answer_heads());
     if let Some(calls) = &shape.calls {
         write_calls(calls, parameters, &mut rules);
         let opening = quote(calls.form.opening);
         // Beside a schema, a bare head would hide the brace that starts the JSON.
-        if calls.form.opening_is_optional && !matches!(shape.answer, Answer::Json(_)) {
+        let hides_json = matches!(shape.answer, Answer::Json(_)) && answer_heads.is_empty();
+        if calls.form.opening_is_optional && !hides_json {
             let heads: Vec<String> = (0..calls.tools.len()).map(|index| format!("HEAD_{index}")).collect();
             text += &format!(" & ~(({}) ANY)", heads.join(" | "));
             answers.push("calls");
@@ -53,7 +54,12 @@ pub fn write(shape: &Shape, parameters: &[Value]) -> String {
         Answer::Text => answers.push("TEXT"),
         Answer::Json(schema) => {
             rules.push(format!("json: %json {}", schema::prepare(schema, false)));
-            answers.push(if shape.reasoning == Reasoning::Off { "json" } else { "GAP? json" });
+            if answer_heads.is_empty() {
+                answers.push(if shape.reasoning == Reasoning::Off { "json" } else { "GAP? json" });
+            } else {
+                rules.push(format!("ANSWER_HEAD: {}", terminal(answer_heads, "")));
+                answers.push("ANSWER_HEAD json");
+            }
         }
         Answer::None => {}
     }
@@ -64,10 +70,12 @@ pub fn write(shape: &Shape, parameters: &[Value]) -> String {
 
 fn write_calls(calls: &Calls, parameters: &[Value], rules: &mut Vec<String>) {
     let form = calls.form;
+    rules.push(arguments::shared_rules(form.syntax).into());
     let mut choices = Vec::new();
     for (index, (tool, parameters)) in calls.tools.iter().zip(parameters).enumerate() {
         rules.push(format!("HEAD_{index}: {}", terminal(form.heads, &tool.name)));
-        rules.push(format!("arguments_{index}: %json {parameters}"));
+        let arguments = arguments::write(form.syntax, parameters, rules);
+        rules.push(format!("arguments_{index}: {arguments}"));
         choices.push(format!("HEAD_{index} arguments_{index}"));
     }
     // The name of the terminal for these patterns, or nothing where they are empty.
@@ -99,6 +107,6 @@ fn terminal(patterns: &[&str], name: &str) -> String {
     patterns.iter().copied().map(write_pattern).collect::<Vec<_>>().join(" | ")
 }
 
-fn quote(text: &str) -> String {
+pub fn quote(text: &str) -> String {
     Value::from(text).to_string()
 }

@@ -1,5 +1,6 @@
 //! Holds a model to a JSON schema or to well-formed tool calls, through llguidance.
 
+mod arguments;
 mod lark;
 mod schema;
 
@@ -12,8 +13,8 @@ use serde_json::{Value, json};
 
 use crate::Model;
 use crate::error::{ApiError, ApiResult};
-use crate::reply::Reasoning;
 use crate::reply::form::Form;
+use crate::reply::{Reasoning, Syntax};
 
 /// An index of one vocabulary, from which constraints are compiled.
 pub struct Grammars(ParserFactory);
@@ -80,6 +81,17 @@ impl Grammars {
             })?;
         }
         let tools = shape.calls.as_ref().map_or(&[][..], |calls| calls.tools);
+        if shape.calls.as_ref().is_some_and(|calls| calls.form.syntax != Syntax::Json)
+            && let Some(tool) =
+                tools.iter().find(|tool| tool.strict && !arguments::is_structural(&tool.parameters))
+        {
+            let message = format!(
+                "the parameters of {} cannot be enforced: this model does not write them as JSON, so a strict \
+                 schema may use only type, properties, required, items and an enum of strings",
+                tool.name
+            );
+            return Err(ApiError::invalid("tools", message));
+        }
         let parameters = tools.iter().map(|tool| self.parameters_of(tool)).collect::<ApiResult<Vec<_>>>()?;
         self.start(TopLevelGrammar::from_lark(lark::write(shape, &parameters)))
             .map_err(|reason| ApiError::bad_request(format!("the schemas cannot be enforced: {reason}")))

@@ -7,10 +7,20 @@ use super::form::{FORMS, Form, Piece, QWEN, pieces};
 
 /// A word to look for in what a template writes.
 const PROBE: &str = "probe_of_the_template";
-const THOUGHT_TAGS: [ThoughtTags; 3] = [
-    ThoughtTags { open: "<think>", close: "</think>" },
-    ThoughtTags { open: "[THINK]", close: "[/THINK]" },
-    ThoughtTags { open: "◁think▷", close: "◁/think▷" },
+const THOUGHT_TAGS: [ThoughtTags; 5] = [
+    ThoughtTags {
+        open: "<|channel|>analysis<|message|>",
+        close: "<|end|><|start|>assistant",
+        answer_heads: &[
+            "<|channel|>final<|message|>",
+            "<|channel|>final <|constrain|>json<|message|>",
+            "<|channel|>commentary<|message|>",
+        ],
+    },
+    ThoughtTags::new("<|channel>thought", "<channel|>"),
+    ThoughtTags::new("<think>", "</think>"),
+    ThoughtTags::new("[THINK]", "[/THINK]"),
+    ThoughtTags::new("◁think▷", "◁/think▷"),
 ];
 
 pub struct Dialect {
@@ -29,6 +39,8 @@ pub struct Dialect {
 pub struct ThoughtTags {
     pub open: &'static str,
     pub close: &'static str,
+    /// Where the answer is a message of its own, the patterns that may start it.
+    pub answer_heads: &'static [&'static str],
 }
 
 /// Where a prompt leaves the model.
@@ -41,13 +53,31 @@ pub enum Reasoning {
     Begun(ThoughtTags),
 }
 
+impl ThoughtTags {
+    pub const fn new(open: &'static str, close: &'static str) -> Self {
+        Self { open, close, answer_heads: &[] }
+    }
+}
+
+impl Reasoning {
+    pub fn answer_heads(self) -> &'static [&'static str] {
+        match self {
+            Self::Off => &[],
+            Self::Possible(tags) | Self::Begun(tags) => tags.answer_heads,
+        }
+    }
+}
+
 impl Dialect {
     pub fn detect(template: Option<&ChatTemplate>, tokenizer: &Tokenizer) -> Self {
         let source = template.map(|template| template.source(true).replace('\\', "")).unwrap_or_default();
         let known = FORMS.into_iter().find(|form| form.signs.iter().all(|sign| source.contains(sign)));
         let form = known.unwrap_or(&QWEN);
-        let is_used =
-            |tags: &ThoughtTags| source.contains(tags.close) || tokenizer.find_token(tags.close).is_some();
+        let is_used = |tags: &ThoughtTags| {
+            source.contains(tags.open)
+                || source.contains(tags.close)
+                || tokenizer.find_token(tags.close).is_some()
+        };
         let thought_tags = THOUGHT_TAGS.into_iter().find(is_used);
 
         let texts = form.patterns().flat_map(pieces).filter_map(|piece| match piece {
@@ -79,6 +109,8 @@ impl Dialect {
     pub fn reasoning_after(&self, prompt: &str) -> Reasoning {
         match self.thought_tags {
             Some(tags) if prompt.trim_end().ends_with(tags.open) => Reasoning::Begun(tags),
+            // What closes such a thought also starts every turn.
+            Some(tags) if !tags.answer_heads.is_empty() => Reasoning::Possible(tags),
             Some(tags) if !prompt.trim_end().ends_with(tags.close) => Reasoning::Possible(tags),
             _ => Reasoning::Off,
         }

@@ -1,5 +1,7 @@
 //! How each family of models writes tool calls. The parser and the grammar both follow these tables.
 
+use super::Syntax;
+
 /// Calls are written as `opening before_first head ARGUMENTS end (separator head ARGUMENTS end)* closing`.
 ///
 /// Each part is a pattern of [`Piece`]s. Where there are several spellings, the usual one comes first.
@@ -19,6 +21,7 @@ pub struct Form {
     pub closing: &'static str,
     /// Some templates refuse a conversation in which one turn has several calls.
     pub several_by_default: bool,
+    pub syntax: Syntax,
     pub ids: Ids,
 }
 
@@ -45,7 +48,18 @@ pub enum Piece<'a> {
 }
 
 /// The first whose signs are all there wins.
-pub const FORMS: [&Form; 7] = [&KIMI, &DEEPSEEK_V3, &DEEPSEEK_V3_1, &MISTRAL_V11, &MISTRAL, &QWEN, &LLAMA_3];
+pub const FORMS: [&Form; 10] = [
+    &HARMONY,
+    &GEMMA_4,
+    &QWEN_TAGGED,
+    &KIMI,
+    &DEEPSEEK_V3,
+    &DEEPSEEK_V3_1,
+    &MISTRAL_V11,
+    &MISTRAL,
+    &QWEN,
+    &LLAMA_3,
+];
 
 pub const QWEN: Form = Form {
     name: "qwen",
@@ -58,6 +72,53 @@ pub const QWEN: Form = Form {
     separator: "\n<tool_call>",
     closing: "",
     several_by_default: true,
+    syntax: Syntax::Json,
+    ids: Ids::Any,
+};
+
+pub const QWEN_TAGGED: Form = Form {
+    name: "qwen-tagged",
+    signs: &["<tool_call>", "<function=", "<parameter="],
+    heads: &["\n<function=$name>"],
+    ends: &["\n</function>\n</tool_call>"],
+    syntax: Syntax::Tagged,
+    ..QWEN
+};
+
+pub const GEMMA_4: Form = Form {
+    name: "gemma-4",
+    signs: &["<|tool_call>call:"],
+    opening: "<|tool_call>",
+    opening_is_optional: false,
+    before_first: "",
+    heads: &["call:$name{"],
+    ends: &["}<tool_call|>"],
+    separator: "<|tool_call>",
+    closing: "",
+    several_by_default: true,
+    syntax: Syntax::Braced,
+    ids: Ids::Any,
+};
+
+/// A call is a message of its own, which an end token closes. The opening starts one after a remark.
+pub const HARMONY: Form = Form {
+    name: "harmony",
+    signs: &["<|channel|>commentary", "<|call|>"],
+    opening: "<|end|><|start|>assistant",
+    opening_is_optional: true,
+    before_first: "",
+    heads: &[
+        "<|channel|>commentary to=functions.$name <|constrain|>json<|message|>",
+        "<|channel|>commentary to=functions.$name json<|message|>",
+        "<|channel|>commentary to=functions.$name~<|message|>",
+        " to=functions.$name<|channel|>commentary <|constrain|>json<|message|>",
+        " to=functions.$name<|channel|>commentary json<|message|>",
+    ],
+    ends: &[""],
+    separator: "<|end|><|start|>assistant",
+    closing: "",
+    several_by_default: false,
+    syntax: Syntax::Json,
     ids: Ids::Any,
 };
 
@@ -75,6 +136,7 @@ pub const LLAMA_3: Form = Form {
     separator: "; ",
     closing: "",
     several_by_default: false,
+    syntax: Syntax::Json,
     ids: Ids::Any,
 };
 
@@ -89,6 +151,7 @@ pub const MISTRAL: Form = Form {
     separator: "~, ",
     closing: "~]",
     several_by_default: true,
+    syntax: Syntax::Json,
     ids: Ids::NineCharacters,
 };
 
@@ -103,6 +166,7 @@ pub const MISTRAL_V11: Form = Form {
     separator: "[TOOL_CALLS]",
     closing: "",
     several_by_default: true,
+    syntax: Syntax::Json,
     ids: Ids::NineCharacters,
 };
 
@@ -117,6 +181,7 @@ pub const DEEPSEEK_V3: Form = Form {
     separator: "",
     closing: "~<｜tool▁calls▁end｜>",
     several_by_default: true,
+    syntax: Syntax::Json,
     ids: Ids::Any,
 };
 
@@ -139,12 +204,13 @@ pub const KIMI: Form = Form {
     separator: "",
     closing: "~<|tool_calls_section_end|>",
     several_by_default: true,
+    syntax: Syntax::Json,
     ids: Ids::Numbered,
 };
 
 impl Form {
     pub fn patterns(&self) -> impl Iterator<Item = &'static str> {
-        [self.opening, self.separator, self.closing]
+        [self.opening, self.separator, self.closing, self.syntax.quote()]
             .into_iter()
             .chain(self.heads.iter().chain(self.ends).copied())
     }

@@ -7,8 +7,10 @@ mod dialect;
 pub mod form;
 mod parser;
 mod scan;
+mod syntax;
 #[cfg(test)]
 mod tests;
 
 pub use dialect::{Dialect, Reasoning};
 pub use parser::{Parser, Part, Toolbox};
+pub use syntax::Syntax;

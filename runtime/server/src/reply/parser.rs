@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use super::Reasoning;
+use serde_json::Value;
+
 use super::dialect::ThoughtTags;
 use super::form::Form;
 use super::scan::{JsonScanner, Match, possible_start, strip_literal, strip_pattern};
+use super::{Reasoning, Syntax};
 
 pub struct Parser {
     tools: Option<Arc<Toolbox>>,
+    answer_heads: &'static [&'static str],
     state: State,
+    /// The tool of the latest call.
+    called: String,
     /// Text whose meaning depends on what follows.
     held: String,
     /// White space next to markup belongs to the markup.
@@ -21,6 +26,8 @@ pub struct Parser {
 pub struct Toolbox {
     pub form: &'static Form,
     pub names: Vec<String>,
+    /// The schema of each tool's arguments. Where text stands bare, only this tells it from a number.
+    pub parameters: Vec<Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,6 +44,7 @@ pub enum Part {
 enum State {
     BeforeThought(ThoughtTags),
     Thought(ThoughtTags),
+    BeforeAnswerHead,
     BeforeAnswer,
     Answer,
     /// The held text starts with the opening of a call, perhaps after white space.
@@ -54,7 +62,15 @@ impl Parser {
             Reasoning::Begun(tags) => State::Thought(tags),
         };
         let is_after_markup = matches!(reasoning, Reasoning::Begun(_));
-        Self { tools, state, held: String::new(), is_after_markup, parts: Vec::new() }
+        Self {
+            tools,
+            answer_heads: reasoning.answer_heads(),
+            state,
+            called: String::new(),
+            held: String::new(),
+            is_after_markup,
+            parts: Vec::new(),
+        }
     }
 
     /// The parts that this text settles.
@@ -90,13 +106,18 @@ impl Parser {
             (State::BeforeThought(tags), _) => match strip_literal(text.trim_ascii_start(), tags.open) {
                 Match::Found(rest) => self.skip_markup(text, rest, State::Thought(tags)),
                 Match::Undecided if !has_ended => None,
-                _ => Some(State::BeforeAnswer),
+                _ => Some(State::BeforeAnswerHead),
             },
             (State::Thought(tags), _) => {
                 self.emit_until(text, tags.close, has_ended, Part::Reasoning)?;
                 let rest = &text.trim_ascii_start()[tags.close.len()..];
-                self.skip_markup(text, rest, State::BeforeAnswer)
+                self.skip_markup(text, rest, State::BeforeAnswerHead)
             }
+            (State::BeforeAnswerHead, _) => match self.strip_answer_head(text) {
+                Match::Found(rest) => self.skip_markup(text, rest, State::Answer),
+                Match::Undecided if !has_ended => None,
+                _ => Some(State::BeforeAnswer),
+            },
             (_, None) => {
                 self.emit(text, text.len(), Part::Content);
                 None
@@ -113,14 +134,26 @@ impl Parser {
             }
             (State::Opening, Some(tools)) => {
                 let rest = &text.trim_ascii_start()[tools.form.opening.len()..];
-                match tools.strip_head(rest, tools.form.before_first) {
-                    Match::Found((name, rest)) => self.begin_call(text, name, rest),
-                    Match::Undecided if !has_ended => None,
+                match (tools.strip_head(rest, tools.form.before_first), self.strip_answer_head(rest)) {
+                    (Match::Found((name, rest)), _) => self.begin_call(text, name, rest),
+                    (_, Match::Found(rest)) => self.skip_markup(text, rest, State::Answer),
+                    (Match::Undecided, _) | (_, Match::Undecided) if !has_ended => None,
                     _ => {
                         self.emit(text, text.len() - rest.len(), Part::Content);
                         Some(State::Answer)
                     }
                 }
+            }
+            (State::Arguments(_), Some(tools)) if tools.form.syntax != Syntax::Json => {
+                let Some((arguments, rest)) =
+                    tools.form.syntax.read(text, |key| tools.is_text(&self.called, key))
+                else {
+                    // A call that was cut off reaches the client as it stands, as one in JSON does.
+                    self.emit(text, if has_ended { text.len() } else { 0 }, Part::Arguments);
+                    return None;
+                };
+                self.parts.push(Part::Arguments(arguments.to_string()));
+                self.skip_markup(text, rest, State::AfterArguments)
             }
             (State::Arguments(scanner), _) if !scanner.has_begun() && !text.starts_with('{') => {
                 self.parts.push(Part::Arguments("{}".into()));
@@ -177,8 +210,13 @@ impl Parser {
         }
     }
 
+    fn strip_answer_head<'a>(&self, text: &'a str) -> Match<&'a str> {
+        Match::any(self.answer_heads.iter().map(|head| strip_pattern(text, head, "")))
+    }
+
     fn begin_call<'a>(&mut self, text: &mut &'a str, name: &str, rest: &'a str) -> Option<State> {
         self.parts.push(Part::Call(name.into()));
+        self.called = name.into();
         self.skip_markup(text, rest, State::Arguments(JsonScanner::default()))
     }
 
@@ -190,6 +228,11 @@ impl Parser {
 }
 
 impl Toolbox {
+    fn is_text(&self, tool: &str, key: &str) -> bool {
+        let schema = self.names.iter().zip(&self.parameters).find(|(name, _)| *name == tool);
+        schema.is_some_and(|(_, schema)| schema["properties"][key]["type"] == "string")
+    }
+
     /// The name in the head that follows the pattern `before`, and the text after that head.
     fn strip_head<'a>(&self, text: &'a str, before: &str) -> Match<(&str, &'a str)> {
         strip_pattern(text, before, "").and_then(|text| {

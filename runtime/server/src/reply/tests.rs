@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::dialect::ThoughtTags;
 use super::form::*;
-use super::{Parser, Part, Reasoning, Toolbox};
+use super::{Parser, Part, Reasoning, Syntax, Toolbox};
 
-const TAGS: ThoughtTags = ThoughtTags { open: "<think>", close: "</think>" };
+const TAGS: ThoughtTags = ThoughtTags::new("<think>", "</think>");
 const FIRST: &str = r#"{"city": "Zürich \"}\\", "days": [{"n": 1}]}"#;
 const SECOND: &str = "{}";
 
@@ -19,7 +19,8 @@ struct Reply {
 
 fn parser(reasoning: Reasoning, form: Option<&'static Form>) -> Parser {
     let names = vec!["weather".into(), "weather_alerts".into()];
-    Parser::new(reasoning, form.map(|form| Arc::new(Toolbox { form, names })))
+    let parameters = vec![serde_json::json!({"properties": {"zip": {"type": "string"}}})];
+    Parser::new(reasoning, form.map(|form| Arc::new(Toolbox { form, names, parameters })))
 }
 
 #[track_caller]
@@ -136,7 +137,7 @@ fn calls_are_found_in_every_form_alone_after_text_and_after_a_thought() {
 
 #[test]
 fn each_form_reads_what_it_writes() {
-    for form in FORMS {
+    for form in FORMS.into_iter().filter(|form| form.syntax == Syntax::Json) {
         assert_eq!(parse(Reasoning::Off, Some(form), &form.write(CALLS)), reply("", "", &CALLS));
     }
 }
@@ -208,4 +209,22 @@ fn nothing_is_held_longer_than_it_must_be() {
         [Part::Call("weather".into())]
     );
     assert_eq!(parser.push(" {\"ci"), [Part::Arguments("{\"ci".into())]);
+}
+
+#[test]
+fn arguments_in_other_syntaxes_become_json() {
+    let tagged = "<tool_call>\n<function=weather>\n<parameter=zip>\n8001\n</parameter>\n<parameter=city>\na}\n\"b\n\
+                  </parameter>\n<parameter=days>\n[{\"n\": -1.5}, true]\n</parameter>\n</function>\n</tool_call>\n\
+                  <tool_call>\n<function=weather_alerts>\n</function>\n</tool_call>";
+    let braced = "<|tool_call>call:weather{zip:<|\"|>8001<|\"|>,city:<|\"|>a}\n\"b<|\"|>,days:[{n:-1.5},true]}\
+                  <tool_call|><|tool_call>call:weather_alerts{}<tool_call|>";
+    let calls = [("weather", r#"{"zip":"8001","city":"a}\n\"b","days":[{"n":-1.5},true]}"#), CALLS[1]];
+    for (form, text) in [(&QWEN_TAGGED, tagged), (&GEMMA_4, braced)] {
+        assert_eq!(
+            parse(Reasoning::Off, Some(form), &format!("Well.\n\n{text}")),
+            reply("", "Well.", &calls)
+        );
+    }
+    let cut_off = parse(Reasoning::Off, Some(&GEMMA_4), "<|tool_call>call:weather{days:[[1");
+    assert_eq!(cut_off, reply("", "", &[("weather", "days:[[1")]));
 }

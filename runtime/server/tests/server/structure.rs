@@ -271,3 +271,43 @@ fn a_schema_that_cannot_be_enforced_is_refused() {
     let call = r#"<tool_call>{"name": "tag", "arguments": {"tags": [1]}}</tool_call>"#;
     assert_eq!(calls(&answer(&server, call, request(false))), json!([["tag", r#"{"tags": [1]}"#]]));
 }
+
+#[test]
+fn arguments_that_are_not_json_pass_their_grammar() {
+    let forms: [(&str, &[&str], &str); 2] = [
+        (
+            "<tool_call><function=<parameter=",
+            &["<tool_call>", "</tool_call>"],
+            "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n\
+             </function>\n</tool_call>\n<tool_call>\n<function=time>\n</function>\n</tool_call>",
+        ),
+        (
+            "<|tool_call>call:",
+            &["<|tool_call>", "<tool_call|>", "<|\"|>"],
+            "<|tool_call>call:weather{city:<|\"|>12<|\"|>,days:2}<tool_call|><|tool_call>call:time{}<tool_call|>",
+        ),
+    ];
+    for (signs, markers, script) in forms {
+        let server = thinking_model(signs, markers);
+        let choice = answer(&server, script, with_tools(json!({})));
+        assert_eq!(calls(&choice), json!([["weather", r#"{"city":"12","days":2}"#], ["time", "{}"]]));
+    }
+}
+
+#[test]
+fn channels_separate_reasoning_answers_and_calls() {
+    let template = format!("{{# <|channel|>analysis<|message|> <|channel|>commentary <|call|> #}}{TURNS}");
+    let markers = vec!["<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", "<|call|>", "<|return|>"];
+    let server = Setup { template, markers, ..Setup::default() }.start();
+    let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    for fields in [json!({}), with_tools(json!({})), with_schema(json!({"type": "array"}))] {
+        let choice = answer(&server, &format!("{thought}<|channel|>final<|message|>[1]<|return|>"), fields);
+        assert_eq!([&choice["message"]["reasoning_content"], &choice["message"]["content"]], ["Hm.", "[1]"]);
+    }
+    let call = format!("<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}");
+    for remark in ["", "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant"] {
+        let choice = answer(&server, &format!("{thought}{remark}{call}<|call|>"), with_tools(json!({})));
+        assert_eq!(calls(&choice), json!([["weather", ARGUMENTS]]));
+        assert_eq!(choice["message"]["content"].as_str(), (!remark.is_empty()).then_some("One moment."));
+    }
+}
