@@ -8,10 +8,12 @@ from typing import Self
 
 import numpy as np
 from gguf import GGMLQuantizationType as T
+from numpy.typing import NDArray
 
 # Outermost dimension first. A name that is not a bias or a scale gets ".weight".
 Shapes = dict[str, tuple[int, ...]]
 Keys = dict[str, int | float | str | list[int] | list[bool]]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +79,7 @@ class Family:
         """The type of a matrix that does not follow the mix."""
         return T.F32 if name.endswith((".bias", "ssm_conv1d.weight")) else None
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         """The values of a float32 tensor that needs other than the usual, from standard normal noise."""
         return 0.1 * noise if name.endswith(".bias") else None
 
@@ -146,7 +148,7 @@ class Phi3(Family):
             "ffn_down": (self.width, self.ff),
         }
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         if name.startswith("rope_factors"):
             return np.geomspace(1, 64 if "long" in name else 3, len(noise))
         return None
@@ -180,7 +182,7 @@ class Gemma(Family):
             norms |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (head_dim,))
         return norms | self.attention(head_dim, kv_heads) | self.gated("", ff)
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         # The layers must outweigh the scaled embedding, or every token would predict itself.
         if name.endswith(("post_attention_norm.weight", "post_ffw_norm.weight", "post_norm.weight")):
             return (20 if name.startswith("blk.0.") else 8) * (1 + 0.1 * noise)
@@ -260,7 +262,7 @@ class Gemma4(Gemma):
             }
         return shapes
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         gain = 1 + 0.1 * noise
         if name == "rope_freqs.weight":  # only the first quarter of the pairs turns
             return np.where(np.arange(len(noise)) < len(noise) // 4, 1, 1e30)
@@ -301,7 +303,7 @@ class GptOss(Family):
         own = super().storage(name)
         return published if own is None and self.mix == "MXFP4_MOE" else own
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         if name.endswith("attn_sinks.weight"):
             return 3 + noise
         if name.endswith(("ffn_gate_exps.bias", "ffn_up_exps.bias")):  # a few reach the activation's limits
@@ -367,7 +369,7 @@ class Qwen35(Family):
             "ssm_out": (self.width, inner),
         }
 
-    def values(self, name: str, noise: np.ndarray) -> np.ndarray | None:
+    def values(self, name: str, noise: Floats) -> Floats | None:
         if name.endswith(".ssm_a"):  # memories of a few tokens to a few hundred
             return -np.geomspace(0.005, 0.5, len(noise))
         if name.endswith("ssm_norm.weight"):
