@@ -37,7 +37,7 @@ pub fn compile(machine: &Machine, kernels: &[Kernel], programs: &[Vec<Launch>]) 
         Backend::Cranelift(host) => cranelift::lower_kernels(host, kernels)?,
         Backend::Simulated { host, .. } => cranelift::lower_simulated(host, kernels)?,
         #[cfg(feature = "llvm")]
-        Backend::X86(host) => llvm::lower_x86(host, kernels)?,
+        Backend::Llvm(host) => llvm::lower_for_cpu(host, kernels)?,
         #[cfg(feature = "llvm")]
         Backend::Cuda(card) => (llvm::lower_ptx(*card, kernels)?.into_bytes(), vec![0; kernels.len()]),
         #[cfg(feature = "llvm")]

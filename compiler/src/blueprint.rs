@@ -7,6 +7,7 @@ use sinter_ir::{EmbedIndex, Graph, Op, WeightShape, verify};
 use sinter_plan::Limits;
 
 use crate::import::{ImportOptions, Imported, import};
+use crate::levels::each_level;
 use crate::placement::{Device, Placement, Placer};
 use crate::prediction::{bytes_read_per_token, operations_per_token, weight_uses};
 use crate::program::{DeviceContents, Program};
@@ -28,6 +29,7 @@ pub struct Blueprint {
 
 impl Blueprint {
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
+        let options = &each_level(options)?[0];
         let Imported { graph: imported, name, architecture, vocabulary, trained_context, mut warnings } =
             import_verified(model, options)?;
         let limits = options.limits(trained_context)?;

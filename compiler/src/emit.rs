@@ -12,7 +12,7 @@ use sinter_plan::{
 use crate::blueprint::Blueprint;
 use crate::placement::HOST;
 use crate::program::{Action, DeviceContents, NodeLaunch, NodeTransfer};
-use crate::{Error, Options, Result, Weights, weights};
+use crate::{Error, Options, Result, Weights, levels, weights};
 
 /// The blobs that the compiler only passes on.
 pub struct Attachments {
@@ -23,17 +23,34 @@ pub struct Attachments {
 /// Returns the size of the plan.
 pub fn write_plan(
     mut plan: PlanWriter,
-    mut blueprint: Blueprint,
+    blueprint: Blueprint,
     attachments: &Attachments,
     model: &Model,
     options: &Options,
 ) -> Result<u64> {
+    let fallbacks = levels::fallbacks(&blueprint, model, options)?;
+    let text = attachments.text.as_ref().map(|text| plan.blob(text)).transpose()?;
+    let inspection = Some(plan.blob(&attachments.inspection)?);
+    let best = Manifest { text, inspection, ..write_devices(&mut plan, blueprint, None, model, options)? };
+    let fallbacks = fallbacks
+        .into_iter()
+        .map(|blueprint| write_devices(&mut plan, blueprint, Some(&best), model, options));
+    let fallbacks = fallbacks.collect::<Result<Vec<_>>>()?;
+    Ok(plan.finish_with_fallbacks(&best, &fallbacks)?)
+}
+
+/// Writes a blueprint's code, and its weights unless it shares those and the attachments of a manifest.
+fn write_devices(
+    plan: &mut PlanWriter,
+    mut blueprint: Blueprint,
+    shared: Option<&Manifest>,
+    model: &Model,
+    options: &Options,
+) -> Result<Manifest> {
     let external = match options.weights {
         Weights::Embed => None,
         Weights::External => Some(external_weights(&mut blueprint.devices, model)?),
     };
-    let text = attachments.text.as_ref().map(|text| plan.blob(text)).transpose()?;
-    let inspection = Some(plan.blob(&attachments.inspection)?);
 
     let mut stretches = Vec::new();
     let mut programs: Vec<sinter_plan::Program> = (blueprint.programs.iter())
@@ -48,7 +65,7 @@ pub fn write_plan(
     let mut devices = Vec::new();
     for (index, contents) in (0..).zip(&blueprint.devices) {
         let stretches = if index == HOST { &stretches[..] } else { &[] };
-        let (mut device, stretch_entries) = write_code(&mut plan, contents, stretches, options)?;
+        let (mut device, stretch_entries) = write_code(plan, contents, stretches, options)?;
         for command in
             programs.iter_mut().flat_map(|program| program.body.iter_mut().chain(&mut program.head))
         {
@@ -56,15 +73,17 @@ pub fn write_plan(
                 *entry = stretch_entries[*entry as usize];
             }
         }
-        if external.is_none() && device.weights_bytes > 0 {
+        if let Some(shared) = shared {
+            device.weights.clone_from(&shared.devices[index as usize].weights);
+        } else if external.is_none() && device.weights_bytes > 0 {
             let message = format!("Repacking weights for {}", device.name);
             let progress = progress(options, message, Some(device.weights_bytes));
-            device.weights = Some(weights::embed(&contents.weights, model, &mut plan, &progress)?);
+            device.weights = Some(weights::embed(&contents.weights, model, plan, &progress)?);
         }
         devices.push(device);
     }
 
-    Ok(plan.finish(&Manifest {
+    Ok(Manifest {
         producer: concat!("sinter ", env!("CARGO_PKG_VERSION")).to_owned(),
         model: blueprint.model,
         limits: blueprint.limits,
@@ -72,9 +91,9 @@ pub fn write_plan(
         devices,
         programs,
         external,
-        text,
-        inspection,
-    })?)
+        text: shared.and_then(|shared| shared.text.clone()),
+        inspection: shared.and_then(|shared| shared.inspection.clone()),
+    })
 }
 
 /// Each run of launches on the host is added to `stretches`. Until those are compiled, the entry of

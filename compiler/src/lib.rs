@@ -11,6 +11,7 @@ mod error;
 pub mod import;
 mod inspect;
 mod kernel_set;
+mod levels;
 mod memory;
 mod options;
 mod passes;

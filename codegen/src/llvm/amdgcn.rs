@@ -61,8 +61,10 @@ impl Amdgcn<'_> {
         match mask {
             // `quad_perm` names the source of each of four lanes.
             ..4 => data_parallel((0..4).map(|lane| (lane ^ mask) << (2 * lane)).sum()),
-            // `row_xmask`.
-            ..16 if self.is_rdna() => data_parallel(0x160 | mask),
+            // `row_half_mirror` reverses every eight lanes, which is a mask of 7.
+            4 => self.shuffle_xor(b, data_parallel(0x141), 3),
+            // `row_ror` turns every 16 lanes.
+            8 => data_parallel(0x128),
             16 if self.is_rdna() => {
                 let operands = [word, word, b.word(0x7654_3210), b.word(0xfedc_ba98), no, no];
                 b.intrinsic("llvm.amdgcn.permlanex16.i32", ty, &operands)

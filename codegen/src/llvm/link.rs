@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::error::Error;
 
 use object::{
-    File, Object, ObjectSection, ObjectSymbol, RelocationKind, RelocationTarget, SectionKind, Symbol,
-    SymbolKind,
+    File, Object, ObjectSection, ObjectSymbol, RelocationFlags, RelocationTarget, SectionKind, Symbol,
+    SymbolKind, elf,
 };
 
 /// Sections start on a cache line, which is also the widest vector.
@@ -33,20 +33,38 @@ pub fn append(code: &mut Vec<u8>, object: &[u8]) -> Result<u64, Box<dyn Error>> 
     for section in file.sections() {
         let Some(start) = starts.get(&section.index()) else { continue };
         for (offset, relocation) in section.relocations() {
-            let (
-                RelocationKind::Relative | RelocationKind::PltRelative,
-                32,
-                RelocationTarget::Symbol(symbol),
-            ) = (relocation.kind(), relocation.size(), relocation.target())
+            let unsupported = || format!("the code needs a relocation at load: {relocation:?}");
+            let (RelocationFlags::Elf { r_type }, RelocationTarget::Symbol(symbol)) =
+                (relocation.flags(), relocation.target())
             else {
-                return Err(format!("the code needs a relocation at load: {relocation:?}").into());
+                return Err(unsupported().into());
             };
-            let place = start + offset;
-            let distance =
-                address(file.symbol_by_index(symbol)?)? as i64 + relocation.addend() - place as i64;
-            code[place as usize..][..4].copy_from_slice(&i32::try_from(distance)?.to_le_bytes());
+            let target = address(file.symbol_by_index(symbol)?)? as i64 + relocation.addend();
+            let field = encode(r_type, (start + offset) as i64, target).ok_or_else(unsupported)?;
+            let word = code[(start + offset) as usize..].first_chunk_mut().ok_or_else(unsupported)?;
+            *word = (u32::from_le_bytes(*word) | field).to_le_bytes();
         }
     }
     let function = file.symbols().find(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition());
     Ok(address(function.ok_or("the object has no function")?)?)
+}
+
+/// The bits that make the word at `place` refer to `target`. The two architectures' numbers do not
+/// overlap. Arm's pairs of page and offset rely on the code being mapped at a page boundary.
+fn encode(relocation: u32, place: i64, target: i64) -> Option<u32> {
+    let distance = i32::try_from(target - place).ok()?;
+    let in_page = |unit: u32| Some(((target as u32 & 0xfff) / unit) << 10);
+    match relocation {
+        elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => Some(distance as u32),
+        elf::R_AARCH64_ADR_PREL_PG_HI21 => {
+            let pages = ((target >> 12) - (place >> 12)) as u32;
+            Some((pages & 3) << 29 | (pages >> 2 & 0x7_ffff) << 5)
+        }
+        elf::R_AARCH64_ADD_ABS_LO12_NC | elf::R_AARCH64_LDST8_ABS_LO12_NC => in_page(1),
+        elf::R_AARCH64_LDST16_ABS_LO12_NC => in_page(2),
+        elf::R_AARCH64_LDST32_ABS_LO12_NC => in_page(4),
+        elf::R_AARCH64_LDST64_ABS_LO12_NC => in_page(8),
+        elf::R_AARCH64_LDST128_ABS_LO12_NC => in_page(16),
+        _ => None,
+    }
 }

@@ -3,8 +3,10 @@
 //! [`walker`] translates what all targets share, and asks a [`Primitives`] for the rest. Each
 //! kernel is a module of its own, so kernels compile in parallel and do not affect one another.
 
+mod aarch64;
 mod amdgcn;
 mod builder;
+mod cpu;
 mod gpu;
 mod link;
 mod lld;
@@ -29,7 +31,7 @@ use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::HostCode;
 
 use crate::machine::nvidia::Card;
-use crate::machine::{amd, moore_threads};
+use crate::machine::{amd, arm, moore_threads};
 use crate::{Error, Result};
 use builder::Builder;
 use primitives::{Output, Primitives};
@@ -38,8 +40,11 @@ use primitives::{Output, Primitives};
 const STACK_BYTES: usize = 64 << 20;
 
 /// Position-independent code, and the offset of each kernel in it.
-pub(crate) fn lower_x86(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
-    let objects = compile_all(&x86::X86::new(host), kernels)?;
+pub(crate) fn lower_for_cpu(host: &HostCode, kernels: &[Kernel]) -> Result<(Vec<u8>, Vec<u64>)> {
+    let objects = match host.architecture.as_str() {
+        arm::ARCHITECTURE => compile_all(&aarch64::Aarch64 { host }, kernels)?,
+        _ => compile_all(&x86::X86::new(host), kernels)?,
+    };
     let mut code = Vec::new();
     let entries = (kernels.iter().zip(&objects))
         .map(|(kernel, object)| link::append(&mut code, object).map_err(|error| internal(kernel, error)))

@@ -7,6 +7,7 @@ use sinter_kernels::lang::ir::{CpuOp, Kernel, Op, Space};
 use sinter_plan::HostCode;
 
 use super::builder::{Builder, Lane, Value, lanes, mangled};
+use super::cpu::{self, in_registers};
 use super::portable;
 use super::primitives::{Frame, Output, Primitives, Refusal, Setup, Table};
 use crate::machine::x86::Features;
@@ -22,9 +23,6 @@ const VPDPBUSD: Widths = ["avx512.vpdpbusd.128", "avx512.vpdpbusd.256", "avx512.
 /// The longest tables that are searched by permutes and blends rather than gathered from memory.
 const PERMUTED_ENTRIES_AVX2: usize = 32;
 const PERMUTED_ENTRIES_AVX512: usize = 512;
-
-/// The place of `first` among the parameters of [`sinter_plan::abi::Kernel`].
-const FIRST_BLOCK_PARAMETER: u32 = 4;
 
 pub struct X86 {
     features: Features,
@@ -62,29 +60,13 @@ impl Primitives for X86 {
     }
 
     fn begin<'c>(&self, b: &Builder<'c>, kernel: &Kernel) -> Result<Frame<'c>, Refusal> {
-        let (pointer, word) = (b.context.ptr_type(AddressSpace::default()).into(), b.ty(Lane::Word, 1));
-        let attributes = [
-            ("prefer-vector-width", "512"),
-            ("min-legal-vector-width", "512"),
-            ("probe-stack", "inline-asm"),
-        ];
-        let parameters = b.define("kernel", &[pointer, pointer, word, word, word], &attributes).get_params();
-        let argument = |index| b.load(pointer, b.plus(parameters[0], 8 * index as i32), 8);
-        Ok(Frame {
-            arguments: (0..kernel.arguments).map(argument).collect(),
-            local: parameters[1],
-            block_x: parameters[2],
-            block_y: parameters[3],
-        })
+        Ok(cpu::begin(b, kernel, &[("prefer-vector-width", "512"), ("min-legal-vector-width", "512")]))
     }
 
     fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
         let Op::Cpu(op) = op else { return Err(format!("a CPU has no {op:?}")) };
         Ok(vec![match op {
-            CpuOp::FirstBlock => {
-                let first = b.function().get_nth_param(FIRST_BLOCK_PARAMETER).expect("`begin` declared it");
-                b.compare_integers(IntPredicate::NE, first, b.word(0))
-            }
+            CpuOp::FirstBlock => cpu::first_block(b),
             CpuOp::DotPairs => in_registers(b, [x[0], x[1], x[2]], |[sums, unsigned, signed]| {
                 let products = packed(
                     b,
@@ -117,8 +99,7 @@ impl Primitives for X86 {
     }
 
     fn prefetch<'c>(&self, b: &Builder<'c>, address: Value<'c>, _: Space, near: bool) {
-        let [read, locality, data] = [0, if near { 3 } else { 2 }, 1].map(|word| b.word(word));
-        b.call("llvm.prefetch.p0", None, &[address, read, locality, data]);
+        cpu::prefetch(b, address, near);
     }
 
     fn dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c> {
@@ -181,17 +162,6 @@ impl Primitives for X86 {
         let words = b.ty(Lane::Word, lanes(x));
         b.intrinsic(&format!("llvm.lrint.{}.{}", mangled(words), mangled(x.get_type())), words, &[x])
     }
-}
-
-/// Runs an operation on words that exists only for whole vector registers.
-fn in_registers<'c, const N: usize>(
-    b: &Builder<'c>,
-    operands: [Value<'c>; N],
-    operation: impl FnOnce([Value<'c>; N]) -> Value<'c>,
-) -> Value<'c> {
-    let lanes = lanes(operands[0]);
-    let result = operation(operands.map(|operand| b.resize(operand, lanes.max(4))));
-    b.resize(b.view(result, Lane::Word), lanes)
 }
 
 /// Calls an intrinsic on the bytes of vectors of words.

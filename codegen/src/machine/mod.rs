@@ -1,6 +1,7 @@
 //! The machines that code can be compiled for, and what `--target` calls them.
 
 pub(crate) mod amd;
+pub(crate) mod arm;
 pub(crate) mod moore_threads;
 pub(crate) mod nvidia;
 pub(crate) mod x86;
@@ -37,7 +38,7 @@ pub(crate) enum Backend {
         gpu: Gpu,
     },
     #[cfg(feature = "llvm")]
-    X86(HostCode),
+    Llvm(HostCode),
     #[cfg(feature = "llvm")]
     Cuda(Card),
     #[cfg(feature = "llvm")]
@@ -53,7 +54,7 @@ impl Machine {
         let refuse = |reason: String| Error::Target { target: spec.to_owned(), reason };
         let backend = match spec.split_once(':').unwrap_or((spec, "")) {
             ("cpu", "" | "native") => return Self::host(codegen),
-            ("cpu", name) => Backend::for_cpu(x86::named(name).map_err(refuse)?, codegen),
+            ("cpu", name) => Backend::for_cpu(named_cpu(name).map_err(refuse)?, codegen),
             #[cfg(feature = "llvm")]
             ("cuda", name) => Backend::Cuda(Card::parse(name).map_err(refuse)?),
             #[cfg(feature = "llvm")]
@@ -82,7 +83,7 @@ impl Machine {
     /// The oldest supported processor of this machine's architecture, for a host that runs no
     /// kernels worth tuning.
     pub fn portable_host(codegen: CpuCodegen) -> Result<Self> {
-        if cfg!(target_arch = "x86_64") { Self::parse("cpu:x86-64-v2", codegen) } else { Self::host(codegen) }
+        Self::parse(if cfg!(target_arch = "aarch64") { "cpu:armv8-a" } else { "cpu:x86-64-v2" }, codegen)
     }
 
     /// As `--target` spells it.
@@ -101,6 +102,9 @@ impl Machine {
 
     /// What kernel generators may know about it.
     pub fn target(&self) -> Target {
+        if let Some(host) = self.cpu().filter(|host| host.architecture == arm::ARCHITECTURE) {
+            return Target::Cpu(arm::cpu(host));
+        }
         match &self.backend {
             Backend::Cranelift(host) => {
                 let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
@@ -108,7 +112,7 @@ impl Machine {
             }
             Backend::Simulated { gpu, .. } => Target::Gpu(*gpu),
             #[cfg(feature = "llvm")]
-            Backend::X86(host) => Target::Cpu(x86::Features::of(host).cpu()),
+            Backend::Llvm(host) => Target::Cpu(x86::Features::of(host).cpu()),
             #[cfg(feature = "llvm")]
             Backend::Cuda(card) => Target::Gpu(card.gpu()),
             #[cfg(feature = "llvm")]
@@ -126,7 +130,7 @@ impl Machine {
                 DeviceKind::Simulated { host: host.clone(), subgroup: gpu.subgroup }
             }
             #[cfg(feature = "llvm")]
-            Backend::X86(host) => DeviceKind::Cpu(host.clone()),
+            Backend::Llvm(host) => DeviceKind::Cpu(host.clone()),
             #[cfg(feature = "llvm")]
             Backend::Cuda(card) => {
                 DeviceKind::Cuda { ordinal: 0, capability: card.capability, exact: card.has_wide_products() }
@@ -143,7 +147,7 @@ impl Machine {
         match &self.backend {
             Backend::Cranelift(host) => Some(host),
             #[cfg(feature = "llvm")]
-            Backend::X86(host) => Some(host),
+            Backend::Llvm(host) => Some(host),
             _ => None,
         }
     }
@@ -159,10 +163,18 @@ impl Backend {
     fn for_cpu(host: HostCode, codegen: CpuCodegen) -> Self {
         match codegen {
             #[cfg(feature = "llvm")]
-            CpuCodegen::Auto => Self::X86(host),
+            CpuCodegen::Auto => Self::Llvm(host),
             _ => Self::Cranelift(host),
         }
     }
+}
+
+fn named_cpu(name: &str) -> Result<HostCode, String> {
+    x86::named(name).or_else(|| arm::named(name)).ok_or_else(|| {
+        "not a supported processor; name x86-64-v2, x86-64-v3, x86-64-v4, armv8-a, armv8.2-a+dotprod, armv8.6-a, \
+         or a processor as LLVM does, such as haswell, emeraldrapids, znver5 or neoverse-n1"
+            .to_owned()
+    })
 }
 
 fn simulated(name: &str) -> Result<Gpu, String> {
@@ -175,8 +187,8 @@ fn simulated(name: &str) -> Result<Gpu, String> {
 }
 
 fn detect() -> Result<HostCode> {
-    x86::detect().ok_or_else(|| Error::Target {
+    x86::detect().or_else(arm::detect).ok_or_else(|| Error::Target {
         target: "cpu".to_owned(),
-        reason: "this machine's processor is not x86-64-v2 or later".to_owned(),
+        reason: "this machine's processor is neither AArch64 nor x86-64-v2 or later".to_owned(),
     })
 }

@@ -81,15 +81,9 @@ impl Features {
     }
 }
 
-pub(super) fn named(name: &str) -> Result<HostCode, String> {
-    match PROCESSORS.iter().find(|(_, names)| names.split(' ').any(|known| known == name)) {
-        Some((sets, _)) => Ok(host_code(sets)),
-        None => {
-            Err("not a supported processor; name x86-64-v2, x86-64-v3, x86-64-v4, or a processor of those \
-                     levels as LLVM does, such as haswell, alderlake, emeraldrapids or znver5"
-                .to_owned())
-        }
-    }
+pub(super) fn named(name: &str) -> Option<HostCode> {
+    let found = PROCESSORS.iter().find(|(_, names)| names.split(' ').any(|known| known == name));
+    found.map(|(sets, _)| host_code(sets))
 }
 
 /// The best supported set of features that this machine has.

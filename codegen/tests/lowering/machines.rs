@@ -31,6 +31,20 @@ fn processors_have_their_width_and_product() {
 }
 
 #[test]
+fn arm_processors_have_their_product() {
+    for (name, dot, last_feature) in [
+        ("armv8-a", Dot::SignedQuads, "neon"),
+        ("neoverse-n1", Dot::SignedQuads, "dotprod"),
+        ("neoverse-v2", Dot::Quads, "i8mm"),
+    ] {
+        let machine = parse(&format!("cpu:{name}"));
+        assert!(matches!(machine.target(), Target::Cpu(cpu) if (cpu.lanes, cpu.dot) == (4, dot)), "{name}");
+        assert_eq!(features(&machine).last().unwrap(), last_feature);
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
 fn a_portable_host_asks_for_no_avx() {
     let features = features(&Machine::portable_host(CpuCodegen::Auto).unwrap());
     assert_eq!(features, ["sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"]);

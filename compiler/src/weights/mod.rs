@@ -25,7 +25,7 @@ pub struct WeightLayout {
     end: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Extent {
     pub offset: u64,
     pub bytes: u64,
@@ -60,6 +60,11 @@ impl WeightLayout {
 
     pub fn extent(&self, weight: &Weight) -> Option<Extent> {
         self.indexes.get(weight).map(|&index| self.placed[index].1)
+    }
+
+    /// Whether both have the same weights in the same places. All CPUs repack a weight alike.
+    pub fn matches(&self, other: &Self) -> bool {
+        self.placed == other.placed
     }
 
     /// The size of the region.

@@ -10,7 +10,7 @@
 use sinter_ir::Encoding;
 
 use super::gpu_matmul::{RESULTS, block_columns, block_order, result_stride};
-use super::integer::{Activations, Decoded, Unscaled};
+use super::integer::{Activations, Prepared, Unscaled};
 use super::{Batch, Product, Segment};
 use crate::format::{Decoder, GROUP, Group, Integers, Layout, PANEL_ROWS};
 use crate::frame::Frame;
@@ -156,18 +156,16 @@ impl Block<'_> {
         sums: &[Vec<Var>],
         decoded: impl Fn(),
     ) {
-        let weights: Vec<Decoded> = groups.into_iter().map(|group| Decoded::new(integers, group)).collect();
+        let (weights, integers) = Prepared::new(integers, self.gpu.dot, &groups);
+        decoded();
         self.each_row(|own, offset| {
             let pieces = [0, 16, 32].map(|piece| input.plus(offset + piece).load(I32, 4));
             let word = Box::new(|index: u32| pieces[index as usize / 4].lane(index % 4));
             let activations = [Activations { block: Int8Block(GROUP), group: 0, word }];
-            let mut unscaled = Unscaled::new(integers, self.gpu.dot, weights.len(), 1);
+            let mut unscaled = Unscaled::new(&integers, self.gpu.dot, weights.len(), 1);
             unscaled.add(0, &weights, &activations);
             for (index, sum) in sums[own].iter().enumerate() {
                 sum.update(|sum| unscaled.get(index, 0).mul_add(activations[0].scale(), sum));
-            }
-            if own == 0 {
-                decoded();
             }
         });
     }
@@ -187,9 +185,12 @@ impl Block<'_> {
     }
 
     /// Gives `body` each of this thread's rows of the batch, and its bytes from the first in a stage.
+    ///
+    /// Even the first rows have a branch. Without one, LLVM moves their arithmetic to the end of the
+    /// loop, and runs out of registers for the operands.
     fn each_row(&self, body: impl Fn(usize, u32)) {
         for first in (0..ROWS).step_by(SKIPPED_TOGETHER as usize) {
-            when(if first == 0 { true.val() } else { self.batch.count.gt(first) }, || {
+            when(self.batch.count.gt(first), || {
                 for row in (first..first + SKIPPED_TOGETHER).step_by(self.crews as usize) {
                     body((row / self.crews) as usize, row * self.stage.row_bytes());
                 }

@@ -23,6 +23,13 @@ pub(super) struct Decoded<'a> {
     quads: [Val; 8],
 }
 
+/// Weights that are worked out in full, for use in several branches.
+pub(super) struct Prepared {
+    quads: [Val; 8],
+    scales: Vec<Val>,
+    offsets: Vec<Val>,
+}
+
 /// One group of a block of activations.
 pub(super) struct Activations<'a> {
     pub block: Int8Block,
@@ -58,6 +65,39 @@ impl Weights for Decoded<'_> {
 
     fn offset(&self, span: u32) -> Val {
         self.integers.offset.expect("the format has offsets")(&self.group, span)
+    }
+}
+
+impl Prepared {
+    /// Also gives the format that the prepared integers have.
+    pub fn new(integers: &Integers, dot: Dot, groups: &[Group]) -> (Vec<Self>, Integers) {
+        let (flip, spans) = (flipped_bit(integers, dot), 0..GROUP / integers.span);
+        let prepare = |group: &Group| Self {
+            quads: (integers.quads)(group).map(|quad| quad ^ (flip * 0x0101_0101)),
+            scales: spans.clone().map(|span| (integers.scale)(group, span)).collect(),
+            offsets: spans.clone().filter_map(|span| Some(integers.offset?(group, span))).collect(),
+        };
+        let format =
+            Integers { max: integers.max - flip, bias: integers.bias.wrapping_sub(flip), ..*integers };
+        (groups.iter().map(prepare).collect(), format)
+    }
+}
+
+impl Weights for Prepared {
+    fn lanes(&self) -> u32 {
+        self.quads[0].lanes()
+    }
+
+    fn quad(&self, index: u32) -> Val {
+        self.quads[index as usize]
+    }
+
+    fn scale(&self, span: u32) -> Val {
+        self.scales[span as usize]
+    }
+
+    fn offset(&self, span: u32) -> Val {
+        self.offsets[span as usize]
     }
 }
 
@@ -139,8 +179,7 @@ impl<'a> Unscaled<'a> {
             }
         };
         let lanes = weights[0].lanes();
-        // Flipping the top bit of an unsigned byte gives the signed byte that is 128 less.
-        let flip = if self.dot == Dot::SignedQuads && max > 127 { 0x80 } else { 0 };
+        let flip = flipped_bit(self.integers, self.dot);
         let bias = bias.wrapping_sub(flip);
         let start = |activations: &Activations| {
             if bias == 0 { int(0) } else { activations.negated_sum(span, index).splat(lanes) * bias }
@@ -173,4 +212,9 @@ impl<'a> Unscaled<'a> {
             .map(|sums| sums.into_iter().zip(&starts).map(|(sum, &start)| sum + start).collect())
             .collect()
     }
+}
+
+/// Flipping the top bit of an unsigned byte gives the signed byte that is 128 less.
+fn flipped_bit(integers: &Integers, dot: Dot) -> u32 {
+    if dot == Dot::SignedQuads && integers.max > 127 { 0x80 } else { 0 }
 }

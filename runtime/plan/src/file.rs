@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 
 use crate::header::Header;
-use crate::{Blob, Manifest, PlanError};
+use crate::{Blob, DeviceKind, Manifest, PlanError};
 
 /// A mapped plan whose header, manifest, code and text have been checked.
 #[derive(Debug)]
@@ -31,7 +31,7 @@ impl PlanFile {
             return Err(PlanError::Damaged { path, part: "its manifest".into() });
         }
         let invalid = |reason| PlanError::Invalid { path: path.clone(), reason };
-        let manifest: Manifest = serde_json::from_slice(json).map_err(|error| invalid(error.to_string()))?;
+        let manifest = choose_manifest(json).map_err(invalid)?;
         manifest.validate(header.manifest_offset).map_err(invalid)?;
 
         let plan = Self { path, file, map, manifest };
@@ -51,6 +51,7 @@ impl PlanFile {
         &self.file
     }
 
+    /// Of a plan for several processors, the manifest that suits this one best.
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
@@ -86,6 +87,18 @@ impl PlanFile {
         }
         Ok(Some(bytes))
     }
+}
+
+/// The first whose host code runs here. Failing that the last, which asks for the least.
+fn choose_manifest(json: &[u8]) -> Result<Manifest, String> {
+    let mut last = None;
+    for manifest in serde_json::Deserializer::from_slice(json).into_iter::<Manifest>() {
+        let host = last.insert(manifest.map_err(|error| error.to_string())?).devices.first();
+        if host.is_some_and(|host| matches!(&host.kind, DeviceKind::Cpu(code) if code.runs_here())) {
+            break;
+        }
+    }
+    last.ok_or_else(|| "it has no manifest".to_owned())
 }
 
 fn map(path: &Path) -> io::Result<(File, Mmap)> {

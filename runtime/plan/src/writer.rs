@@ -62,10 +62,18 @@ impl PlanWriter {
 
     /// Checks the manifest, writes it and moves the plan into place. Returns the file's size.
     pub fn finish(self, manifest: &Manifest) -> Result<u64, PlanError> {
+        self.finish_with_fallbacks(manifest, &[])
+    }
+
+    /// As [`finish`](Self::finish), with manifests for ever less capable processors after the first.
+    pub fn finish_with_fallbacks(self, best: &Manifest, fallbacks: &[Manifest]) -> Result<u64, PlanError> {
         let invalid = |reason| PlanError::Invalid { path: self.path.clone(), reason };
         let manifest_offset = self.end.next_multiple_of(PAGE_BYTES);
-        manifest.validate(manifest_offset).map_err(invalid)?;
-        let json = serde_json::to_vec(manifest).map_err(|error| invalid(error.to_string()))?;
+        let mut json = Vec::new();
+        for manifest in [best].into_iter().chain(fallbacks) {
+            manifest.validate(manifest_offset).map_err(invalid)?;
+            serde_json::to_writer(&mut json, manifest).map_err(|error| invalid(error.to_string()))?;
+        }
         let manifest_bytes = json.len() as u64;
         let header = Header { manifest_offset, manifest_bytes, manifest_hash: blake3::hash(&json).into() };
         self.write_at(&json, manifest_offset)?;

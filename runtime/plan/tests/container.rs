@@ -76,6 +76,33 @@ fn assert_fails<T: std::fmt::Debug>(result: Result<T, PlanError>, part: &str) {
 }
 
 #[test]
+fn a_reader_takes_the_first_manifest_that_its_processor_can_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("levels.plan");
+    let chosen = |levels: &[(&str, &[&str])]| {
+        let plain = write(&path, b"weights", |_| {}).unwrap();
+        let mut writer = PlanWriter::create(&path).unwrap();
+        // The manifests name blobs that lie where they did in the first file.
+        writer.blob(b"code").unwrap();
+        for blob in [&b"weights\0\0\0\0\0"[..], b"text", b"graphs"] {
+            writer.blob(blob).unwrap();
+        }
+        let level = |&(name, features): &(&str, &[&str])| {
+            let mut manifest = plain.clone();
+            let features = features.iter().map(|&feature| feature.into()).collect();
+            manifest.devices[0].kind =
+                DeviceKind::Cpu(HostCode { architecture: std::env::consts::ARCH.into(), features });
+            Manifest { producer: name.into(), ..manifest }
+        };
+        let manifests: Vec<Manifest> = levels.iter().map(level).collect();
+        writer.finish_with_fallbacks(&manifests[0], &manifests[1..]).unwrap();
+        PlanFile::open(&path).unwrap().manifest().producer.clone()
+    };
+    assert_eq!(chosen(&[("newest", &["unheard-of"]), ("fitting", &[]), ("oldest", &[])]), "fitting");
+    assert_eq!(chosen(&[("newest", &["unheard-of"]), ("oldest", &["unknown"])]), "oldest");
+}
+
+#[test]
 fn a_plan_reads_back_with_large_weights_on_a_huge_page() {
     let folder = tempfile::tempdir().unwrap();
     let (path, weights) = (folder.path().join("a.plan"), weights());

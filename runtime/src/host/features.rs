@@ -2,7 +2,7 @@
 
 use std::env::consts::ARCH;
 
-use sinter_plan::HostCode;
+use sinter_plan::{HostCode, has_feature};
 
 use crate::{Error, Result};
 
@@ -27,29 +27,13 @@ pub fn check_host_code(code: &HostCode, target: &str) -> Result<()> {
     }
 }
 
-/// The detection macros take only literals.
-#[allow(unused_macros)]
-macro_rules! detect_among {
-    ($feature:expr, $detected:ident: $($name:tt)*) => {
-        match $feature {
-            $($name => Some(std::arch::$detected!($name)),)*
-            _ => None,
-        }
-    };
-}
-
 #[cfg(target_arch = "x86_64")]
 fn detect(feature: &str) -> Option<bool> {
     match feature {
         "amx-tile" => Some(has_tiles(24)),
         "amx-int8" => Some(has_tiles(25)),
         "amx-bf16" => Some(has_tiles(22)),
-        _ => detect_among!(feature, is_x86_feature_detected:
-            "adx" "aes" "avx" "avx2" "avx512bf16" "avx512bitalg" "avx512bw" "avx512cd" "avx512dq" "avx512f"
-            "avx512fp16" "avx512ifma" "avx512vbmi" "avx512vbmi2" "avx512vl" "avx512vnni" "avx512vp2intersect"
-            "avx512vpopcntdq" "avxifma" "avxneconvert" "avxvnni" "avxvnniint16" "avxvnniint8" "bmi1" "bmi2"
-            "cmpxchg16b" "f16c" "fma" "fxsr" "gfni" "lzcnt" "movbe" "pclmulqdq" "popcnt" "sha" "sse" "sse2" "sse3"
-            "sse4.1" "sse4.2" "sse4a" "ssse3" "vaes" "vpclmulqdq" "xsave"),
+        _ => has_feature(feature),
     }
 }
 
@@ -65,13 +49,7 @@ fn has_tiles(bit: u32) -> bool {
         && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0
 }
 
-#[cfg(target_arch = "aarch64")]
+#[cfg(not(target_arch = "x86_64"))]
 fn detect(feature: &str) -> Option<bool> {
-    detect_among!(feature, is_aarch64_feature_detected:
-        "aes" "bf16" "crc" "dotprod" "fhm" "fp" "fp16" "i8mm" "lse" "neon" "rcpc" "rdm" "sha2" "sha3" "sve" "sve2")
-}
-
-#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-fn detect(_feature: &str) -> Option<bool> {
-    None
+    has_feature(feature)
 }

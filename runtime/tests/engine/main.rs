@@ -1,6 +1,7 @@
 //! The engine, on hand-made plans whose kernels are functions of this test program.
 
 mod cuda;
+mod hip_and_musa;
 mod loading;
 mod steps;
 mod threads;

@@ -110,7 +110,10 @@ impl Toy {
             DeviceKind::Cuda { .. } | DeviceKind::Rocm { .. } | DeviceKind::Musa { .. } => {
                 let lines =
                     KERNELS.iter().zip(HOST_KERNELS).map(|(name, f)| format!("{name} {}\n", f as usize));
-                lines.collect::<String>().into_bytes()
+                // The toy's code for mp_21 is what an SDK has yet to finish.
+                let magic =
+                    if matches!(kind, DeviceKind::Musa { capability: 22, .. }) { "\x7fELF" } else { "" };
+                format!("{magic}{}\0", lines.collect::<String>()).into_bytes()
             }
         };
         let kernels = (1..).zip(KERNELS).map(|(place, name)| Kernel {

@@ -44,14 +44,52 @@ fn every_type_with_avx2_alone() {
 }
 
 #[test]
+fn a_plan_for_several_processors_runs_the_best_code_that_this_one_can() {
+    let case = cases::named("Q4_K");
+    let plan = |target: &str| {
+        Plan::new(
+            &case.file(),
+            &Options { targets: vec![target.parse().unwrap()], ..BackEnd::Cranelift.options_for(&case) },
+        )
+    };
+    let (several, own) = (plan("cpu:armv8-a,x86-64-v2,native"), plan("cpu"));
+    let [chosen, native] = [&several, &own].map(|plan| &plan.file.manifest().devices[0]);
+    assert_eq!(
+        (&chosen.kind, &chosen.weights.as_ref().unwrap().hash),
+        (&native.kind, &native.weights.as_ref().unwrap().hash)
+    );
+    let logits = run(&mut several.engine(), &case.ids(), 0, ROWS as usize);
+    assert_eq!(Recording::of(&case).complaint(&case.name, &logits), None);
+}
+
+#[test]
 fn every_type_and_latent_attention_without_wide_products() {
     judge(BackEnd::Simulated("sim:sm_80"), ["mixed", "deepseek-v3"].map(cases::named));
 }
 
 #[test]
+fn every_type_with_signed_products_of_bytes() {
+    judge(BackEnd::Simulated("sim:gfx906"), ["mixed", "large-scores"].map(cases::named));
+}
+
+#[test]
 fn gpu_kernels_have_no_races_and_read_nothing_unwritten() {
-    for case in ["llama", "qwen3moe", "kimi-k2"].map(cases::named) {
-        let plan = Plan::new(&case.file(), &BackEnd::SM_90.options_for(&case));
+    judge_strictly(BackEnd::SM_90, &["llama", "qwen3moe", "kimi-k2"]);
+}
+
+#[test]
+fn kernels_without_matrix_tiles_have_no_races() {
+    judge_strictly(BackEnd::Simulated("sim:gfx1100"), &["qwen2", "deepseek-v3"]);
+}
+
+#[test]
+fn kernels_without_shuffles_have_no_races() {
+    judge_strictly(BackEnd::Simulated("sim:mp_21"), &["kimi-k2", "cache-q4_0"]);
+}
+
+fn judge_strictly(back_end: BackEnd, names: &[&str]) {
+    for case in names.iter().copied().map(cases::named) {
+        let plan = Plan::new(&case.file(), &back_end.options_for(&case));
         let strict = sinter_runtime::Options { strict_simulation: true, ..Default::default() };
         let mut engine = plan.engine_with(strict);
         let ids = case.ids();
@@ -64,9 +102,14 @@ fn gpu_kernels_have_no_races_and_read_nothing_unwritten() {
 
 #[test]
 fn a_sequence_among_others_on_a_simulated_gpu() {
-    for (name, count) in [("llama", 40), ("qwen3moe", 4), ("kimi-k2", 4)] {
+    for (target, name, count) in [
+        ("sim:sm_90", "llama", 40),
+        ("sim:sm_90", "qwen3moe", 4),
+        ("sim:sm_90", "kimi-k2", 4),
+        ("sim:gfx1030", "qwen3moe", 4),
+    ] {
         let case = cases::named(name);
-        let options = Options { sequences: count, ..BackEnd::SM_90.options_for(&case) };
+        let options = Options { sequences: count, ..BackEnd::Simulated(target).options_for(&case) };
         let noise = |seed: u32| Random::new(seed.into()).tokens(160 / count, case.shape.vocabulary);
         let mut sequences: Vec<_> = (1..count).map(noise).collect();
         sequences.insert(2, case.ids());

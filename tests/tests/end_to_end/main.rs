@@ -28,6 +28,8 @@ mod accuracy;
 mod commands;
 mod decoders;
 mod determinism;
+#[cfg(feature = "llvm")]
+mod emitted_code;
 mod families;
 mod file_variants;
 mod judge;

@@ -46,7 +46,7 @@ impl BackEnd {
 }
 
 pub struct Plan {
-    file: PlanFile,
+    pub file: PlanFile,
     _folder: TempDir,
 }
 

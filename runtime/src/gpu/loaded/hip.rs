@@ -121,7 +121,11 @@ mod tests {
         };
         let mut source = format!(
             "#include <stddef.h>
+             #include <string_view>
              #include <hip/hip_runtime_api.h>
+             #define QUOTE(text) #text
+             #define TEXT(macro) QUOTE(macro)
+             constexpr bool says(std::string_view text, const char *part) {{ return text.find(part) != text.npos; }}
              template <size_t... Sizes> struct Takes {{}};
              template <class... P> Takes<sizeof(P)...> parameters(hipError_t (*)(P...));
              const char *(*error_text)(hipError_t) = hipGetErrorString;
@@ -132,9 +136,8 @@ mod tests {
              static_assert(offsetof(hipDeviceProp_t, gcnArchName) > {NAME_BYTES});\n"
         );
         for (mark, value) in ["BUFFER_POINTER", "BUFFER_SIZE", "END"].into_iter().zip(EXTRA_MARKS) {
-            source += &format!(
-                "static_assert(__builtin_constant_p(1) ? (size_t)HIP_LAUNCH_PARAM_{mark} == {value} : 0);\n"
-            );
+            // A pointer made of an integer is no constant, so this reads the macro's text.
+            source += &format!("static_assert(says(TEXT(HIP_LAUNCH_PARAM_{mark}), \"0x0{value})\"));\n");
         }
         let own: [(&str, &[usize]); 2] = [("hipSetDevice", &[4]), ("hipGetDeviceProperties", &[8, 4])];
         for (index, (name, sizes)) in HIP_SIGNATURES.iter().chain(&own).enumerate() {
