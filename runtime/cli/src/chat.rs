@@ -56,7 +56,7 @@ struct Chat {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
     let sampling = arguments.sampling.settings(opened.limits.context)?;
-    let from_file = arguments.system_prompt_file.as_ref().map(|file| read_prompt_file(file)).transpose()?;
+    let from_file = arguments.system_prompt_file.as_ref().map(read_prompt_file).transpose()?;
     let mut chat = Chat {
         session: Session::new::<anyhow::Error, _>(&opened.plan, || opened.load())?,
         settings: Settings { sampling, max_tokens: arguments.n_predict.try_into().ok(), stops: Vec::new() },

@@ -110,7 +110,7 @@ fn generate(
     mut printer: Printer,
 ) -> Result<()> {
     let limits = engine.limits();
-    let (mut pages, mut sequence) = (PageAllocator::for_engine(&engine), Sequence::new());
+    let (mut pages, mut sequence) = (PageAllocator::for_engine(engine), Sequence::new());
     let started = Instant::now();
     let progress = Progress::new("prompt", "{pos}/{len} tokens");
     let mut steps = prompt.chunks(limits.step_tokens as usize);

@@ -65,7 +65,7 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    pub fn to_json(self) -> Value {
+    pub fn to_json(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
             404 => "not_found_error",
