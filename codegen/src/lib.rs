@@ -5,11 +5,13 @@
 
 mod cranelift;
 mod error;
+mod listing;
 #[cfg(feature = "llvm")]
 mod llvm;
 mod machine;
 
 pub use error::{Error, Result};
+pub use listing::{Form, listing};
 pub use machine::{CpuCodegen, Machine};
 
 use machine::Backend;

@@ -44,7 +44,7 @@ impl Blueprint {
         let mut placer = Placer::new(&imported, options, limits, &mut warnings)?;
         let (devices, programs, idle) = loop {
             let placement = placer.propose()?;
-            let (devices, programs) = build_programs(&placement, limits)?;
+            let (devices, programs) = build_programs(&placement, limits, &options.no_fuse)?;
             let needs: Vec<u64> = devices.iter().map(|contents| contents.total_bytes(limits)).collect();
             if placer.review(&placement, &needs)? {
                 break (devices, programs, placement.idle);
@@ -72,15 +72,20 @@ pub fn import_verified(model: &Model, options: &Options) -> Result<Imported> {
 }
 
 /// One program for each step size that suits any device with work.
-fn build_programs(placement: &Placement, limits: Limits) -> Result<(Vec<DeviceContents>, Vec<Program>)> {
+fn build_programs(
+    placement: &Placement,
+    limits: Limits,
+    no_fuse: &[String],
+) -> Result<(Vec<DeviceContents>, Vec<Program>)> {
     let graph = &placement.graph;
     let busy: BTreeSet<u32> = graph.node_ids().map(|node| graph.node(node).device).collect();
     let targets = busy.into_iter().map(|device| placement.devices[device as usize].machine.target());
     let classes: BTreeSet<u32> =
         targets.flat_map(|target| sinter_kernels::step_classes(&target, limits)).collect();
     let mut devices: Vec<_> = placement.devices.iter().cloned().map(DeviceContents::new).collect();
-    let programs =
-        classes.into_iter().map(|max_tokens| Program::build(graph.clone(), limits, max_tokens, &mut devices));
+    let programs = classes
+        .into_iter()
+        .map(|max_tokens| Program::build(graph.clone(), limits, max_tokens, no_fuse, &mut devices));
     let programs = programs.collect::<Result<_>>()?;
     Ok((devices, programs))
 }

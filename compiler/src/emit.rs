@@ -83,6 +83,7 @@ fn write_devices(
         devices.push(device);
     }
 
+    crate::work::describe(&blueprint, &mut devices);
     Ok(Manifest {
         producer: concat!("sinter ", env!("CARGO_PKG_VERSION")).to_owned(),
         model: blueprint.model,
@@ -158,6 +159,7 @@ fn write_code(
         threads: kernel.threads,
         local_bytes: kernel.local_bytes,
         starts_early: kernel.starts_early(),
+        work: Default::default(),
     };
     device.kernels = kernels.iter().zip(code.kernel_entries).map(describe).collect();
     device.code = Some(plan.blob(&code.bytes)?);

@@ -56,6 +56,18 @@ impl KernelSet {
         self.kernels.len() as u32 - 1
     }
 
+    /// The size of a kernel's argument in one program, if it is a temporary or counters.
+    pub fn private_bytes(&self, kernel: u32, max_tokens: u32, position: usize) -> u64 {
+        let known = self
+            .calls
+            .iter()
+            .find(|(_, context, call)| call.kernel == kernel && context.max_tokens == max_tokens);
+        match known.map(|(.., call)| &call.arguments[position]) {
+            Some(&(Argument::Temporary { bytes } | Argument::Counters { bytes })) => bytes,
+            _ => 0,
+        }
+    }
+
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
     }

@@ -21,14 +21,16 @@ mod program;
 mod report;
 mod task;
 mod weights;
+mod work;
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 pub use error::{Error, Result};
-pub use inspect::{Inspection, Stage};
+pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
 pub use options::{Constraints, Options, Override, TargetSpec, Weights};
+pub use passes::OPTIONAL_RULES;
 pub use report::{DeviceReport, ProgramReport, Report};
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;
@@ -51,7 +53,7 @@ pub fn compile(model: &Model, options: &Options, output: impl AsRef<Path>) -> Re
     }
     let plan = PlanWriter::create(output)?;
     let (blueprint, text, report) = decide(model, options)?;
-    let attachments = Attachments { text, inspection: Inspection::new(&blueprint, &report).to_bytes()? };
+    let attachments = Attachments { text, inspection: inspect::record(&blueprint, &report).to_bytes() };
     let plan_bytes = emit::write_plan(plan, blueprint, &attachments, model, options)?;
     Ok(Report { plan_bytes: Some(plan_bytes), ..report })
 }

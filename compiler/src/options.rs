@@ -19,6 +19,8 @@ pub struct Options {
     /// One for each device. With none, the plan is for this machine's CPU.
     pub targets: Vec<TargetSpec>,
     pub cpu_codegen: CpuCodegen,
+    /// Those of [`OPTIONAL_RULES`](crate::OPTIONAL_RULES) that are turned off.
+    pub no_fuse: Vec<String>,
     pub weights: Weights,
     /// Most tokens in a sequence. Zero stands for the trained context, and `None` for the smaller
     /// of that and 4096.
@@ -82,6 +84,7 @@ impl Default for Options {
         Self {
             targets: Vec::new(),
             cpu_codegen: CpuCodegen::Auto,
+            no_fuse: Vec::new(),
             weights: Weights::Embed,
             context: None,
             sequences: 1,

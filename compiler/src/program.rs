@@ -39,7 +39,6 @@ pub struct Program {
     pub head: Vec<Action>,
     pub logits: Logits,
     /// For each device, the part of its scratch that each value was given.
-    #[expect(dead_code)]
     pub buffers: Vec<HashMap<ValueId, Range<u64>>>,
 }
 
@@ -52,7 +51,6 @@ pub enum Action {
 /// A copy between the scratch regions of two devices.
 #[derive(Clone, Copy)]
 pub struct NodeTransfer {
-    #[expect(dead_code)]
     pub node: NodeId,
     pub from: u32,
     pub from_offset: u64,
@@ -114,13 +112,14 @@ impl Program {
         mut graph: Graph,
         limits: Limits,
         max_tokens: u32,
+        no_fuse: &[String],
         devices: &mut [DeviceContents],
     ) -> Result<Self> {
         let contexts: Vec<Context> = devices
             .iter()
             .map(|contents| Context { target: contents.device.machine.target(), limits, max_tokens })
             .collect();
-        let near_misses = passes::rewrite(&mut graph, &contexts)?;
+        let near_misses = passes::rewrite(&mut graph, &contexts, no_fuse)?;
         add_transfers(&mut graph)?;
 
         let mut binders: Vec<Binder> = devices

@@ -38,7 +38,7 @@ pub use checkpoint::Checkpoint;
 pub use engine::Engine;
 pub use error::{Error, InputError, Result};
 pub use executable::Executable;
-pub use gpu::{CudaCard, cuda_cards, finish_musa_code};
+pub use gpu::{CudaCard, cuda_bandwidth, cuda_cards, finish_musa_code};
 pub use host::{check_host_code, default_threads};
 pub use inputs::{Span, check_tokens};
 pub use logits::Logits;

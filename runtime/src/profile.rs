@@ -1,9 +1,10 @@
 //! Time spent in each kernel.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
-use sinter_plan::Device;
+use sinter_plan::{Device, Work};
 
 /// The launches of one kernel, or the copies in one direction, while a profile ran.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +13,10 @@ pub struct KernelTime {
     pub kernel: String,
     pub calls: u64,
     pub total: Duration,
+    /// When each call ran, on a clock that counts only the time inside calls.
+    pub launches: Vec<Range<Duration>>,
+    /// What one call must do. It is zero for a copy.
+    pub work: Work,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,27 +28,33 @@ pub(crate) enum Activity {
 
 #[derive(Default)]
 pub(crate) struct Profile {
-    totals: BTreeMap<(usize, Activity), (u64, Duration)>,
+    launches: BTreeMap<(usize, Activity), Vec<Range<Duration>>>,
+    clock: Duration,
 }
 
 impl Profile {
     pub fn add(&mut self, device: usize, activity: Activity, time: Duration) {
-        let (calls, total) = self.totals.entry((device, activity)).or_default();
-        *calls += 1;
-        *total += time;
+        self.launches.entry((device, activity)).or_default().push(self.clock..self.clock + time);
+        self.clock += time;
     }
 
     pub fn finish(self, devices: &[Device]) -> Vec<KernelTime> {
-        let describe = |((device, activity), (calls, total))| {
+        let describe = |((device, activity), launches): (_, Vec<Range<Duration>>)| {
             let device: &Device = &devices[device];
             let kernel = match activity {
                 Activity::Kernel(kernel) => &device.kernels[kernel as usize].name,
                 Activity::Upload => "(upload)",
                 Activity::Download => "(download)",
             };
-            KernelTime { device: device.name.clone(), kernel: kernel.into(), calls, total }
+            let work = match activity {
+                Activity::Kernel(kernel) => device.kernels[kernel as usize].work,
+                _ => Work::default(),
+            };
+            let (calls, total) =
+                (launches.len() as u64, launches.iter().map(|span| span.end - span.start).sum());
+            KernelTime { device: device.name.clone(), kernel: kernel.into(), calls, total, launches, work }
         };
-        let mut times: Vec<_> = self.totals.into_iter().map(describe).collect();
+        let mut times: Vec<_> = self.launches.into_iter().map(describe).collect();
         times.sort_by_key(|time| std::cmp::Reverse(time.total));
         times
     }

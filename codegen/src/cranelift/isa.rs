@@ -33,6 +33,8 @@ const ARM_FLAGS: &[(&str, &str)] = &[("lse", "has_lse"), ("dotprod", "has_dotpro
 
 pub(super) struct Isa {
     pub abilities: Abilities,
+    /// Whether objects also get their code as text.
+    pub keeps_listings: bool,
     target: OwnedTargetIsa,
 }
 
@@ -74,7 +76,7 @@ impl Isa {
         }
         let target =
             target.finish(settings::Flags::new(shared)).map_err(|error| refuse(&error.to_string()))?;
-        Ok(Self { abilities, target })
+        Ok(Self { abilities, keeps_listings: cfg!(test), target })
     }
 
     pub fn frontend_config(&self) -> TargetFrontendConfig {
@@ -96,13 +98,11 @@ impl Isa {
         context.flowgraph();
         context.verify_if(&*self.target)?;
         let Context { func, domtree, .. } = context;
-        // Tests read the listing.
-        let listing = cfg!(test);
         let code = self.target.compile_function(
             func,
             domtree,
             &mut Default::default(),
-            listing,
+            self.keeps_listings,
             &mut Default::default(),
         )?;
         Ok(code.apply_params(&func.params))

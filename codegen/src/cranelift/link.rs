@@ -22,7 +22,8 @@ pub(super) struct Object {
     bytes: Vec<u8>,
     tables: Vec<usize>,
     references: Vec<Reference>,
-    #[cfg(test)]
+    /// Both are empty unless a listing was asked for.
+    pub clif: String,
     pub listing: String,
 }
 
@@ -65,7 +66,7 @@ impl Object {
             tables: tables.collect(),
             bytes,
             references: references.collect::<Result<_>>()?,
-            #[cfg(test)]
+            clif: code.vcode.as_ref().map(|_| function.to_string()).unwrap_or_default(),
             listing: code.vcode.clone().unwrap_or_default(),
         })
     }

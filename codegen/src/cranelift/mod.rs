@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::{HostCode, Launch};
 
-use crate::Result;
+use crate::{Form, Result};
 use isa::Isa;
 use link::Object;
 
@@ -42,6 +42,18 @@ pub(crate) fn lower_simulated(host: &HostCode, kernels: &[Kernel]) -> Result<(Ve
     let entries =
         append_all(&mut code, kernels, |kernel| kernel::compile_for_simulator(&isa, kernel, check))?;
     Ok((code, entries))
+}
+
+/// One kernel's CLIF, or else its instructions.
+pub(crate) fn listing(host: &HostCode, kernel: &Kernel, form: Form, is_simulated: bool) -> Result<String> {
+    let mut isa = Isa::new(host)?;
+    isa.keeps_listings = true;
+    let object = if is_simulated {
+        kernel::compile_for_simulator(&isa, kernel, 0)?
+    } else {
+        kernel::compile_for_cpu(&isa, kernel)?
+    };
+    Ok(format!("; {}\n{}", kernel.name, if form == Form::Clif { object.clif } else { object.listing }))
 }
 
 /// Adds programs to the code of their kernels, and gives the entry of each.

@@ -26,13 +26,13 @@ use inkwell::OptimizationLevel;
 use inkwell::context::Context;
 use inkwell::llvm_sys::support::LLVMParseCommandLineOptions;
 use inkwell::passes::PassBuilderOptions;
-use inkwell::targets::{CodeModel, InitializationConfig, RelocMode, Target, TargetTriple};
+use inkwell::targets::{CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetTriple};
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::HostCode;
 
 use crate::machine::nvidia::Card;
-use crate::machine::{amd, arm, moore_threads};
-use crate::{Error, Result};
+use crate::machine::{Backend, amd, arm, moore_threads};
+use crate::{Error, Form, Result};
 use builder::Builder;
 use primitives::{Output, Primitives};
 
@@ -69,6 +69,31 @@ pub(crate) fn lower_musa(chip: moore_threads::Chip, kernels: &[Kernel]) -> Resul
     Ok(mtgpu::join(kernels, &compile_all(&mtgpu::Mtgpu { chip }, kernels)?))
 }
 
+/// One kernel's IR or assembly.
+pub(crate) fn listing(backend: &Backend, kernel: &Kernel, form: Form) -> Result<String> {
+    initialize();
+    let lower = || {
+        let output = Some(if form == Form::Assembly { Output::File(FileType::Assembly) } else { Output::Ir });
+        match backend {
+            Backend::Llvm(host) if host.architecture == arm::ARCHITECTURE => {
+                compile_one(&aarch64::Aarch64 { host }, kernel, output)
+            }
+            Backend::Llvm(host) => compile_one(&x86::X86::new(host), kernel, output),
+            Backend::Cuda(card) => compile_one(&nvptx::Nvptx::new(*card), kernel, output),
+            Backend::Rocm(chip) => compile_one(&amdgcn::Amdgcn { chip }, kernel, output),
+            Backend::Musa(chip) => compile_one(&mtgpu::Mtgpu { chip: *chip }, kernel, output),
+            _ => Err(internal(kernel, "LLVM does not lower it")),
+        }
+    };
+    let text = thread::scope(|scope| {
+        match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, lower) {
+            Ok(worker) => worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => lower(),
+        }
+    })?;
+    Ok(String::from_utf8_lossy(&text).trim_end_matches('\0').to_owned())
+}
+
 /// The output file of each kernel.
 fn compile_all(target: &(impl Primitives + Sync), kernels: &[Kernel]) -> Result<Vec<Vec<u8>>> {
     initialize();
@@ -78,7 +103,7 @@ fn compile_all(target: &(impl Primitives + Sync), kernels: &[Kernel]) -> Result<
     let next = AtomicUsize::new(0);
     let work = || -> Vec<_> {
         let claims = std::iter::from_fn(|| queue.get(next.fetch_add(1, Ordering::Relaxed)));
-        claims.map(|&index| (index, compile_one(target, &kernels[index]))).collect()
+        claims.map(|&index| (index, compile_one(target, &kernels[index], None))).collect()
     };
     let threads = thread::available_parallelism().map_or(1, usize::from).min(kernels.len());
     let mut outputs = thread::scope(|scope| {
@@ -94,7 +119,8 @@ fn compile_all(target: &(impl Primitives + Sync), kernels: &[Kernel]) -> Result<
     outputs.into_iter().map(|(_, output)| output).collect()
 }
 
-fn compile_one(target: &impl Primitives, kernel: &Kernel) -> Result<Vec<u8>> {
+/// `output` replaces the target's own.
+fn compile_one(target: &impl Primitives, kernel: &Kernel, output: Option<Output>) -> Result<Vec<u8>> {
     let setup = target.setup();
     let triple = TargetTriple::create(setup.triple);
     let machine = Target::from_triple(&triple)
@@ -125,7 +151,9 @@ fn compile_one(target: &impl Primitives, kernel: &Kernel) -> Result<Vec<u8>> {
     module
         .run_passes(&passes, &machine, PassBuilderOptions::create())
         .map_err(|error| internal(kernel, error))?;
-    let Output::File(file_type) = setup.output else { return Ok(module.to_string().into_bytes()) };
+    let Output::File(file_type) = output.unwrap_or(setup.output) else {
+        return Ok(module.to_string().into_bytes());
+    };
     let output =
         machine.write_to_memory_buffer(module, file_type).map_err(|error| internal(kernel, error))?;
     Ok(output.as_slice().to_vec())

@@ -80,6 +80,11 @@ impl Machine {
         Ok(Self { name: "cpu".to_owned(), backend: Backend::for_cpu(detect()?, codegen) })
     }
 
+    /// The processor that a plan's host code was compiled for.
+    pub fn with_features(host: HostCode, codegen: CpuCodegen) -> Self {
+        Self { name: "cpu".to_owned(), backend: Backend::for_cpu(host, codegen) }
+    }
+
     /// The oldest supported processor of this machine's architecture, for a host that runs no
     /// kernels worth tuning.
     pub fn portable_host(codegen: CpuCodegen) -> Result<Self> {

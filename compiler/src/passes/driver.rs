@@ -26,6 +26,8 @@ pub enum Patch {
     Merge(Vec<NodeId>),
     /// Always legal. A rule that edits never merges.
     Edit(Vec<Edit>),
+    /// Changes nothing, and records why the rule leaves another node apart.
+    Decline(NodeId, String),
 }
 
 pub enum Edit {
@@ -41,7 +43,7 @@ pub enum Edit {
     SetRows(NodeId, Rows),
 }
 
-/// A merge that was sound, but that no generator could take.
+/// A merge that a rule considered, and that did not happen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NearMiss {
     pub rule: &'static str,
@@ -54,6 +56,7 @@ pub struct NearMiss {
 pub struct Driver<'a> {
     graph: &'a mut Graph,
     generators: &'a dyn Generators,
+    no_fuse: &'a [String],
     names: HashSet<String>,
     near_misses: Vec<NearMiss>,
 }
@@ -69,9 +72,9 @@ impl Rule {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(graph: &'a mut Graph, generators: &'a dyn Generators) -> Self {
+    pub fn new(graph: &'a mut Graph, generators: &'a dyn Generators, no_fuse: &'a [String]) -> Self {
         let names = graph.values().iter().map(|value| value.name.clone()).collect();
-        Self { graph, generators, names, near_misses: Vec::new() }
+        Self { graph, generators, no_fuse, names, near_misses: Vec::new() }
     }
 
     /// Offers each node to a rule, then verifies the graph.
@@ -105,6 +108,10 @@ impl<'a> Driver<'a> {
             match patch {
                 Patch::Merge(parts) if !self.merge(rule, &parts, order)? => continue,
                 Patch::Merge(_) => {}
+                Patch::Decline(other, reason) => {
+                    self.miss(rule, &[node, other], reason);
+                    continue;
+                }
                 Patch::Edit(edits) => edits.into_iter().try_for_each(|edit| self.edit(rule, edit))?,
             }
             return Ok(true);
@@ -116,18 +123,24 @@ impl<'a> Driver<'a> {
         let graph = &*self.graph;
         let Node { layer, device, .. } = *graph.node(parts[0]);
         let rows = graph.rows(parts[0]);
-        if parts.iter().any(|&part| graph.node(part).device != device || graph.rows(part) != rows) {
-            return Ok(false);
+        if parts.iter().any(|&part| graph.node(part).device != device) {
+            return Ok(self.miss(rule, parts, "it runs on another device"));
         }
-        let Some(contraction) = order.contraction(graph, parts) else { return Ok(false) };
+        if parts.iter().any(|&part| graph.rows(part) != rows) {
+            return Ok(self.miss(rule, parts, "one runs for every token, and the other for outputs only"));
+        }
+        let Some(contraction) = order.contraction(graph, parts) else {
+            return Ok(self.miss(rule, parts, "another node must run between them"));
+        };
 
         if let Err(reason) = self.generators.check(device, &canonical_task(graph, &contraction.parts).0) {
-            let (anchor, other) = (self.first_result(parts[0]), self.first_result(parts[1]));
             if rule.required {
-                return Err(Error::unsupported(&graph.value(anchor).name)(reason));
+                return Err(Error::unsupported(&graph.value(self.first_result(parts[0])).name)(reason));
             }
-            self.near_misses.push(NearMiss { rule: rule.name, anchor, other, reason: reason.0 });
-            return Ok(false);
+            return Ok(self.miss(rule, parts, reason.0));
+        }
+        if self.no_fuse.iter().any(|name| name == rule.name) {
+            return Ok(self.miss(rule, parts, "--no-fuse turned the rule off"));
         }
 
         let nodes = || contraction.parts.iter().map(|&part| graph.node(part));
@@ -141,6 +154,13 @@ impl<'a> Driver<'a> {
         let merged = self.graph.merge_nodes(parts, Node { operations, layer, device, rules });
         order.contract(contraction, merged);
         Ok(true)
+    }
+
+    /// Records a near miss, and returns false for "not merged".
+    fn miss(&mut self, rule: &Rule, parts: &[NodeId], reason: impl Into<String>) -> bool {
+        let (anchor, other) = (self.first_result(parts[0]), self.first_result(parts[1]));
+        self.near_misses.push(NearMiss { rule: rule.name, anchor, other, reason: reason.into() });
+        false
     }
 
     fn edit(&mut self, rule: &Rule, edit: Edit) -> Result<()> {

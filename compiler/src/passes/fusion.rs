@@ -30,7 +30,14 @@ pub fn columns_in_reader(graph: &Graph, node: NodeId, _: &dyn Generators) -> Res
 pub fn joined_products(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
     let Some(operands) = product_operands(graph, node) else { return Ok(Vec::new()) };
     let siblings = graph.users(operands[0]).into_iter().filter(|&other| other != node);
-    Ok(pair_with(node, siblings.filter(|&other| product_operands(graph, other) == Some(operands))))
+    let mut patches =
+        pair_with(node, siblings.filter(|&other| product_operands(graph, other) == Some(operands)));
+    let reason = "their weight types need the input in different encodings";
+    let cousins = readers_of_other_encodings(graph, operands[0]).into_iter();
+    let cousins =
+        cousins.filter(|&other| product_operands(graph, other).is_some_and(|own| own[1..] == operands[1..]));
+    patches.extend(cousins.map(|other| Patch::Decline(other, reason.into())));
+    Ok(patches)
 }
 
 /// A product, attention or recurrence finishes its results while they are in registers: bias, head
@@ -57,10 +64,14 @@ pub fn row_chain_up_to_norm(graph: &Graph, node: NodeId, _: &dyn Generators) -> 
 /// A product prepares its own input, where the chain that yields it serves nothing else.
 pub fn prologue(graph: &Graph, node: NodeId, _: &dyn Generators) -> Result<Vec<Patch>> {
     let Some(&[input, ..]) = product_operands(graph, node) else { return Ok(Vec::new()) };
-    let chain = graph.producer(input).filter(|&chain| {
-        graph.node(chain).is_rowwise() && graph.outputs(chain) == [input] && graph.users(input) == [node]
-    });
-    Ok(pair_with(node, chain))
+    let Some(chain) = graph.producer(input).filter(|&chain| graph.node(chain).is_rowwise()) else {
+        return Ok(Vec::new());
+    };
+    let is_shared = |&result: &ValueId| result != input || graph.users(input) != [node];
+    Ok(vec![match graph.outputs(chain).into_iter().find(is_shared) {
+        Some(result) => Patch::Decline(chain, format!("{} has another reader", graph.value(result).name)),
+        None => Patch::Merge(vec![node, chain]),
+    }])
 }
 
 /// Row-wise operations that feed one another share a loop.
@@ -91,6 +102,18 @@ fn first_op(graph: &Graph, node: NodeId) -> &Op {
 fn product_operands(graph: &Graph, node: NodeId) -> Option<&[ValueId]> {
     let product = graph.node(node).operations.iter().find(|operation| operation.op == Op::Product)?;
     Some(&product.inputs[1..])
+}
+
+/// The nodes that read the same numbers as `input` holds, but not from `input`.
+fn readers_of_other_encodings(graph: &Graph, input: ValueId) -> Vec<NodeId> {
+    let is_encode = |node: &NodeId| matches!(first_op(graph, *node), Op::Encode(_));
+    let source = graph
+        .producer(input)
+        .filter(is_encode)
+        .map_or(input, |node| graph.node(node).operations[0].inputs[0]);
+    let encoded =
+        graph.users(source).into_iter().filter(is_encode).map(|node| graph.node(node).operations[0].result);
+    encoded.chain([source]).filter(|&form| form != input).flat_map(|form| graph.users(form)).collect()
 }
 
 /// Each row-wise node that reads a result of this one, with that result.

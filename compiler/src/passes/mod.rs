@@ -17,7 +17,7 @@ use sinter_kernels::{Context, Task, Unsupported};
 pub use driver::NearMiss;
 use driver::{Driver, Rule};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// What the rules ask of the kernel generators, for each device in one program.
 pub trait Generators {
@@ -43,9 +43,20 @@ const RULES: &[Rule] = &[
     Rule::new("joined_chains", fusion::joined_chains),
 ];
 
-/// Runs every pass. Returns the merges that no generator could take.
-pub fn rewrite(graph: &mut Graph, generators: &dyn Generators) -> Result<Vec<NearMiss>> {
-    let mut driver = Driver::new(graph, generators);
+/// The rules without which a model still compiles.
+pub const OPTIONAL_RULES: [&str; 5] =
+    ["joined_products", "epilogue", "row_chain", "prologue", "joined_chains"];
+
+/// Runs every pass, and refuses the merges of the rules in `no_fuse`. Returns the merges that did
+/// not happen.
+pub fn rewrite(graph: &mut Graph, generators: &dyn Generators, no_fuse: &[String]) -> Result<Vec<NearMiss>> {
+    if let Some(rule) = no_fuse.iter().find(|rule| !OPTIONAL_RULES.contains(&rule.as_str())) {
+        return Err(Error::Refused(format!(
+            "{rule:?} is not one of the rules {}",
+            OPTIONAL_RULES.join(", ")
+        )));
+    }
+    let mut driver = Driver::new(graph, generators, no_fuse);
     for rule in RULES {
         driver.run(rule)?;
     }

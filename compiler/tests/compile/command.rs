@@ -14,16 +14,16 @@ use crate::small_model::{LAYERS, SmallModel};
 const COMPILE: &str = "compile small.gguf --cpu-codegen cranelift -ub 4";
 
 /// A folder with `small.gguf` in it.
-struct Folder(TempDir);
+pub struct Folder(pub TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         SmallModel::PLAIN.write(&folder.path().join("small.gguf"));
         Self(folder)
     }
 
-    fn sinter(&self, line: &str) -> Output {
+    pub fn sinter(&self, line: &str) -> Output {
         Command::new(env!("CARGO_BIN_EXE_sinter"))
             .args(line.split(' '))
             .current_dir(&self.0)
@@ -31,17 +31,17 @@ impl Folder {
             .unwrap()
     }
 
-    fn succeed(&self, line: &str) -> String {
+    pub fn succeed(&self, line: &str) -> String {
         let output = self.sinter(line);
         assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
 
-    fn json(&self, line: &str) -> Value {
+    pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.succeed(line)).unwrap()
     }
 
-    fn refuse(&self, line: &str, cause: &str) {
+    pub fn refuse(&self, line: &str, cause: &str) {
         let output = self.sinter(line);
         let message = String::from_utf8(output.stderr).unwrap();
         assert_eq!((output.status.code(), message.lines().count()), (Some(1), 1), "{line}: {message}");
@@ -52,7 +52,7 @@ impl Folder {
         fs::read(self.0.path().join(name)).unwrap()
     }
 
-    fn write(&self, name: &str, bytes: &[u8]) {
+    pub fn write(&self, name: &str, bytes: &[u8]) {
         fs::write(self.0.path().join(name), bytes).unwrap();
     }
 }
@@ -158,8 +158,8 @@ fn a_plan_shows_the_same_stages_as_its_model() {
     folder.refuse("compile a.plan --dry-run", "is a plan");
 
     let programs = &folder.json("inspect a.plan --stage placed --format json")["programs"];
-    let fused = folder.succeed("inspect a.plan");
-    let first: Graph = fused.split("\n# ===").next().unwrap().parse().unwrap();
+    let fused = folder.succeed("inspect a.plan --all-layers --tokens 1");
+    let first: Graph = fused.parse().unwrap();
     assert_eq!(first.node_count(), programs[0]["nodes"].as_array().unwrap().len());
     let map = String::from_utf8(folder.read("code/CPU.map")).unwrap();
     assert!(map.contains(programs[0]["nodes"][0]["launch"]["kernel"].as_str().unwrap()));

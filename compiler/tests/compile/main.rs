@@ -1,5 +1,7 @@
 //! The compiler as its users meet it, on small generated models.
 
+mod browser;
 mod command;
+mod inspect;
 mod interpreter;
 mod small_model;

@@ -25,12 +25,23 @@ impl Display for Graph {
 
 impl Display for Listing<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        self.write(f, &|_| true)
+    }
+}
+
+impl Listing<'_> {
+    /// Only the nodes whose place in [`Graph::schedule`] passes the test.
+    pub fn with_nodes(&self, is_shown: impl Fn(usize) -> bool) -> impl Display {
+        fmt::from_fn(move |f| self.write(f, &is_shown))
+    }
+
+    fn write(&self, f: &mut Formatter, is_shown: &dyn Fn(usize) -> bool) -> fmt::Result {
         let graph = self.graph;
         let mut declared = HashSet::new();
         let (mut layer, mut device) = (None, 0);
         for (index, id) in graph.schedule().into_iter().enumerate() {
             let node = graph.node(id);
-            if self.layer.is_some() && node.layer != self.layer {
+            if !is_shown(index) || self.layer.is_some() && node.layer != self.layer {
                 continue;
             }
             if node.layer != layer {
@@ -64,6 +75,11 @@ impl Display for Listing<'_> {
 }
 
 impl Op {
+    /// Its settings in the text form, such as `group=64, epsilon=1e-5`.
+    pub fn attributes_text(&self) -> String {
+        attributes(self).join(", ")
+    }
+
     /// Its name in the text form.
     pub fn name(&self) -> &'static str {
         match self {

@@ -21,6 +21,7 @@ pub mod gpu;
 pub mod ir;
 pub mod math;
 mod memory;
+mod print;
 mod trace;
 mod value;
 

@@ -10,6 +10,7 @@ mod logits;
 mod profile;
 mod sampling;
 mod serve;
+mod trace;
 mod workload;
 
 use std::io::{self, Write};

@@ -1,14 +1,19 @@
 //! `sinter-run profile`: where the time of prefill and decode goes.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
+use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
+use sinter_plan::{Device, DeviceKind, MeanStep};
 use sinter_runtime::KernelTime;
 
 use crate::load::PlanArguments;
 use crate::workload::{Phase, Sizes, Workload};
+use crate::{ceilings, trace};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -16,6 +21,18 @@ pub struct Arguments {
     plan: PlanArguments,
     #[command(flatten)]
     sizes: Sizes,
+    /// Also write every launch to a trace for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// The memory bandwidth of each GPU [default: what an NVIDIA driver reports]
+    #[arg(long, value_name = "GB/s", value_parser = positive)]
+    gpu_bandwidth: Option<f64>,
+    /// The arithmetic peak of each GPU
+    #[arg(long, value_name = "GOP/s", value_parser = positive)]
+    gpu_peak: Option<f64>,
+    /// Do not measure the host's read bandwidth and dot-product peak, which takes 512 MiB
+    #[arg(long)]
+    no_ceilings: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -26,27 +43,62 @@ struct Report {
     phase: Phase,
     tokens: u32,
     steps: u32,
+    mean_step: MeanStep,
     unprofiled: Duration,
     kernels: Vec<KernelTime>,
 }
 
+/// What a device can do at best, where that is known.
+struct Ceiling {
+    device: String,
+    gbps: Option<f64>,
+    gops: Option<f64>,
+}
+
+/// One kernel's mean launch.
+struct Rates {
+    mean_us: f64,
+    bytes: f64,
+    gbps: f64,
+    gops: f64,
+    /// Its share of the ceiling that it is nearer to, and the name of that ceiling.
+    limit: Option<(f64, &'static str)>,
+}
+
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut workload = Workload::load(&arguments.plan.open()?, arguments.sizes)?;
-    let mut output = io::stdout().lock();
-    let mut phases = Map::new();
+    let opened = arguments.plan.open()?;
+    let trace_file = arguments.trace.as_ref().map(create_trace).transpose()?;
+    let mut workload = Workload::load(&opened, arguments.sizes)?;
+    let mut reports = Vec::new();
     for phase in [Phase::Prefill, Phase::Decode] {
-        if workload.tokens(phase) == 0 {
-            continue;
-        }
-        let report = Report::measure(&mut workload, phase)?;
-        if arguments.json {
-            phases.insert(phase.name().into(), report.to_json());
-        } else {
-            report.write_table(&mut output)?;
+        if workload.tokens(phase) > 0 {
+            reports.push(Report::measure(&mut workload, phase)?);
         }
     }
+    let threads = workload.engine.threads() as usize;
+    drop(workload);
+    let devices = opened.plan.manifest().devices.iter().filter(|device| !device.kernels.is_empty());
+    let ceilings: Vec<_> =
+        devices.map(|device| Ceiling::of(device, threads, arguments)).collect::<Result<_>>()?;
+
+    if let Some((file, path)) = trace_file.zip(arguments.trace.as_ref()) {
+        let phases: Vec<_> =
+            reports.iter().map(|report| (report.phase.name(), &report.kernels[..])).collect();
+        trace::write(file, &phases).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))?;
+    }
+    let mut output = io::stdout().lock();
     if arguments.json {
-        writeln!(output, "{}", Value::Object(phases))?;
+        let phases: Map<_, _> =
+            reports.iter().map(|report| (report.phase.name().into(), report.to_json(&ceilings))).collect();
+        return Ok(writeln!(output, "{}", Value::Object(phases))?);
+    }
+    for report in &reports {
+        report.write_table(&mut output, &ceilings)?;
+    }
+    for Ceiling { device, gbps, gops } in &ceilings {
+        let [gbps, gops] =
+            [gbps, gops].map(|rate| rate.map_or("unknown".into(), |rate| format!("{rate:.1}")));
+        writeln!(output, "limits of {}: memory {gbps} GB/s, arithmetic {gops} GOP/s", device.escape_debug())?;
     }
     Ok(())
 }
@@ -58,7 +110,9 @@ impl Report {
         workload.engine.start_profile();
         workload.run(phase)?;
         let kernels = workload.engine.finish_profile();
-        Ok(Self { phase, tokens: workload.tokens(phase), steps: workload.steps(phase), unprofiled, kernels })
+        let (tokens, steps, mean_step) =
+            (workload.tokens(phase), workload.steps(phase), workload.mean_step(phase));
+        Ok(Self { phase, tokens, steps, mean_step, unprofiled, kernels })
     }
 
     fn total(&self) -> Duration {
@@ -69,22 +123,43 @@ impl Report {
         kernel.total.div_duration_f64(self.total().max(Duration::from_nanos(1)))
     }
 
-    fn to_json(&self) -> Value {
+    fn rates(&self, kernel: &KernelTime, ceilings: &[Ceiling]) -> Rates {
+        let mean_us = microseconds(kernel.total) / kernel.calls as f64;
+        let bytes = kernel.work.bytes(self.mean_step);
+        let [gbps, gops] =
+            [bytes, kernel.work.operations(self.mean_step)].map(|count| count / (1e3 * mean_us).max(1.0));
+        let ceiling = ceilings.iter().find(|ceiling| ceiling.device == kernel.device && bytes > 0.0);
+        let shares = ceiling.into_iter().flat_map(|ceiling| {
+            [
+                ceiling.gbps.map(|most| (gbps / most, "memory")),
+                ceiling.gops.map(|most| (gops / most, "arithmetic")),
+            ]
+        });
+        Rates { mean_us, bytes, gbps, gops, limit: shares.flatten().max_by(|a, b| a.0.total_cmp(&b.0)) }
+    }
+
+    fn to_json(&self, ceilings: &[Ceiling]) -> Value {
         let describe = |kernel: &KernelTime| {
+            let Rates { mean_us, bytes, gbps, gops, limit } = self.rates(kernel, ceilings);
+            let (limit_share, limited_by) = limit.unzip();
             json!({
-                "device": kernel.device, "kernel": kernel.kernel, "calls": kernel.calls,
-                "mean_us": microseconds(kernel.total) / kernel.calls as f64,
+                "device": kernel.device, "kernel": kernel.kernel, "calls": kernel.calls, "mean_us": mean_us,
                 "total_us": microseconds(kernel.total), "share": self.share(kernel),
+                "bytes": bytes as u64, "gbps": gbps, "gops": gops, "limit_share": limit_share, "limited_by": limited_by,
             })
         };
+        let limits = ceilings
+            .iter()
+            .map(|Ceiling { device, gbps, gops }| json!({ "device": device, "gbps": gbps, "gops": gops }));
         json!({
             "tokens": self.tokens, "steps": self.steps,
             "unprofiled_us": microseconds(self.unprofiled), "total_us": microseconds(self.total()),
             "kernels": self.kernels.iter().map(describe).collect::<Vec<_>>(),
+            "limits": limits.collect::<Vec<_>>(),
         })
     }
 
-    fn write_table(&self, output: &mut impl Write) -> io::Result<()> {
+    fn write_table(&self, output: &mut impl Write, ceilings: &[Ceiling]) -> io::Result<()> {
         let per_step = |time| microseconds(time) / f64::from(self.steps);
         writeln!(
             output,
@@ -98,24 +173,60 @@ impl Report {
         )?;
         writeln!(
             output,
-            "{:>7} {:>8} {:>11} {:>11} {:>11}  {:<7} kernel",
-            "share", "calls", "mean us", "us/step", "total ms", "device"
+            "  share   calls    mean us    us/step  bytes/call     GB/s     GOP/s  of limit         device  kernel"
         )?;
         for kernel in &self.kernels {
+            let Rates { mean_us, bytes, gbps, gops, limit } = self.rates(kernel, ceilings);
             writeln!(
                 output,
-                "{:>6.1}% {:>8} {:>11.2} {:>11.1} {:>11.3}  {:<7} {}",
+                "{:>6.1}% {:>7} {mean_us:>10.2} {:>10.1} {:>11} {gbps:>8.1} {gops:>9.1}  {:<16} {:<7} {}",
                 100.0 * self.share(kernel),
                 kernel.calls,
-                microseconds(kernel.total) / kernel.calls as f64,
                 per_step(kernel.total),
-                microseconds(kernel.total) / 1e3,
-                kernel.device,
-                kernel.kernel,
+                HumanBytes(bytes as u64).to_string(),
+                limit.map_or("   -".into(), |(share, name)| format!("{:>3.0}% {name}", 100.0 * share)),
+                kernel.device.escape_debug().to_string(),
+                kernel.kernel.escape_debug(),
             )?;
         }
         writeln!(output)
     }
+}
+
+impl Ceiling {
+    fn of(device: &Device, threads: usize, arguments: &Arguments) -> Result<Self> {
+        let (gbps, gops) = match device.kind {
+            DeviceKind::Cpu(_) if arguments.no_ceilings => (None, None),
+            DeviceKind::Cpu(_) => {
+                (Some(ceilings::read_bandwidth(threads)?), ceilings::dot_product_peak(threads))
+            }
+            DeviceKind::Cuda { ordinal, .. } => (
+                arguments.gpu_bandwidth.or_else(|| sinter_runtime::cuda_bandwidth(ordinal)),
+                arguments.gpu_peak,
+            ),
+            _ => (arguments.gpu_bandwidth, arguments.gpu_peak),
+        };
+        Ok(Self { device: device.name.clone(), gbps, gops })
+    }
+}
+
+/// Comes before the run, so that a bad path wastes none.
+fn create_trace(path: &PathBuf) -> Result<File> {
+    let mut start = [0; 8];
+    if path.is_file()
+        && File::open(path).and_then(|mut file| io::Read::read_exact(&mut file, &mut start)).is_ok()
+    {
+        let is_input = start.starts_with(b"GGUF") || start.starts_with(&sinter_plan::MAGIC);
+        ensure!(!is_input, "{} is a model or a plan, and would be overwritten", path.display());
+    }
+    File::create(path).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|rate: &f64| rate.is_finite() && *rate > 0.0)
+        .ok_or("expected a number above zero")
 }
 
 fn microseconds(time: Duration) -> f64 {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use sinter_plan::MeanStep;
 use sinter_runtime::{Checkpoint, Engine, Limits, PageAllocator, Sequence};
 
 use crate::load::Opened;
@@ -96,6 +97,20 @@ impl Workload {
         match phase {
             Phase::Prefill => self.sizes.prefill.div_ceil(self.engine.limits().step_tokens),
             Phase::Decode => self.sizes.decode,
+        }
+    }
+
+    pub fn mean_step(&self, phase: Phase) -> MeanStep {
+        let (length, sequences) = match phase {
+            Phase::Prefill => (f64::from(self.sizes.prefill), 1.0),
+            Phase::Decode => (f64::from(self.sizes.decode), self.sequences.len() as f64),
+        };
+        let (depth, advance) = (f64::from(self.sizes.depth), length / f64::from(self.steps(phase)));
+        MeanStep {
+            tokens: advance * sequences,
+            sequences,
+            positions: depth + (length + advance) / 2.0,
+            seen: depth + (length + 1.0) / 2.0,
         }
     }
 

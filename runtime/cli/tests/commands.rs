@@ -154,6 +154,7 @@ fn each_refusal_is_one_line_that_names_its_cause() {
         ("generate plan -p a -c 41", "from 1 to 40, not 41"),
         ("bench plan", "a context of 512 tokens, and the limit is 40"),
         ("bench plan -p 1 -n 1 -np 3", "from 1 to 2, not 3"),
+        ("profile plan -p 0 -n 1 --trace plan", "would be overwritten"),
         ("logits plan --ids words -o out", "\"two\" is not a token id"),
         ("logits plan --ids large -o out", "token id 4 is outside the vocabulary of 4"),
         ("logits plan --ids ids -o out --step 9", "limit of 8 tokens"),

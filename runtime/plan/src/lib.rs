@@ -9,6 +9,7 @@ mod processor;
 pub mod simulated;
 mod step;
 mod validate;
+mod work;
 mod writer;
 
 pub use error::PlanError;
@@ -17,4 +18,5 @@ pub use header::{FORMAT_VERSION, HUGE_PAGE_BYTES, MAGIC};
 pub use manifest::*;
 pub use processor::has_feature;
 pub use step::{Grid, PAGE_POSITIONS, RowCount, StepCounts, StepLayout};
+pub use work::{MeanStep, Work};
 pub use writer::{BlobWriter, PlanWriter};

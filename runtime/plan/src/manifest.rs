@@ -118,6 +118,9 @@ pub struct Kernel {
     pub local_bytes: u32,
     /// It may start before the previous launch has ended, and waits for that itself.
     pub starts_early: bool,
+    /// Only profiles read it.
+    #[serde(default)]
+    pub work: crate::Work,
 }
 
 /// Model state that outlives a step.

@@ -29,6 +29,7 @@ fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> Resul
             threads: 1,
             local_bytes: 0,
             starts_early: false,
+            work: Default::default(),
         }],
         weights_bytes: weights.bytes,
         weights: Some(weights),

@@ -9,7 +9,7 @@ mod weights;
 
 use sinter_plan::{Address, DeviceKind, Manifest, PlanFile, Region};
 
-pub use cuda::{CudaCard, cuda_cards};
+pub use cuda::{CudaCard, cuda_bandwidth, cuda_cards};
 pub use loaded::finish_musa_code;
 pub(crate) use stretch::{Length, Operation, Stretch};
 

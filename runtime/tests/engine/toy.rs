@@ -122,6 +122,7 @@ impl Toy {
             threads: 1,
             local_bytes: if name == "attend" { 100_000 } else { 0 },
             starts_early: name != "store",
+            work: Default::default(),
         });
         let weights: Vec<u8> = (0..VOCABULARY).flat_map(|id| embedding(id).to_le_bytes()).collect();
         let has_weights = index == self.placement[0];

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use sinter_compiler::{CacheFormat, Constraints, CpuCodegen, Options, Override, Stage, TargetSpec, Weights};
+use sinter_compiler::{CacheFormat, Constraints, CpuCodegen, Options, Override, TargetSpec, Weights};
+
+use crate::inspect::{Diff, Inspect};
 
 /// llama.cpp's short flags of several letters, which clap cannot parse, and their long forms.
 const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
@@ -35,8 +37,10 @@ struct CommandLine {
 pub enum Command {
     /// Compile a model to a plan
     Compile(Compile),
-    /// Print the graphs of a model or a plan
+    /// Show the graphs, memory and kernels of a model or a plan
     Inspect(Inspect),
+    /// Show what changed in fusion, placement and memory between two plans
+    Diff(Diff),
     /// Print the token ids of a file
     Tokenize(Tokenize),
 }
@@ -57,24 +61,6 @@ pub struct Compile {
     /// Also write each device's code to this folder
     #[arg(long, value_name = "DIR", conflicts_with = "dry_run")]
     pub emit_code: Option<PathBuf>,
-    #[command(flatten)]
-    pub choices: Choices,
-}
-
-#[derive(Args)]
-pub struct Inspect {
-    #[command(flatten)]
-    pub input: Input,
-    #[arg(long, value_enum, default_value = "fused")]
-    pub stage: StageName,
-    #[arg(long, value_enum, default_value = "text")]
-    pub format: Format,
-    /// Show one layer only, counted from 0
-    #[arg(long, value_name = "N")]
-    pub layer: Option<u32>,
-    /// Write to a file instead of standard output
-    #[arg(short, long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
     #[command(flatten)]
     pub choices: Choices,
 }
@@ -116,6 +102,10 @@ pub struct Choices {
     /// Who lowers CPU kernels
     #[arg(long, value_enum, default_value = "auto")]
     cpu_codegen: CodegenName,
+    /// Turn a fusion rule off; repeatable
+    #[arg(long, value_name = "RULE", value_delimiter = ',')]
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(sinter_compiler::OPTIONAL_RULES))]
+    no_fuse: Vec<String>,
     /// Whether the plan holds the weights, or repacks them from the GGUF at each load
     #[arg(long, value_enum, default_value = "embed")]
     weights: WeightsName,
@@ -173,19 +163,6 @@ struct Placement {
     /// The memory bandwidth to assume for a device, such as CPU=200
     #[arg(long, value_name = "DEVICE=GB/s", value_parser = parse_bandwidth)]
     bandwidth: Vec<(String, f64)>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum StageName {
-    Imported,
-    Fused,
-    Placed,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -250,6 +227,7 @@ impl Choices {
                 CodegenName::Auto => CpuCodegen::Auto,
                 CodegenName::Cranelift => CpuCodegen::Cranelift,
             },
+            no_fuse: self.no_fuse.clone(),
             weights: match self.weights {
                 WeightsName::Embed => Weights::Embed,
                 WeightsName::External => Weights::External,
@@ -261,16 +239,6 @@ impl Choices {
             cache_v: self.cache_type_v.into(),
             constraints: self.placement.constraints(),
             show_progress: false,
-        }
-    }
-}
-
-impl From<StageName> for Stage {
-    fn from(name: StageName) -> Self {
-        match name {
-            StageName::Imported => Self::Imported,
-            StageName::Fused => Self::Fused,
-            StageName::Placed => Self::Placed,
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod emit_code;
+mod inspect;
 
 use std::fmt::Write as _;
 use std::fs;
@@ -12,18 +13,19 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
 use indicatif::HumanBytes;
-use sinter_compiler::{Inspection, Model, Options};
+use sinter_compiler::{Model, Options};
 use sinter_plan::PlanFile;
 use sinter_text::{EncodeOptions, Tokenizer, TokenizerError};
 
-use arguments::{Command, Compile, Format, Inspect, Tokenize};
+use arguments::{Command, Compile, Tokenize};
 
 const LARGEST_TEXT_MIB: u64 = 256;
 
 fn main() -> ExitCode {
     let outcome = match arguments::parse() {
         Command::Compile(arguments) => compile(&arguments),
-        Command::Inspect(arguments) => inspect(&arguments),
+        Command::Inspect(arguments) => arguments.run(),
+        Command::Diff(arguments) => arguments.run(),
         Command::Tokenize(arguments) => tokenize(&arguments),
     };
     match outcome {
@@ -65,31 +67,6 @@ fn compile(arguments: &Compile) -> Result<()> {
         None => print(&report.to_string())?,
     }
     Ok(())
-}
-
-fn inspect(arguments: &Inspect) -> Result<()> {
-    let (path, stage, options) =
-        (arguments.input.path(), arguments.stage.into(), arguments.choices.options());
-    if let Some(output) = &arguments.output
-        && (starts_with(output, b"GGUF") || starts_with(output, &sinter_plan::MAGIC))
-    {
-        bail!("{} is a model or a plan, and would be overwritten", output.display());
-    }
-    let inspection = if !starts_with(path, &sinter_plan::MAGIC) {
-        Inspection::of_model(&open_model(path)?, &options, stage)?
-    } else if options == Options::default() {
-        Inspection::of_plan(&PlanFile::open(path)?)?
-    } else {
-        bail!("{} is a plan, whose targets and limits are already fixed", path.display());
-    };
-    let text = match arguments.format {
-        Format::Text => inspection.text(stage, arguments.layer)?,
-        Format::Json => format!("{}\n", inspection.json(stage, arguments.layer)?),
-    };
-    match &arguments.output {
-        Some(output) => write_file(output, text.as_bytes()),
-        None => print(&text),
-    }
 }
 
 fn tokenize(arguments: &Tokenize) -> Result<()> {

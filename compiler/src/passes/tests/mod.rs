@@ -49,7 +49,7 @@ impl Generators for Plain {
 
 fn rewritten(text: &str, max_tokens: u32) -> Result<String> {
     let mut graph: Graph = text.parse().unwrap();
-    let near_misses = rewrite(&mut graph, &Plain { max_tokens })?;
+    let near_misses = rewrite(&mut graph, &Plain { max_tokens }, &[])?;
     let comments = graph.schedule().into_iter().map(|node| {
         let own = near_misses.iter().filter(|miss| graph.producer(miss.anchor) == Some(node));
         own.map(|miss| format!("no {} with {}: {}\n", miss.rule, graph.value(miss.other).name, miss.reason))

@@ -44,6 +44,15 @@ pub fn cuda_cards() -> Result<Vec<CudaCard>> {
     initialize().and_then(|system| (0..system.cards).map(describe).collect()).map_err(Error::Unsupported)
 }
 
+/// The gigabytes a second that a card's memory clock and bus allow, if the driver gives them.
+pub fn cuda_bandwidth(ordinal: u32) -> Option<f64> {
+    let card = initialize().and_then(|_| Card::get(ordinal)).ok()?;
+    let kilohertz = card.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).ok()?;
+    let bits = card.attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).ok()?;
+    // Data moves on both edges of the clock.
+    Some(2.0 * f64::from(kilohertz) * f64::from(bits) / 8e6).filter(|&rate| rate > 0.0)
+}
+
 pub(super) struct System {
     /// 12030 for CUDA 12.3.
     pub version: c_int,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use cudarc::driver::{DriverError, sys};
 use sinter_plan::Kernel;
 
-pub use card::{CudaCard, cuda_cards};
+pub use card::{CudaCard, cuda_bandwidth, cuda_cards};
 
 use self::card::{Card, Context};
 use super::driver::{Driver, DriverResult, Event, Graph, Graphs};

@@ -1,0 +1,183 @@
+//! A graph as names and text, with its decisions. This is also the JSON form.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde::Serialize;
+use serde_json::json;
+use sinter_ir::{Graph, Type, ValueId};
+
+use crate::sheet::{self, Sheet};
+use crate::{Decisions, Inspection, Launch, Layers, NearMiss, Program, Result, Selection, Stage};
+
+/// Changes when a key of the JSON form goes away or changes its meaning.
+const SCHEMA_VERSION: u32 = 1;
+
+pub struct View<'a> {
+    pub graph: &'a Graph,
+    /// In the order in which they run.
+    pub nodes: Vec<Node<'a>>,
+    /// The index of the node that yields each value.
+    pub producers: HashMap<&'a str, usize>,
+    pub values: HashMap<&'a str, Value<'a>>,
+}
+
+#[derive(Serialize)]
+pub struct Node<'a> {
+    /// The result of its main operation.
+    pub name: &'a str,
+    pub layer: Option<u32>,
+    /// Absent if only the import ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<u32>,
+    pub rules: &'a [String],
+    pub operations: Vec<Operation<'a>>,
+    pub inputs: Vec<&'a str>,
+    /// The results that reach memory.
+    pub outputs: Vec<&'a str>,
+    pub near_misses: &'a [NearMiss],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<&'a Launch>,
+}
+
+#[derive(Serialize)]
+pub struct Operation<'a> {
+    pub result: &'a str,
+    pub op: &'static str,
+    pub inputs: Vec<&'a str>,
+    pub attributes: String,
+}
+
+#[derive(Serialize)]
+pub struct Value<'a> {
+    #[serde(rename = "type")]
+    pub ty: String,
+    pub details: &'a Type,
+}
+
+impl Inspection {
+    /// One stage as data. Operations refer to values by name, and layers are never folded away.
+    pub fn json(&self, selection: Selection) -> Result<serde_json::Value> {
+        let programs = self.selected_programs(selection)?;
+        let layer = if let Layers::Only(layer) = selection.layers { Some(layer) } else { None };
+        if selection.stage == Stage::Imported {
+            let mut json = View::new(&self.imported, &[]).json(layer);
+            json["schema"] = SCHEMA_VERSION.into();
+            return Ok(json);
+        }
+        let programs = programs.iter().map(|program| {
+            let mut view = View::of(program);
+            if selection.stage == Stage::Fused {
+                view.nodes.iter_mut().for_each(|node| node.launch = None);
+            }
+            let mut json = view.json(layer);
+            json["max_tokens"] = program.max_tokens.into();
+            json
+        });
+        Ok(
+            json!({ "schema": SCHEMA_VERSION, "report": self.report, "programs": programs.collect::<Vec<_>>() }),
+        )
+    }
+
+    /// The one graph that a picture shows.
+    pub(crate) fn pictured(&self, selection: Selection) -> Result<(View<'_>, String)> {
+        Ok(match self.selected_programs(selection)?.first() {
+            Some(program) => (View::of(program), format!("the program for {}", program.step_size())),
+            None => (View::new(&self.imported, &[]), "as imported".into()),
+        })
+    }
+}
+
+impl<'a> View<'a> {
+    pub fn of(program: &'a Program) -> Self {
+        Self::new(&program.graph, &program.decisions)
+    }
+
+    pub fn new(graph: &'a Graph, decisions: &'a [Decisions]) -> Self {
+        let name = |value: ValueId| graph.value(value).name.as_str();
+        let names = |values: &[ValueId]| values.iter().copied().map(name).collect::<Vec<_>>();
+        let mut producers = HashMap::new();
+        let mut nodes = Vec::new();
+        for (index, id) in graph.schedule().into_iter().enumerate() {
+            let (node, decisions) = (graph.node(id), decisions.get(index));
+            producers.extend(node.results().map(|result| (name(result), index)));
+            let outputs = graph.outputs(id);
+            // The first of several products, but the last step of attention.
+            let kind = node
+                .operations
+                .iter()
+                .rfind(|operation| !operation.op.is_rowwise())
+                .map(|last| last.op.name());
+            let main = node.operations.iter().find(|operation| Some(operation.op.name()) == kind);
+            let operations = node.operations.iter().map(|operation| Operation {
+                result: name(operation.result),
+                op: operation.op.name(),
+                inputs: names(&operation.inputs),
+                attributes: operation.op.attributes_text(),
+            });
+            nodes.push(Node {
+                name: name(main.map_or(outputs[0], |operation| operation.result)),
+                layer: node.layer,
+                device: decisions.map(|_| node.device),
+                rules: &node.rules,
+                operations: operations.collect(),
+                inputs: names(&node.inputs()),
+                outputs: names(&outputs),
+                near_misses: decisions.map_or(&[], |decisions| &decisions.near_misses),
+                launch: decisions.map(|decisions| &decisions.launch),
+            });
+        }
+        let values = graph.values().iter();
+        let values =
+            values.map(|value| (&*value.name, Value { ty: value.ty.to_string(), details: &value.ty }));
+        Self { graph, nodes, producers, values: values.collect() }
+    }
+
+    /// Every value that these nodes read or yield.
+    pub fn values_of(&self, nodes: &[usize]) -> BTreeMap<&'a str, &Value<'a>> {
+        let nodes = nodes.iter().map(|&index| &self.nodes[index]);
+        let names = nodes.flat_map(|node| node.inputs.iter().copied().chain(node.results()));
+        names.map(|name| (name, &self.values[name])).collect()
+    }
+
+    pub fn is_weight(&self, name: &str) -> bool {
+        matches!(self.values[name].details, Type::Weight(_))
+    }
+
+    fn json(&self, layer: Option<u32>) -> serde_json::Value {
+        let is_shown = |index: &usize| layer.is_none() || self.nodes[*index].layer == layer;
+        let shown: Vec<usize> = (0..self.nodes.len()).filter(is_shown).collect();
+        let sets = sheet::sheets(self, Layers::Folded).into_iter().map(|Sheet { layers, .. }| layers);
+        json!({
+            "nodes": shown.iter().map(|&index| &self.nodes[index]).collect::<Vec<_>>(),
+            "values": self.values_of(&shown),
+            "output": self.graph.output.map(|output| &self.graph.value(output).name),
+            "identical_layers": sets.filter(|layers| !layers.is_empty()).collect::<Vec<_>>(),
+        })
+    }
+}
+
+impl<'a> Node<'a> {
+    pub fn results(&self) -> impl Iterator<Item = &'a str> + '_ {
+        self.operations.iter().map(|operation| operation.result)
+    }
+
+    pub fn kernel(&self) -> Option<&'a str> {
+        self.launch?.kernel.as_deref()
+    }
+
+    /// A name without the prefix that it shares with the rest of this node's layer, such as `blk.7.`.
+    pub fn short<'n>(&self, name: &'n str) -> &'n str {
+        let mut parts = name.splitn(3, '.').skip(1);
+        match (parts.next().and_then(|number| number.parse().ok()), parts.next()) {
+            (Some(layer), Some(rest)) if self.layer == Some(layer) => rest,
+            _ => name,
+        }
+    }
+
+    /// The names of its operations, with a count for repeats: `norm`, `product×3`.
+    pub fn op_names(&self) -> Vec<String> {
+        let runs = self.operations.chunk_by(|before, after| before.op == after.op);
+        runs.map(|run| if run.len() == 1 { run[0].op.into() } else { format!("{}×{}", run[0].op, run.len()) })
+            .collect()
+    }
+}

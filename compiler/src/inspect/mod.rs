@@ -1,0 +1,136 @@
+//! Records the graphs and decisions of a compilation, for `sinter-inspect` to show.
+
+mod code;
+
+use std::collections::HashMap;
+
+use sinter_gguf::Model;
+use sinter_inspect::{Argument, Decisions, Inspection, Launch, NearMiss};
+use sinter_ir::{Type, ValueId};
+use sinter_kernels::Context;
+use sinter_plan::{Address, Region};
+
+pub use code::{CodeForm, all_kernel_code, kernel_code};
+
+use crate::blueprint::{Blueprint, import_verified};
+use crate::program::{Action, NodeLaunch, NodeTransfer, Program};
+use crate::{Options, Report, Result};
+
+/// Makes every decision about a model, but lowers no code and reads no weights.
+pub fn inspect(model: &Model, options: &Options) -> Result<Inspection> {
+    let blueprint = Blueprint::new(model, options)?;
+    Ok(record(&blueprint, &Report::new(&blueprint, options)))
+}
+
+/// The imported graph alone, which a model has even if it cannot be compiled.
+pub fn inspect_import(model: &Model, options: &Options) -> Result<Inspection> {
+    let imported = import_verified(model, options)?;
+    Ok(Inspection { model_name: imported.name, imported: imported.graph, ..Inspection::default() })
+}
+
+pub(crate) fn record(blueprint: &Blueprint, report: &Report) -> Inspection {
+    let devices =
+        blueprint.devices.iter().zip(&report.devices).map(|(contents, device)| sinter_inspect::Device {
+            name: device.name.clone(),
+            target: device.target.clone(),
+            generator: device.generator.clone(),
+            kind: contents.device.kind(),
+            budget_bytes: device.budget_bytes,
+            weights_bytes: device.weights_bytes,
+            kv_bytes: device.kv_bytes,
+            scratch_bytes: device.scratch_bytes,
+        });
+    let fingerprints = blueprint
+        .devices
+        .iter()
+        .map(|contents| contents.kernels.kernels().iter().map(code::fingerprint).collect());
+    let recorder = Recorder { blueprint, fingerprints: fingerprints.collect() };
+    Inspection {
+        model_name: blueprint.model.name.clone(),
+        imported: blueprint.imported.clone(),
+        limits: Some(blueprint.limits),
+        devices: devices.collect(),
+        programs: blueprint.programs.iter().map(|program| recorder.program(program)).collect(),
+        report_text: report.to_string(),
+        report: serde_json::json!(report),
+    }
+}
+
+struct Recorder<'a> {
+    blueprint: &'a Blueprint,
+    /// Of each kernel of each device.
+    fingerprints: Vec<Vec<String>>,
+}
+
+impl Recorder<'_> {
+    fn program(&self, program: &Program) -> sinter_inspect::Program {
+        let graph = &program.graph;
+        let mut decisions: HashMap<_, Decisions> = HashMap::new();
+        for action in program.actions() {
+            let (node, launch) = match action {
+                Action::Launch(launch) => (launch.node, self.launch(program, launch)),
+                Action::Transfer(transfer) => (transfer.node, self.copy(program, transfer)),
+            };
+            decisions.entry(Some(node)).or_default().launch = launch;
+        }
+        for miss in &program.near_misses {
+            decisions.entry(graph.producer(miss.anchor)).or_default().near_misses.push(NearMiss {
+                rule: miss.rule.to_owned(),
+                with: graph.value(miss.other).name.clone(),
+                reason: miss.reason.clone(),
+            });
+        }
+        let decisions =
+            graph.schedule().into_iter().map(|node| decisions.remove(&Some(node)).unwrap_or_default());
+        sinter_inspect::Program {
+            max_tokens: program.max_tokens,
+            graph: graph.clone(),
+            decisions: decisions.collect(),
+        }
+    }
+
+    fn copy(&self, program: &Program, transfer: &NodeTransfer) -> Launch {
+        let operation = &program.graph.node(transfer.node).operations[0];
+        let end = |(value, device): (ValueId, u32)| {
+            let buffer = &program.buffers[device as usize][&value];
+            Argument {
+                value: Some(program.graph.value(value).name.clone()),
+                device,
+                address: Address { region: Region::Scratch, offset: buffer.start },
+                bytes: buffer.end - buffer.start,
+            }
+        };
+        Launch {
+            device: self.blueprint.devices[transfer.to as usize].device.name.clone(),
+            arguments: [(operation.inputs[0], transfer.from), (operation.result, transfer.to)]
+                .map(end)
+                .into(),
+            ..Launch::default()
+        }
+    }
+
+    fn launch(&self, program: &Program, NodeLaunch { device, launch, values, .. }: &NodeLaunch) -> Launch {
+        let contents = &self.blueprint.devices[*device as usize];
+        let (limits, max_tokens) = (self.blueprint.limits, program.max_tokens);
+        let context = Context { target: contents.device.machine.target(), limits, max_tokens };
+        let argument = |(position, &address): (usize, &Address)| {
+            let value = values[position].map(|value| program.graph.value(value));
+            let bytes = match (value.map(|value| &value.ty), address.region) {
+                (_, Region::Cache(cache)) => contents.caches[cache as usize].page_bytes,
+                (Some(Type::Weight(weight)), _) => {
+                    contents.weights.extent(weight).map_or(0, |extent| extent.bytes)
+                }
+                (Some(ty), _) => sinter_kernels::value_bytes(ty, &context),
+                (None, _) => contents.kernels.private_bytes(launch.kernel, max_tokens, position),
+            };
+            Argument { value: value.map(|value| value.name.clone()), device: *device, address, bytes }
+        };
+        Launch {
+            device: contents.device.name.clone(),
+            kernel: Some(contents.kernels.kernels()[launch.kernel as usize].name.clone()),
+            fingerprint: self.fingerprints[*device as usize][launch.kernel as usize].clone(),
+            grid: Some(launch.grid),
+            arguments: launch.arguments.iter().enumerate().map(argument).collect(),
+        }
+    }
+}

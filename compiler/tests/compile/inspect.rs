@@ -1,0 +1,245 @@
+//! `sinter inspect` and `sinter diff`, and the page in a browser.
+
+use std::io::Write;
+
+use serde_json::json;
+use sinter_inspect::{Inspection, Layers, Selection, Stage, json_text};
+use sinter_ir::Graph;
+
+use crate::browser::Browser;
+use crate::command::Folder;
+use crate::small_model::SmallModel;
+
+const INSPECT: &str = "inspect small.gguf --cpu-codegen cranelift -ub 4";
+const COMPILE: &str = "compile small.gguf --cpu-codegen cranelift -ub 4 --weights external";
+
+/// Markup, quotes, a template marker, terminal escapes and a line break.
+const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\"'&lt;\\N/*CODE*/\u{1b}[31m\u{9b}2J\n";
+
+#[test]
+fn without_flags_it_is_one_screen() {
+    let summary = Folder::new().succeed(INSPECT);
+    assert!(summary.lines().count() <= 24, "{summary}");
+    for part in ["(llama)", "needs    CPU: ", "scratch", "layers   2, ", "matvec"] {
+        assert!(summary.contains(part), "{summary}");
+    }
+}
+
+#[test]
+fn identical_layers_fold_and_unfolded_text_parses_back() {
+    let folder = Folder::new();
+    for format in ["text", "dot", "svg"] {
+        let line = format!("{INSPECT} --stage imported --format {format}");
+        let [folded, all] = [folder.succeed(&line), folder.succeed(&format!("{line} --all-layers"))];
+        assert!(folded.contains("layers 0-1 (×2)") && !all.contains("layers 0-1"), "{folded}");
+        assert_eq!(2 * folded.matches("silu").count(), all.matches("silu").count());
+    }
+    for stage in ["imported", "fused", "placed"] {
+        let line = format!("{INSPECT} --stage {stage} --all-layers --tokens 4");
+        let graph: Graph = folder.succeed(&line).parse().unwrap();
+        let json = folder.json(&format!("{line} --format json"));
+        let nodes = if stage == "imported" { &json["nodes"] } else { &json["programs"][0]["nodes"] };
+        assert_eq!(graph.node_count(), nodes.as_array().unwrap().len());
+    }
+    folder.refuse(&format!("{INSPECT} --tokens 5"), "at most 4");
+}
+
+#[test]
+fn a_rule_can_be_turned_off_and_diff_shows_it() {
+    let folder = Folder::new();
+    folder.succeed(&format!("{COMPILE} -o a.plan"));
+    folder.succeed(&format!("{COMPILE} -o b.plan --no-fuse joined_products -c 64"));
+    let fused = folder.succeed("inspect b.plan --layer 0 --tokens 1");
+    assert!(fused.contains("no joined_products with blk.0.ffn_up: --no-fuse turned the rule off"), "{fused}");
+    assert!(fused.lines().all(|line| !(line.starts_with("node(") && line.contains("joined_products"))));
+    assert_eq!(folder.sinter(&format!("{INSPECT} --no-fuse tiled_attention")).status.code(), Some(2));
+
+    let diff = folder.succeed("diff a.plan b.plan");
+    for part in
+        ["limits: -c 256 -np 1 -ub 4 -> -c 64", "CPU     cache", "layers 0-1 (×2)", "+ ffn_up: product"]
+    {
+        assert!(diff.contains(part), "{diff}");
+    }
+    assert!(folder.succeed("diff a.plan a.plan").starts_with("The plans agree"));
+    folder.refuse("diff a.plan small.gguf", "small.gguf");
+}
+
+#[test]
+fn a_kernel_is_shown_by_name_in_each_form() {
+    let folder = Folder::new();
+    folder.succeed(&format!("{COMPILE} -o a.plan"));
+    let list = folder.succeed("inspect a.plan --kernels");
+    let name = list.split_whitespace().find(|word| word.starts_with("matvec")).unwrap();
+    let code = |form: &str| folder.succeed(&format!("inspect a.plan --kernel CPU:{name} --code {form}"));
+    assert!(code("ir").starts_with(&format!("kernel {name}(")));
+    assert!(code("clif").contains("function u0:0(") && code("asm").contains("ret"));
+    folder.refuse(&format!("inspect a.plan --kernel {name} --code llvm"), "no LLVM IR");
+    folder.refuse("inspect a.plan --kernel absent", "no kernel or value absent");
+
+    #[cfg(feature = "llvm")]
+    for (target, form, mark) in [
+        ("cpu:x86-64-v3", "llvm", "define void @"),
+        ("cpu:x86-64-v3", "asm", "%ymm"),
+        ("cuda:sm_90", "ptx", ".entry matvec"),
+        ("rocm:gfx906", "asm", "s_endpgm"),
+    ] {
+        let line =
+            format!("inspect small.gguf -ub 1 --target {target} --kernel blk.1.ffn_down --code {form}");
+        assert!(folder.succeed(&line).contains(mark), "{line}");
+    }
+}
+
+#[test]
+fn code_that_the_plan_does_not_hold_is_not_shown() {
+    let mut inspection = small_inspection();
+    let show = |inspection: &Inspection| {
+        sinter_compiler::kernel_code(inspection, "logits", None, sinter_compiler::CodeForm::KernelIr)
+    };
+    assert!(show(&inspection).is_ok());
+    inspection.programs[0].decisions.last_mut().unwrap().launch.fingerprint.push('0');
+    assert!(show(&inspection).unwrap_err().to_string().contains("would not generate"));
+}
+
+#[test]
+fn hostile_names_stay_text() {
+    let inspection = hostile_inspection();
+    let mut outputs =
+        vec![inspection.summary(), inspection.kernel_list(), small_inspection().diff(&inspection)];
+    for stage in [Stage::Imported, Stage::Fused, Stage::Placed] {
+        let selection = Selection { stage, layers: Layers::All, tokens: Some(1) };
+        let (text, json) =
+            (inspection.text(selection).unwrap(), json_text(&inspection.json(selection).unwrap()));
+        let graph: Graph = text.parse().unwrap();
+        assert!(graph.values().iter().any(|value| value.name == format!("blk.0.{HOSTILE}")));
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&json).unwrap(),
+            inspection.json(selection).unwrap()
+        );
+
+        let (dot, svg) = (inspection.dot(selection).unwrap(), inspection.svg(selection).unwrap());
+        assert!(svg.contains("&lt;img") && !svg.contains("<img") && !svg.contains("</script"));
+        let outside_quotes = |line: &str| -> String {
+            line.replace("\\\\", "").replace("\\\"", "").split('"').step_by(2).collect()
+        };
+        assert!(dot.contains("<img") && dot.lines().all(|line| !outside_quotes(line).contains(['<', '\''])));
+        outputs.extend([text, json, dot, svg]);
+    }
+    for output in outputs {
+        assert!(!output.contains(['\u{1b}', '\u{9b}']), "{output:?}");
+    }
+}
+
+#[test]
+fn the_page_shows_hostile_names_as_text() {
+    let (folder, inspection) = (Folder::new(), hostile_inspection());
+    let selection = Selection { stage: Stage::Fused, layers: Layers::Folded, tokens: None };
+    let page = inspection.html(selection, &sinter_compiler::all_kernel_code(&inspection), None).unwrap();
+    assert!(!page.contains("<img"));
+    folder.write("page.html", page.as_bytes());
+    let Some(mut browser) = open(&folder) else { return };
+    assert!(browser.text("#model").starts_with("</script><img"));
+    for view in ["imported", "fused", "memory", "kernels"] {
+        browser.click(&format!("[data-view={view}]"));
+        assert_eq!(browser.count("img"), 0);
+        browser.click("#search");
+        browser.evaluate("document.querySelector('#search').select()");
+        browser.type_text("onerror");
+        browser.click("#matches button");
+        assert!(browser.text("#details h2").contains("<img src=x"));
+        assert_eq!(browser.count("img"), 0);
+    }
+    assert_eq!(json!(browser.complaints), json!([]));
+}
+
+#[test]
+fn the_page_searches_selects_and_switches_stages() {
+    let folder = Folder::new();
+    let placed = folder.json(&format!("{INSPECT} --stage placed --format json --layer 0"));
+    let nodes = placed["programs"][0]["nodes"].as_array().unwrap();
+    let kernel = nodes.last().unwrap()["launch"]["kernel"].as_str().unwrap();
+    let profile = |kernel| {
+        let time = json!({ "device": "CPU", "kernel": kernel, "mean_us": 12.5, "share": 0.25 });
+        folder.write(
+            "profile.json",
+            json!({ "decode": { "tokens": 8, "steps": 8, "kernels": [time] } }).to_string().as_bytes(),
+        );
+        format!("{INSPECT} --profile profile.json -o page.html")
+    };
+    folder.refuse(&profile("other"), "another plan");
+    folder.succeed(&profile(kernel));
+    let Some(mut browser) = open(&folder) else { return };
+    assert_eq!(browser.count(".node"), nodes.len() as u64);
+    assert_eq!(browser.text("text.heat"), "12.5 µs");
+
+    browser.click("#search");
+    browser.type_text("blk.0.ffn_down");
+    assert_eq!([browser.count("#matches button"), browser.count(".node:not(.unmatched)")], [1, 1]);
+    browser.click("#matches button");
+    let details = browser.text("#details");
+    for part in ["blk.0.ffn_down", "Q8_0[64, 128]", "epilogue", "CPU weights + 0x", "25% of the step", kernel]
+    {
+        assert!(details.contains(part), "{details}");
+    }
+    browser.evaluate(
+        "new Promise(function wait(done) { preview.textContent ? done() : setTimeout(wait, 10, done) })",
+    );
+    browser.click("#open-code");
+    assert!(browser.text("dialog[open] pre").starts_with(&format!("kernel {kernel}(")));
+    browser.click("dialog button");
+
+    browser.click("[data-view=imported]");
+    assert!(browser.count(".node") > 2 * nodes.len() as u64);
+    assert!(
+        browser.text(".node.selected").contains("ffn_down")
+            && browser.text("#details").contains("Fused into")
+    );
+    // Here the second layer is folded into the first.
+    browser.click("#search");
+    browser.evaluate("document.querySelector('#search').select()");
+    browser.type_text("blk.1.ffn_silu");
+    browser.click("#matches button");
+    assert_eq!(browser.text("#details h2"), "blk.0.ffn_silu");
+    browser.click(".node[data-node='0']");
+    assert_eq!(browser.text("#details h2"), "blk.0.attn_norm.unit");
+
+    let before = browser.evaluate("({ ...camera })");
+    browser.drag("#canvas", 50.0);
+    assert!(
+        (browser.evaluate("camera.x").as_f64().unwrap() - before["x"].as_f64().unwrap() - 50.0).abs() < 1.0
+    );
+    browser.click("#in");
+    assert!(browser.evaluate("camera.scale").as_f64() > before["scale"].as_f64());
+
+    browser.click("[data-view=memory]");
+    assert!(browser.count(".arena [data-buffer]") >= nodes.len() as u64);
+    let ground = "getComputedStyle(document.body).backgroundColor";
+    let first_ground = browser.evaluate(ground);
+    browser.click("#theme");
+    assert_ne!(browser.evaluate(ground), first_ground);
+    assert_eq!(json!(browser.complaints), json!([]));
+}
+
+fn open(folder: &Folder) -> Option<Browser> {
+    let browser = Browser::open(&folder.0.path().join("page.html"));
+    if browser.is_none() {
+        // Unlike `eprintln!`, this shows even though the test passes.
+        writeln!(std::io::stderr(), "skipped: the page is not driven, since Chromium is not installed")
+            .unwrap();
+    }
+    browser
+}
+
+fn small_inspection() -> Inspection {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    SmallModel::PLAIN.write(file.path());
+    let options = sinter_compiler::Options { step_tokens: 1, ..Default::default() };
+    sinter_compiler::inspect(&sinter_compiler::Model::open(&file).unwrap(), &options).unwrap()
+}
+
+/// The importer takes only tensors whose names it knows, so these are renamed afterwards.
+fn hostile_inspection() -> Inspection {
+    let escaped = json!(HOSTILE).to_string();
+    let json = json!(small_inspection()).to_string().replace("attn_output", &escaped[1..escaped.len() - 1]);
+    let inspection: Inspection = serde_json::from_str(&json).unwrap();
+    Inspection { model_name: HOSTILE.into(), report_text: HOSTILE.into(), ..inspection }
+}
