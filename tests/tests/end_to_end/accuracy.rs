@@ -73,6 +73,11 @@ fn every_type_with_signed_products_of_bytes() {
 }
 
 #[test]
+fn windows_and_sinks_without_shuffles() {
+    judge(BackEnd::Simulated("sim:mp_22"), [cases::named("gpt-oss")]);
+}
+
+#[test]
 fn gpu_kernels_have_no_races_and_read_nothing_unwritten() {
     judge_strictly(BackEnd::SM_90, &["llama", "qwen3moe", "kimi-k2"]);
 }

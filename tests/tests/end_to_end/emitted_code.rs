@@ -31,7 +31,7 @@ fn amd_code_for_every_weight_type() {
 
 #[test]
 fn amd_code_for_every_chip() {
-    let names = ["qwen3moe", "qwen2", "gpt2", "cache-q4_0", "kimi-k2", "llama"];
+    let names = ["gpt-oss", "qwen35", "gpt2", "cache-q4_0", "kimi-k2", "llama"];
     for (chip, name) in AMD_CHIPS[1..].iter().zip(names) {
         check_amd(*chip, &cases::named(name), 512);
     }
@@ -49,7 +49,10 @@ fn llvm_14_accepts_musa_code() {
 #[test]
 #[ignore = "takes about ten minutes"]
 fn every_model_for_every_gpu() {
-    for case in [cases::mixed_types(), cases::architectures(), cases::quantized_caches()].iter().flatten() {
+    for case in [cases::mixed_types(), cases::architectures(), cases::families(), cases::quantized_caches()]
+        .iter()
+        .flatten()
+    {
         AMD_CHIPS.into_iter().for_each(|chip| check_amd(chip, case, 512));
         MUSA_CHIPS.into_iter().for_each(|chip| check_musa(chip, case, 512));
     }
