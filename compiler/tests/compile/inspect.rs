@@ -223,8 +223,8 @@ fn open(folder: &Folder) -> Option<Browser> {
     let browser = Browser::open(&folder.0.path().join("page.html"));
     if browser.is_none() {
         // Unlike `eprintln!`, this shows even though the test passes.
-        writeln!(std::io::stderr(), "skipped: the page is not driven, since Chromium is not installed")
-            .unwrap();
+        let _ =
+            writeln!(std::io::stderr(), "skipped: the page is not driven, since Chromium is not installed");
     }
     browser
 }
