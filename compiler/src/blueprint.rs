@@ -27,6 +27,13 @@ pub struct Blueprint {
     pub warnings: Vec<String>,
 }
 
+/// The part of a blueprint that depends on the devices.
+pub struct Placed {
+    pub devices: Vec<DeviceContents>,
+    pub idle: Vec<Device>,
+    pub programs: Vec<Program>,
+}
+
 impl Blueprint {
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let options = &each_level(options)?[0];
@@ -41,16 +48,7 @@ impl Blueprint {
             ));
         }
 
-        let mut placer = Placer::new(&imported, options, limits, &mut warnings)?;
-        let (devices, programs, idle) = loop {
-            let placement = placer.propose()?;
-            let (devices, programs) = build_programs(&placement, limits, &options.no_fuse)?;
-            let needs: Vec<u64> = devices.iter().map(|contents| contents.total_bytes(limits)).collect();
-            if placer.review(&placement, &needs)? {
-                break (devices, programs, placement.idle);
-            }
-        };
-
+        let Placed { devices, idle, programs } = place(&imported, options, limits, &mut warnings)?;
         let model = sinter_plan::Model {
             name,
             architecture,
@@ -69,6 +67,19 @@ pub fn import_verified(model: &Model, options: &Options) -> Result<Imported> {
         import(model, &ImportOptions { cache_k: options.cache_k, cache_v: options.cache_v, context })?;
     verify(&imported.graph).map_err(|error| Error::Internal(format!("in the imported graph: {error}")))?;
     Ok(imported)
+}
+
+/// Builds the programs of one proposed placement after another, until their memory fits.
+pub fn place(graph: &Graph, options: &Options, limits: Limits, warnings: &mut Vec<String>) -> Result<Placed> {
+    let mut placer = Placer::new(graph, options, limits, warnings)?;
+    loop {
+        let placement = placer.propose()?;
+        let (devices, programs) = build_programs(&placement, limits, &options.no_fuse)?;
+        let needs: Vec<u64> = devices.iter().map(|contents| contents.total_bytes(limits)).collect();
+        if placer.review(&placement, &needs)? {
+            return Ok(Placed { devices, idle: placement.idle, programs });
+        }
+    }
 }
 
 /// One program for each step size that suits any device with work.

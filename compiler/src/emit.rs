@@ -6,7 +6,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sinter_gguf::Model;
 use sinter_kernels::lang::ir::Kernel;
 use sinter_plan::{
-    Command, DeviceKind, ExternalFile, ExternalWeights, Launch, LoadStep, Manifest, PlanWriter, StepLayout,
+    Command, DeviceKind, ExternalFile, ExternalWeights, Launch, LoadStep, Manifest, PlanWriter, SelfTest,
+    StepLayout,
 };
 
 use crate::blueprint::Blueprint;
@@ -129,7 +130,7 @@ fn write_code(
     stretches: &[Vec<Launch>],
     options: &Options,
 ) -> Result<(sinter_plan::Device, Vec<u64>)> {
-    let (machine, kernels) = (&contents.device.machine, contents.kernels.kernels());
+    let (machine, mut kernels) = (&contents.device.machine, contents.kernels.kernels().to_vec());
     let mut device = sinter_plan::Device {
         name: contents.device.name.clone(),
         target: machine.name().to_owned(),
@@ -141,6 +142,7 @@ fn write_code(
         scratch_bytes: contents.scratch_bytes,
         counters_bytes: contents.counters_bytes,
         caches: contents.caches.clone(),
+        self_test: None,
     };
     if kernels.is_empty() {
         return Ok((device, Vec::new()));
@@ -148,7 +150,10 @@ fn write_code(
 
     let message = format!("Compiling {} kernels for {machine} with {}", kernels.len(), machine.generator());
     let _progress = progress(options, message, None);
-    let mut code = sinter_codegen::compile(machine, kernels, stretches)?;
+    let sinter_kernels::SelfTest { kernel, input, expected } = sinter_kernels::self_test(&machine.target());
+    device.self_test = Some(SelfTest { kernel: kernels.len() as u32, input, expected });
+    kernels.push(kernel);
+    let mut code = sinter_codegen::compile(machine, &kernels, stretches)?;
     if let DeviceKind::Musa { capability, .. } = device.kind {
         let finished = sinter_runtime::finish_musa_code(&code.bytes, capability);
         code.bytes = finished.map_err(|error| Error::Refused(error.to_string()))?.unwrap_or(code.bytes);

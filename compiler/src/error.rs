@@ -13,6 +13,10 @@ pub enum Error {
     Codegen(#[from] sinter_codegen::Error),
     #[error(transparent)]
     Plan(#[from] sinter_plan::PlanError),
+    #[error(transparent)]
+    Runtime(#[from] sinter_runtime::Error),
+    #[error(transparent)]
+    Reference(#[from] sinter_ir::InterpretError),
     /// Input that is out of range, or that does not suit the model.
     #[error("{0}")]
     Refused(String),

@@ -124,7 +124,7 @@ impl Program {
 
         let mut binders: Vec<Binder> = devices
             .iter_mut()
-            .zip(contexts)
+            .zip(contexts.iter().copied())
             .map(|(contents, context)| Binder::new(&graph, contents, context))
             .collect();
         let schedule = graph.schedule();
@@ -160,9 +160,13 @@ impl Program {
         let buffers: Vec<_> =
             binders.iter().zip(&offsets).map(|(binder, offsets)| binder.ranges(offsets)).collect();
         let offset = buffers[device as usize][&output].start;
-        let logits = Logits { device, offset, row_bytes: row_bytes(graph.ty(output), &binders[0].context) };
+        let logits = Logits { device, offset, row_bytes: row_bytes(graph.ty(output)) };
         let head = actions.split_off(schedule.partition_point(|&node| graph.rows(node) == Rows::Tokens));
-        Ok(Self { max_tokens, graph, near_misses, body: actions, head, logits, buffers })
+        let program = Self { max_tokens, graph, near_misses, body: actions, head, logits, buffers };
+        memory::audit(&program, devices, &contexts).map_err(|violation| {
+            Error::Internal(format!("in the program for steps of {max_tokens}: {violation}"))
+        })?;
+        Ok(program)
     }
 
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
@@ -187,14 +191,18 @@ fn bind_transfer(graph: &Graph, node: NodeId, binders: &mut [Binder]) -> Result<
     let to_offset = binders[to as usize].address(operation.result, &mut write.writes)?.offset;
     binders[from as usize].record(rows, read);
     binders[to as usize].record(rows, write);
-    let row_bytes = row_bytes(graph.ty(operation.result), &binders[to as usize].context);
+    let row_bytes = row_bytes(graph.ty(operation.result));
     let rows = if rows == Rows::Tokens { RowCount::Tokens } else { RowCount::Outputs };
     Ok(NodeTransfer { node, from, from_offset, to, to_offset, rows, row_bytes })
 }
 
-/// From one row of floats or of a routing to the next, which is the same on every target.
-fn row_bytes(ty: &Type, context: &Context) -> u64 {
-    sinter_kernels::value_bytes(ty, &Context { max_tokens: 1, ..*context })
+/// From one row of an activation or a routing to the next, which no target changes.
+pub fn row_bytes(ty: &Type) -> u64 {
+    match *ty {
+        Type::Activation(activation) => sinter_kernels::row_bytes(activation).into(),
+        Type::Routing { used, .. } => sinter_kernels::routing_row_bytes(used).into(),
+        _ => unreachable!("{ty} has no rows in the scratch"),
+    }
 }
 
 /// Finds the kernels and arguments of one program's nodes on one device. Until the scratch is

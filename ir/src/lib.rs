@@ -21,7 +21,7 @@ mod verify;
 pub use builder::Builder;
 pub use graph::{Graph, Node, NodeId, Operation};
 pub use infer::{TypeError, infer};
-pub use interpret::{InterpretError, Interpreter, Tensors, Token};
+pub use interpret::{InterpretError, Interpreter, Stepwise, Tensors, Token};
 pub use op::*;
 pub use text::{Listing, ParseError};
 pub use value::*;

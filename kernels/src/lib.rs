@@ -10,16 +10,20 @@ mod format;
 mod frame;
 pub mod lang;
 mod product;
+mod readback;
 mod recurrent;
 mod row;
+mod self_test;
 mod storage;
 mod target;
 mod task;
 
-pub use format::{RepackKernel, RepackPiece, format_names, repack, weight_bytes};
+pub use format::{RepackKernel, RepackPiece, block_decoder, format_names, repack, weight_bytes};
 pub use product::{expert_tile, input_encoding, step_classes};
+pub use readback::{decode_routing, decode_row};
+pub use self_test::{SelfTest, self_test};
 use sinter_ir::{Op, Operation};
-pub use storage::{page_bytes, row_bytes, value_bytes};
+pub use storage::{page_bytes, routing_row_bytes, row_bytes, value_bytes};
 pub use target::{Cpu, Dot, Gpu, Target};
 pub use task::{Argument, Context, Generated, Task, Unsupported};
 

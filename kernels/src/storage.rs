@@ -15,7 +15,7 @@ pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
     let rows = ty.rows().map_or(0, |rows| context.max_rows(rows));
     match *ty {
         Type::Activation(activation) => u64::from(rows) * u64::from(row_bytes(activation)),
-        Type::Routing { used, .. } => u64::from(rows * 8 * used),
+        Type::Routing { used, .. } => u64::from(rows * routing_row_bytes(used)),
         Type::ExpertTiles { experts, used, tile, .. } => {
             u64::from(ExpertTiles::choices_offset(rows, experts, used, tile) + 4 * rows * used)
         }
@@ -29,6 +29,10 @@ pub fn row_bytes(activation: Activation) -> u32 {
         Encoding::F32 => 4 * padded_width(activation.width),
         encoding => column_bytes(encoding, activation.width),
     }
+}
+
+pub fn routing_row_bytes(used: u32) -> u32 {
+    8 * used
 }
 
 pub fn page_bytes(cache: Cache) -> u64 {
@@ -86,7 +90,7 @@ pub(crate) struct RoutingRow {
 
 impl RoutingRow {
     pub fn new(routing: Ptr, used: u32, row: Val) -> Self {
-        Self { start: routing.at(row, 8 * used), used }
+        Self { start: routing.at(row, routing_row_bytes(used)), used }
     }
 
     pub fn expert(self, slot: impl Operand) -> Ptr {

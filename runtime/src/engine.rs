@@ -9,7 +9,7 @@ use crate::inputs::StepInputs;
 use crate::machine::Machine;
 use crate::pipeline::Pipeline;
 use crate::profile::Profile;
-use crate::{Error, KernelTime, Logits, Options, Result, Span};
+use crate::{Error, KernelTime, Logits, Options, Probe, Result, Span};
 
 /// A plan with its weights, caches and threads, ready to run steps.
 ///
@@ -111,6 +111,13 @@ impl Engine {
         };
         pipeline.run(&self.inputs, &mut self.machine, self.profile.as_mut())?;
         self.checked_logits(outputs)
+    }
+
+    /// Sets up a step as [`step`](Self::step) does, with its first outputs selected, but runs nothing.
+    pub fn probe(&mut self, spans: &[Span]) -> Result<Probe<'_>> {
+        self.inputs.fill(spans)?;
+        self.inputs.select_outputs(0);
+        Probe::new(&mut self.machine, &self.inputs)
     }
 
     /// Times every launch from now on. That slows steps, most of all on a GPU.

@@ -8,7 +8,8 @@ use sinter_plan::{
 
 use crate::external::{self, WeightFile};
 use crate::gpu::Gpu;
-use crate::host::{Host, check_host_code};
+use crate::host::{Arrangement, Host, check_host_code};
+use crate::self_test::test_gpus;
 use crate::{Options, Result};
 
 /// Bytes after every region, which kernels may read and prefetch past its end.
@@ -41,6 +42,7 @@ pub(crate) struct Loading<'a> {
     pub options: &'a Options,
     pub threads: u32,
     limits: Limits,
+    pub arrangement: Arrangement,
     /// The shards of external weights.
     pub files: Vec<WeightFile>,
     loaded_bytes: AtomicU64,
@@ -61,7 +63,8 @@ impl Machine {
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Self> {
         let manifest = plan.manifest();
-        let threads = options.thread_count()?;
+        let arrangement = Arrangement::of_this_host(options.numa);
+        let threads = options.thread_count(arrangement.processors())?;
         for device in manifest.devices.iter().filter(|device| !device.kernels.is_empty()) {
             if let DeviceKind::Cpu(code) | DeviceKind::Simulated { host: code, .. } = &device.kind {
                 check_host_code(code, &device.target)?;
@@ -70,7 +73,7 @@ impl Machine {
         let mut gpus = (1..manifest.devices.len())
             .map(|index| Gpu::open(manifest, index, options))
             .collect::<Result<Vec<_>>>()?;
-        let loading = Loading::new(plan, options, threads, limits, progress)?;
+        let loading = Loading { arrangement, ..Loading::new(plan, options, threads, limits, progress)? };
         Host::check_memory(&loading)?;
         for gpu in &mut gpus {
             gpu.allocate(&loading)?;
@@ -82,6 +85,7 @@ impl Machine {
         for gpu in &mut gpus {
             gpu.load_code(plan)?;
         }
+        test_gpus(manifest, &mut gpus, pinned)?;
         let host = Host::load(&loading, pinned.scratch)?;
         for gpu in &mut gpus {
             gpu.load_weights(&loading)?;
@@ -160,6 +164,7 @@ impl<'a> Loading<'a> {
             options,
             threads,
             limits,
+            arrangement: Arrangement::default(),
             files,
             loaded_bytes: AtomicU64::new(0),
             total_bytes,

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use sinter_plan::Limits;
+use sinter_plan::{Device, DeviceKind, Limits};
 
-use crate::{Error, Result, default_threads};
+use crate::{Error, Numa, Result, default_threads};
 
 pub const MAX_THREADS: u32 = 1024;
 
@@ -24,6 +24,12 @@ pub struct Options {
     pub lock_weights: bool,
     /// Have simulated GPUs also report races and reads of unwritten memory. Slower.
     pub strict_simulation: bool,
+    /// How threads and the host's weights are arranged over memory nodes. It also pins the thread
+    /// that loads the plan.
+    pub numa: Option<Numa>,
+    /// A card, such as `CUDA1`, for each of the plan's GPUs in turn. Several may name the same.
+    /// Empty, each GPU is the card of its own name.
+    pub cards: Vec<String>,
 }
 
 impl Options {
@@ -36,8 +42,39 @@ impl Options {
         })
     }
 
-    pub(crate) fn thread_count(&self) -> Result<u32> {
-        at_most("the number of threads", self.threads.or_else(|| Some(default_threads())), MAX_THREADS)
+    /// `processors` is the number that the threads are pinned to, if they are.
+    pub(crate) fn thread_count(&self, processors: Option<u32>) -> Result<u32> {
+        let default = || Some(default_threads().min(processors.unwrap_or(MAX_THREADS)));
+        at_most("the number of threads", self.threads.or_else(default), MAX_THREADS)
+    }
+
+    /// The kind of the plan's device at `index`, with the ordinal that [`cards`](Self::cards) gives it.
+    pub(crate) fn device_kind(&self, devices: &[Device], index: usize) -> Result<DeviceKind> {
+        let (Device { name, kind, .. }, gpus) = (&devices[index], &devices[1..]);
+        let mut kind = kind.clone();
+        if self.cards.is_empty() {
+            return Ok(kind);
+        }
+        if self.cards.len() != gpus.len() {
+            let names: Vec<&str> = gpus.iter().map(|gpu| &*gpu.name).collect();
+            return Err(Error::Unsupported(format!(
+                "--device must name one card for each of {}",
+                names.join(", ")
+            )));
+        }
+        if let DeviceKind::Cuda { ordinal, .. }
+        | DeviceKind::Rocm { ordinal, .. }
+        | DeviceKind::Musa { ordinal, .. } = &mut kind
+        {
+            let (card, vendor) =
+                (&self.cards[index - 1], name.trim_end_matches(|c: char| c.is_ascii_digit()));
+            *ordinal = card.strip_prefix(vendor).and_then(|number| number.parse().ok()).ok_or_else(|| {
+                Error::Unsupported(format!(
+                    "--device gives `{card}` for {name}, which needs a card such as {vendor}0"
+                ))
+            })?;
+        }
+        Ok(kind)
     }
 }
 

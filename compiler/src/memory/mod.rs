@@ -1,10 +1,14 @@
 //! Gives each buffer of a program its place in one device's scratch memory.
 
+mod audit;
 mod check;
 mod planner;
 #[cfg(test)]
 mod tests;
 
+#[cfg(test)]
+pub use audit::Violation;
+pub use audit::audit;
 pub use check::check;
 pub use planner::plan;
 

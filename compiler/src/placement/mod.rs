@@ -14,6 +14,8 @@ mod devices;
 mod pins;
 mod solver;
 mod speed;
+#[cfg(test)]
+mod tests;
 mod transfers;
 
 use sinter_ir::Graph;

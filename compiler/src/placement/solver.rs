@@ -35,6 +35,8 @@ struct Cost {
     /// The time to read what one token needs.
     picoseconds: u64,
     transfers: u64,
+    /// The sum of the indexes of the devices in use, so that the first GPUs win.
+    indexes: u64,
     /// The square of each GPU's fullness, so that an even load wins.
     unevenness: u64,
 }
@@ -99,9 +101,7 @@ impl<'a> Solver<'a> {
             .collect();
         for gpu in 1..self.devices.len() {
             let extended = |end: usize| {
-                // The longest start comes first, so that in a tie the earlier GPUs take the work.
                 let (cost, ends) = (0..=end)
-                    .rev()
                     .filter_map(|start| {
                         best[start]
                             .as_ref()
@@ -168,6 +168,7 @@ impl<'a> Solver<'a> {
         }
 
         fill.cost.transfers += u64::from(!run.is_empty());
+        fill.cost.indexes = if run.is_empty() { 0 } else { device as u64 };
         fill.cost.missing_bytes = fill.bytes.saturating_sub(room);
         fill.cost.unevenness = (1e3 * fill.bytes as f64 / room.max(1) as f64).powi(2) as u64;
         fill
@@ -196,6 +197,7 @@ impl Add for Cost {
             missing_bytes: self.missing_bytes.saturating_add(other.missing_bytes),
             picoseconds: self.picoseconds.saturating_add(other.picoseconds),
             transfers: self.transfers + other.transfers,
+            indexes: self.indexes + other.indexes,
             unevenness: self.unevenness.saturating_add(other.unevenness),
         }
     }

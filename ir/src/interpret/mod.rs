@@ -3,6 +3,7 @@
 //! Nothing is rounded below float32: `Encode` changes no number, and neither does a cache.
 
 mod rows;
+mod stepwise;
 mod weights;
 
 use std::collections::HashMap;
@@ -10,6 +11,7 @@ use std::ops::Range;
 
 use crate::{EmbedIndex, Graph, Op, Operation, Rows, Type, ValueId, WeightShape, verify};
 use rows::Choice;
+pub use stepwise::Stepwise;
 
 /// The source tensors of a model.
 pub trait Tensors {
@@ -65,24 +67,11 @@ impl Tensors for HashMap<String, Vec<f32>> {
 impl<'a> Interpreter<'a> {
     /// Verifies the graph and derives all of its weights.
     pub fn new(graph: &'a Graph, tensors: &dyn Tensors) -> Result<Self, InterpretError> {
-        verify(graph).map_err(|error| InterpretError(error.0))?;
-        let operations: Vec<&Operation> =
-            graph.schedule().into_iter().flat_map(|node| &graph.node(node).operations).collect();
-        let mut weights = HashMap::new();
-        for &input in operations.iter().flat_map(|operation| &operation.inputs) {
-            if let Type::Weight(weight) = graph.ty(input) {
-                let fail = |reason| InterpretError(format!("weight {}: {reason}", graph.value(input).name));
-                weights.insert(input, weights::derive(weight, tensors).map_err(fail)?);
-            }
+        let mut interpreter = Self::without_weights(graph)?;
+        for operation in interpreter.operations.clone() {
+            interpreter.derive_weights(operation, tensors)?;
         }
-        Ok(Self {
-            graph,
-            operations,
-            weights,
-            caches: HashMap::new(),
-            states: HashMap::new(),
-            lengths: HashMap::new(),
-        })
+        Ok(interpreter)
     }
 
     /// Returns a row of logits for each token that wants one. A refused step changes nothing.
@@ -100,6 +89,30 @@ impl<'a> Interpreter<'a> {
         } else {
             logits.clone()
         })
+    }
+
+    fn without_weights(graph: &'a Graph) -> Result<Self, InterpretError> {
+        verify(graph).map_err(|error| InterpretError(error.0))?;
+        let operations = graph.schedule().into_iter().flat_map(|node| &graph.node(node).operations).collect();
+        Ok(Self {
+            graph,
+            operations,
+            weights: HashMap::new(),
+            caches: HashMap::new(),
+            states: HashMap::new(),
+            lengths: HashMap::new(),
+        })
+    }
+
+    fn derive_weights(&mut self, operation: &Operation, tensors: &dyn Tensors) -> Result<(), InterpretError> {
+        for &input in &operation.inputs {
+            if let Type::Weight(weight) = self.graph.ty(input) {
+                let fail =
+                    |reason| InterpretError(format!("weight {}: {reason}", self.graph.value(input).name));
+                self.weights.insert(input, weights::derive(weight, tensors).map_err(fail)?);
+            }
+        }
+        Ok(())
     }
 
     fn check_indexes(&self, tokens: &[Token]) -> Result<(), InterpretError> {

@@ -10,7 +10,7 @@ mod repack;
 mod types;
 
 pub(crate) use layout::{Group, Layout, PANEL_ROWS, Words};
-pub use repack::{RepackKernel, RepackPiece, repack, weight_bytes};
+pub use repack::{RepackKernel, RepackPiece, block_decoder, repack, weight_bytes};
 
 use crate::Unsupported;
 use crate::lang::{Ptr, Val};

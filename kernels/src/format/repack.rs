@@ -199,6 +199,15 @@ impl RepackKernel {
     }
 }
 
+/// A CPU kernel that turns one block of a file, at its first argument, into floats at its second.
+pub fn block_decoder(format: &str) -> Result<Kernel, Unsupported> {
+    let format = Format::named(format)?;
+    Ok(trace(&format!("decode_{}", format.name.to_lowercase()), 1, || {
+        let source = FileRow { format, start: argument(0), blocks: 1, aligned_loads: false };
+        (0..).zip(source.decode(int(0))).for_each(|(i, weight)| argument(1).plus(4 * i).store(F32, weight));
+    }))
+}
+
 /// Writes one unit's words for all the lanes of a row.
 fn store_lanes(layout: &Layout, sources: &[FileRow], unit: Val, destination: Ptr, lane_row: Val) {
     for lane in 0..layout.lanes_per_row {

@@ -5,7 +5,8 @@ use std::ffi::OsString;
 use clap::CommandFactory;
 
 /// Flags of several letters after one dash, and their long forms.
-const SHORT_WORDS: [(&str, &str); 4] = [
+const SHORT_WORDS: [(&str, &str); 5] = [
+    ("-dev", "--device"),
     ("-np", "--parallel"),
     ("-no-cnv", "--no-conversation"),
     ("-sys", "--system-prompt"),

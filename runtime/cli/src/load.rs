@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use sinter_runtime::{Engine, Limits, Options, PlanFile};
+use sinter_runtime::{Engine, Limits, Numa, Options, PlanFile};
 
 #[derive(clap::Args)]
 pub struct PlanArguments {
@@ -39,6 +39,26 @@ pub struct PlanArguments {
     /// Have simulated GPUs also report races and reads of unwritten memory
     #[arg(long)]
     strict: bool,
+    /// Pin threads and place the host's weights on a host with several memory nodes
+    #[arg(long, value_enum, value_name = "STRATEGY")]
+    numa: Option<NumaName>,
+    /// The process's priority: -1 low, 0 normal, 1 medium, 2 high, 3 highest
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(-1..=3))]
+    prio: i32,
+    /// A card for each of the plan's GPUs, such as CUDA1 or CUDA0,CUDA0; also -dev
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
+    device: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum NumaName {
+    /// Use all nodes evenly
+    Distribute,
+    /// Use only the node that the process starts on
+    Isolate,
+    /// Use the processors and the memory policy that numactl gave
+    Numactl,
 }
 
 /// A plan whose weights have not moved yet, so that bad input can be refused quickly.
@@ -66,6 +86,12 @@ impl PlanArguments {
         if self.check_weights {
             plan.check_weights()?;
         }
+        let niceness = [5, 0, -5, -10, -20][(self.prio + 1) as usize];
+        if niceness != 0
+            && let Err(error) = sinter_runtime::set_niceness(niceness)
+        {
+            crate::note(format!("warning: cannot take priority {}: {error}", self.prio));
+        }
         // As in llama.cpp, these values ask for the default.
         let options = Options {
             threads: self.threads.filter(|&threads| threads > 0).map(i32::cast_unsigned),
@@ -75,6 +101,12 @@ impl PlanArguments {
             copy_weights: self.no_mmap,
             lock_weights: self.mlock,
             strict_simulation: self.strict,
+            numa: self.numa.map(|name| match name {
+                NumaName::Distribute => Numa::Distribute,
+                NumaName::Isolate => Numa::Isolate,
+                NumaName::Numactl => Numa::Numactl,
+            }),
+            cards: self.device.clone(),
         };
         Ok(Opened { limits: options.limits(plan.manifest().limits)?, plan, options })
     }

@@ -33,6 +33,7 @@ fn folder_with_plan(gpu: Option<DeviceKind>) -> TempDir {
         weights: None,
         scratch_bytes: 32,
         counters_bytes: 0,
+        self_test: None,
         caches: Vec::new(),
     };
     let host =

@@ -69,6 +69,17 @@ pub struct Device {
     pub scratch_bytes: u64,
     pub counters_bytes: u64,
     pub caches: Vec<Cache>,
+    #[serde(default)]
+    pub self_test: Option<SelfTest>,
+}
+
+/// One block of a kernel that must turn `input`, at its first argument, into `expected` at its
+/// second. On a CPU it uses no local memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SelfTest {
+    pub kernel: u32,
+    pub input: Vec<u32>,
+    pub expected: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

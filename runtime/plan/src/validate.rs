@@ -93,7 +93,7 @@ impl Manifest {
             require!(kernel.entry < code_bytes, "kernel {} starts outside the code", kernel.name);
             require!(kernel.threads > 0, "kernel {} has no threads", kernel.name);
         }
-        Ok(())
+        device.self_test.iter().try_for_each(|test| has_kernel(device, test.kernel))
     }
 
     fn validate_program(&self, program: &Program) -> Checked {

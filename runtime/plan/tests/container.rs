@@ -35,6 +35,7 @@ fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> Resul
         weights: Some(weights),
         scratch_bytes: 80,
         counters_bytes: 0,
+        self_test: None,
         caches: Vec::new(),
     };
     let gpu = Device {

@@ -5,9 +5,10 @@ mod driver;
 mod loaded;
 mod simulated;
 mod stretch;
+mod trials;
 mod weights;
 
-use sinter_plan::{Address, DeviceKind, Manifest, PlanFile, Region};
+use sinter_plan::{Address, DeviceKind, Launch, Manifest, PlanFile, Region};
 
 pub use cuda::{CudaCard, cuda_bandwidth, cuda_cards};
 pub use loaded::finish_musa_code;
@@ -42,7 +43,7 @@ impl Gpu {
         let unsupported = |reason| {
             Error::Unsupported(format!("this plan needs {} as {}, but {reason}", device.target, device.name))
         };
-        let mut driver: Box<dyn Driver> = match device.kind {
+        let mut driver: Box<dyn Driver> = match options.device_kind(&manifest.devices, index)? {
             DeviceKind::Cuda { ordinal, capability, exact } => {
                 Box::new(Cuda::open(ordinal, capability, exact).map_err(unsupported)?)
             }
@@ -150,6 +151,16 @@ impl Gpu {
     pub fn synchronize(&mut self) -> Result<()> {
         self.fence_is_set = false;
         self.call(|driver| driver.synchronize())
+    }
+
+    /// Returns when the launch has ended. A fault in it is reported with the kernel's name.
+    pub fn run_alone(&mut self, launch: &Launch, grid: [u32; 2]) -> Result<()> {
+        let arguments: Vec<u64> = launch.arguments.iter().map(|&address| self.address(address)).collect();
+        self.launch(launch.kernel, grid, &arguments, false)?;
+        let ended = self.driver.synchronize();
+        ended.map_err(|reason| {
+            self.error(format!("kernel {}: {reason}", self.kernels[launch.kernel as usize].name))
+        })
     }
 
     fn launch(&mut self, kernel: u32, grid: [u32; 2], arguments: &[u64], after_launch: bool) -> Result<()> {

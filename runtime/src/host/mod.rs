@@ -4,21 +4,25 @@ mod backoff;
 mod call;
 mod features;
 mod mapping;
+mod numa;
 mod pool;
 mod resources;
 mod weights;
 
 use std::time::Duration;
 
-use sinter_plan::{Command, Region, abi};
+use sinter_plan::{Address, Command, Kernel, Region, abi};
 
 pub use features::check_host_code;
+pub(crate) use numa::Arrangement;
+pub use numa::{Numa, set_niceness};
 pub use resources::default_threads;
 
 use self::call::CallSizes;
 use self::mapping::Mapping;
 use self::pool::Pool;
 use crate::machine::{Loading, SLACK_BYTES, total_bytes};
+use crate::self_test::test_host;
 use crate::{Error, Executable, Result};
 
 pub(crate) struct Host {
@@ -53,6 +57,7 @@ impl Host {
         let device = &manifest.devices[0];
         let code = Executable::new(device.code.as_ref().map_or(&[], |code| loading.plan.bytes(code)))
             .map_err(Error::system("map the plan's code as executable"))?;
+        test_host(device, &code)?;
 
         // One mapping for all writable regions, so that they share huge pages.
         let scratch_bytes = if pinned_scratch.is_some() { 0 } else { device.scratch_bytes };
@@ -92,8 +97,8 @@ impl Host {
             step_words: manifest.step.words as usize,
         };
         let local_bytes = device.kernels.iter().map(|kernel| kernel.local_bytes).max().unwrap_or(0);
-        let pool =
-            Pool::new(sizes, local_bytes, &regions).map_err(Error::system("start the worker threads"))?;
+        let pool = Pool::new(sizes, local_bytes, &regions, &loading.arrangement)
+            .map_err(Error::system("start the worker threads"))?;
         Ok(Self { pool, code, regions, _memory: [weights, state] })
     }
 
@@ -107,6 +112,36 @@ impl Host {
 
     pub fn program(&self, entry: u64) -> abi::Program {
         self.code.program(entry)
+    }
+
+    /// Runs every block of one launch on the calling thread.
+    ///
+    /// # Safety
+    /// The kernel must be one of the plan's, and sound to run with this grid, arguments and step.
+    pub unsafe fn run_alone(
+        &mut self,
+        kernel: &Kernel,
+        grid: [u32; 2],
+        arguments: &[Address],
+        step: &[u32],
+    ) -> Result<()> {
+        let allocate = |bytes| Mapping::zeroed(bytes).map_err(Error::system("allocate memory for a launch"));
+        let (local, inputs) = (allocate(kernel.local_bytes.into())?, allocate(size_of_val(step) as u64)?);
+        // SAFETY: the mapping is as long as the step.
+        unsafe { inputs.start().cast::<u32>().copy_from(step.as_ptr(), step.len()) };
+        let start = |region| if region == Region::Step { inputs.start() } else { self.region(region) };
+        let arguments: Vec<_> = arguments
+            .iter()
+            .map(|address| start(address.region).wrapping_add(address.offset as usize))
+            .collect();
+        for block in 0..grid[0] * grid[1] {
+            let (x, y) = (block % grid[0], block / grid[0]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.code.kernel(kernel.entry)(arguments.as_ptr(), local.start(), x, y, (block == 0).into())
+            };
+        }
+        Ok(())
     }
 
     /// Runs one of this host's programs. With `timed`, returns the time of each launch.

@@ -11,6 +11,7 @@ use sinter_plan::abi;
 use super::backoff::Backoff;
 use super::call::{Call, CallSizes, Seat, Stopwatch};
 use super::mapping::Mapping;
+use super::numa::{Arrangement, pin};
 
 /// The owner waits for a late worker only when late workers hold this many calls.
 const CALLS: usize = 8;
@@ -37,7 +38,12 @@ struct Shared {
 }
 
 impl Pool {
-    pub fn new(sizes: CallSizes, local_bytes: u32, regions: &[*mut u8]) -> io::Result<Self> {
+    pub fn new(
+        sizes: CallSizes,
+        local_bytes: u32,
+        regions: &[*mut u8],
+        arrangement: &Arrangement,
+    ) -> io::Result<Self> {
         let backoff = Backoff::new(sizes.threads);
         let seat = |index| {
             let local = Mapping::zeroed(local_bytes.into())?;
@@ -60,10 +66,13 @@ impl Pool {
             calls_made: 0,
         };
         for index in 1..sizes.threads {
+            // A new thread inherits its processors, so a failure to pin it is seen here.
+            pin(arrangement.processors_of(index, sizes.threads))?;
             let (shared, seat) = (pool.shared.clone(), seat(index)?);
             let thread = std::thread::Builder::new().name(format!("sinter-{index}"));
             pool.workers.push(thread.spawn(move || shared.work(&seat))?);
         }
+        pin(arrangement.processors_of(0, sizes.threads))?;
         Ok(pool)
     }
 

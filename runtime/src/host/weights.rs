@@ -11,12 +11,12 @@ use crate::{Error, Executable, Result};
 /// The bytes of weights that other processes cannot share.
 pub(super) fn private_bytes(loading: &Loading) -> u64 {
     let device = &loading.plan.manifest().devices[0];
-    if device.weights.is_none() || loading.options.copy_weights { device.weights_bytes } else { 0 }
+    if device.weights.is_none() || needs_copy(loading) { device.weights_bytes } else { 0 }
 }
 
 pub(super) fn load(loading: &Loading, code: &Executable) -> Result<Mapping> {
     let weights = match &loading.plan.manifest().devices[0].weights {
-        Some(blob) if loading.options.copy_weights => copy(loading, blob)?,
+        Some(blob) if needs_copy(loading) => copy(loading, blob)?,
         Some(blob) => map(loading, blob)?,
         None => repack(loading, code)?,
     };
@@ -42,7 +42,7 @@ fn map(loading: &Loading, blob: &Blob) -> Result<Mapping> {
 }
 
 fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {
-    let (file, weights) = (WeightFile::of_plan(loading.plan)?, allocate(blob.bytes)?);
+    let (file, weights) = (WeightFile::of_plan(loading.plan)?, allocate_weights(loading, blob.bytes)?);
     loading.in_parallel(weights.parts(), |(), part| {
         // SAFETY: parts are inside the mapping and disjoint, and each goes to one thread.
         let into = unsafe { std::slice::from_raw_parts_mut(weights.start().add(part.start), part.len()) };
@@ -55,7 +55,7 @@ fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {
 
 fn repack(loading: &Loading, code: &Executable) -> Result<Mapping> {
     let device = &loading.plan.manifest().devices[0];
-    let weights = allocate(device.weights_bytes)?;
+    let weights = allocate_weights(loading, device.weights_bytes)?;
     let steps = loading.steps(0);
     let source_bytes = steps.iter().map(|step| step.source_bytes).max().unwrap_or(0);
     let local_bytes = device.kernels.iter().map(|kernel| kernel.local_bytes).max().unwrap_or(0);
@@ -78,6 +78,16 @@ fn repack(loading: &Loading, code: &Executable) -> Result<Mapping> {
         Ok(())
     })?;
     Ok(weights)
+}
+
+fn needs_copy(loading: &Loading) -> bool {
+    loading.options.copy_weights || loading.arrangement.places_weights()
+}
+
+fn allocate_weights(loading: &Loading, bytes: u64) -> Result<Mapping> {
+    let weights = allocate(bytes)?;
+    let placed = loading.arrangement.place_weights(weights.start(), bytes as usize);
+    placed.map(|()| weights).map_err(Error::system("place the weights on memory nodes (--numa)"))
 }
 
 fn allocate(bytes: u64) -> Result<Mapping> {

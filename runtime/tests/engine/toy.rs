@@ -136,6 +136,7 @@ impl Toy {
             weights: (has_weights && !self.external).then(|| writer.blob(&weights).unwrap()),
             scratch_bytes: LOGITS + u64::from(LIMITS.sequences) * ROW_BYTES,
             counters_bytes: 0,
+            self_test: None,
             caches: vec![Cache {
                 name: "values".into(),
                 page_bytes: 4 * u64::from(PAGE_POSITIONS),

@@ -33,6 +33,7 @@ mod emitted_code;
 mod families;
 mod file_variants;
 mod judge;
+mod placement;
 mod plan;
 mod prefix_reuse;
 mod random_shapes;

@@ -1,0 +1,269 @@
+//! Seeded random graphs, budgets and constraints. Building a program runs both checkers on it.
+
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use sinter_ir::{Graph, NodeId, Op};
+use sinter_kernels::Context;
+use sinter_plan::{Limits, Region};
+
+use super::{HOST, is_routed};
+use crate::blueprint::{Placed, place};
+use crate::memory::{Violation, audit};
+use crate::program::{Action, Program};
+use crate::{Constraints, Error, Options, Result, TargetSpec};
+
+const LIMITS: Limits = Limits { context: 1024, sequences: 2, step_tokens: 8 };
+
+const ATTENTION: &str = "
+weight @attn_q: Q8_0[WIDTH, WIDTH]
+weight @attn_k: Q8_0[64, WIDTH]
+weight @attn_v: Q8_0[64, WIDTH]
+weight @attn_output: Q8_0[WIDTH, WIDTH]
+@n = norm(STREAM, group=WIDTH, epsilon=1e-5)
+@q = product(@attn_q, @n)
+@k = product(@attn_k, @n)
+@v = product(@attn_v, @n)
+@q.turned = rope(@q, turn, head_size=64)
+@k.turned = rope(@k, turn, head_size=64)
+@keys = cache_write(@k.turned, heads=1, format=f16)
+@values = cache_write(@v, heads=1, format=f16)
+@scores = scores(@q.turned, @keys, scale=0.125)
+@shares = softmax(@scores)
+@mixed = mix(@shares, @values)
+@attended = product(@attn_output, @mixed)
+@middle = add(@attended, STREAM)
+@m = norm(@middle, group=WIDTH, epsilon=1e-5)
+weight @ffn_up: Q8_0[HIDDEN, WIDTH]
+weight @ffn_down: Q8_0[WIDTH, HIDDEN]
+@u = product(@ffn_up, @m)
+@s = silu(@u)
+@common = product(@ffn_down, @s)";
+
+const DENSE: &str = "
+@out = add(@common, @middle)";
+
+const EXPERTS: &str = "
+weight @router: F32[16, WIDTH]
+weight @ffn_gate_exps: Q8_0[16, HIDDEN, WIDTH]
+weight @ffn_up_exps: Q8_0[16, HIDDEN, WIDTH]
+weight @ffn_down_exps: Q8_0[16, WIDTH, HIDDEN]
+@affinity = product(@router, @m)
+@routing = route(@affinity, used=2)
+@gates = product(@ffn_gate_exps, @m, @routing)
+@ups = product(@ffn_up_exps, @m, @routing)
+@gated = mul(@gates, @ups)
+@downs = product(@ffn_down_exps, @gated, @routing)
+@routed = combine(@downs, @routing)
+@update = add(@common, @routed)
+@out = add(@update, @middle)";
+
+/// Each layer is the width of its feed-forward blocks, and whether it has routed experts.
+fn model(width: u32, layers: &[(u32, bool)]) -> Graph {
+    let mut text =
+        "weight token_embd: Q8_0[256, WIDTH]\nx = embed(token_embd)\nturn = angles(pairs=32, base=10000)"
+            .to_owned();
+    let mut stream = "x".to_owned();
+    for (layer, &(hidden, has_experts)) in layers.iter().enumerate() {
+        let block = format!("\nlayer {layer}{ATTENTION}{}", if has_experts { EXPERTS } else { DENSE });
+        text += &block
+            .replace('@', &format!("blk.{layer}."))
+            .replace("STREAM", &stream)
+            .replace("HIDDEN", &hidden.to_string());
+        stream = format!("blk.{layer}.out");
+    }
+    text += &format!(
+        "\nlayer none\ns = select_outputs({stream})\nlogits = product(token_embd, s)\noutput logits"
+    );
+    text.replace("WIDTH", &width.to_string()).parse().unwrap()
+}
+
+fn placed(graph: &Graph, budgets: &[Option<u64>], constraints: Constraints) -> Result<Placed> {
+    placed_within(LIMITS, graph, budgets, constraints)
+}
+
+fn placed_within(
+    limits: Limits,
+    graph: &Graph,
+    budgets: &[Option<u64>],
+    constraints: Constraints,
+) -> Result<Placed> {
+    let targets = budgets.iter().map(|&budget_bytes| TargetSpec { name: "sim:gfx906".into(), budget_bytes });
+    place(
+        graph,
+        &Options { targets: targets.collect(), constraints, ..Options::default() },
+        limits,
+        &mut Vec::new(),
+    )
+}
+
+fn devices_of(graph: &Graph, wanted: impl Fn(NodeId, &sinter_ir::Operation) -> bool) -> Vec<u32> {
+    let nodes = graph.schedule().into_iter();
+    let nodes =
+        nodes.filter(|&node| graph.node(node).operations.iter().any(|operation| wanted(node, operation)));
+    nodes.map(|node| graph.node(node).device).collect()
+}
+
+#[test]
+fn random_placements_keep_their_budgets_and_constraints() {
+    let (mut fitting, mut mixed) = (0, 0);
+    for seed in 0..40 {
+        let random = &mut StdRng::seed_from_u64(seed);
+        let layers: Vec<_> = (0..random.random_range(1..5))
+            .map(|_| (64 * random.random_range(1..4), random.random()))
+            .collect();
+        let graph = model(64 * random.random_range(1..4), &layers);
+        let gpus = random.random_range(1..4);
+        let budgets: Vec<_> = (0..gpus)
+            .map(|_| random.random_bool(0.8).then(|| random.random_range(1 << 19..1 << 22)))
+            .collect();
+        let pattern =
+            ["attn_v", r"\.1\.ffn", "down_exps", "token_embd", "router", "absent"].choose(random).unwrap();
+        let device = ["CPU", "SIM0"].choose(random).unwrap();
+        let constraints = Constraints {
+            gpu_layers: random.random_bool(0.5).then(|| random.random_range(0..7)),
+            split: if random.random_bool(0.3) {
+                (0..gpus).map(|_| random.random_range(0.0..3.0)).collect()
+            } else {
+                Vec::new()
+            },
+            overrides: vec![format!("{pattern}={device}").parse().unwrap()],
+            cache_on_host: random.random_bool(0.3),
+            host_expert_layers: random.random_range(0..3),
+            ..Constraints::default()
+        };
+        let Placed { devices, programs, .. } = match placed(&graph, &budgets, constraints.clone()) {
+            Err(Error::OverBudget { .. }) => continue,
+            outcome => outcome.unwrap_or_else(|error| panic!("seed {seed}: {error}")),
+        };
+
+        fitting += 1;
+        mixed += usize::from(programs[0].actions().count() > programs[0].launches().count());
+        for contents in &devices {
+            assert!(contents.total_bytes(LIMITS) <= contents.device.room(), "seed {seed}");
+            assert!(contents.scratch_bytes <= contents.live_peak_bytes * 11 / 10, "seed {seed}");
+        }
+        let regex = regex_lite::Regex::new(pattern).unwrap();
+        for Program { graph, .. } in &programs {
+            let is_overridden = |operation: &sinter_ir::Operation| {
+                matches!(operation.op, Op::Product | Op::Embed(_))
+                    && regex.is_match(&graph.value(operation.inputs[0]).name)
+            };
+            for index in devices_of(graph, |_, operation| is_overridden(operation)) {
+                assert_eq!(devices[index as usize].device.name, *device, "seed {seed}");
+            }
+            let belongs_on_host = |node, operation: &sinter_ir::Operation| {
+                let is_early =
+                    graph.node(node).layer.is_some_and(|layer| layer < constraints.host_expert_layers);
+                operation.op == Op::Mix && constraints.cache_on_host
+                    || is_routed(operation) && is_early && !is_overridden(operation)
+            };
+            assert!(devices_of(graph, belongs_on_host).iter().all(|&device| device == HOST), "seed {seed}");
+        }
+    }
+    assert!(fitting >= 25 && mixed >= 20, "{fitting} cases fit, and {mixed} have transfers");
+}
+
+#[test]
+fn experts_leave_a_full_gpu_before_attention_does() {
+    let graph = model(128, &[(192, true); 4]);
+    let whole = placed(&graph, &[None], Constraints::default()).unwrap().devices[1].total_bytes(LIMITS);
+    let tight = placed(&graph, &[Some(whole * 3 / 4)], Constraints::default()).unwrap();
+    let graph = &tight.programs[0].graph;
+    assert_eq!(devices_of(graph, |_, operation| operation.op == Op::Mix), [1; 4]);
+    let experts = devices_of(graph, |_, operation| is_routed(operation));
+    assert_eq!((experts[0], experts[experts.len() - 1]), (HOST, 1));
+}
+
+#[test]
+fn a_split_follows_its_shares_with_one_transfer_at_each_cut() {
+    let constraints = Constraints { gpu_layers: Some(4), split: vec![1.0, 3.0], ..Constraints::default() };
+    let program = &placed(&model(64, &[(64, false); 5]), &[None; 2], constraints).unwrap().programs[0];
+    assert_eq!(devices_of(&program.graph, |_, operation| operation.op == Op::Mix), [0, 0, 1, 2, 2]);
+    assert_eq!(devices_of(&program.graph, |_, operation| operation.op == Op::Transfer), [1, 2]);
+}
+
+#[test]
+fn the_context_that_a_refusal_offers_fits_and_a_much_longer_one_does_not() {
+    let graph = model(64, &[(64, false); 3]);
+    let attempt = |context| {
+        let constraints = Constraints { gpu_layers: Some(99), ..Constraints::default() };
+        placed_within(Limits { context, ..LIMITS }, &graph, &[Some(4 << 20)], constraints)
+            .err()
+            .map(|error| error.to_string())
+    };
+    let refusal = attempt(4096).unwrap();
+    assert!(refusal.contains("SIM0 lacks") && refusal.contains("-ctk q8_0 -ctv q8_0"), "{refusal}");
+    let offered: u32 = refusal.split("-c ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
+    assert_eq!(attempt(offered), None);
+    assert!(attempt(offered * 11 / 10).is_some());
+}
+
+fn with_experts_on_host() -> Placed {
+    let constraints = Constraints { host_expert_layers: 2, ..Constraints::default() };
+    placed(&model(64, &[(64, true); 2]), &[None], constraints).unwrap()
+}
+
+#[test]
+fn shared_experts_start_between_the_download_and_the_hosts_work() {
+    let graph = &with_experts_on_host().programs[0].graph;
+    let schedule = graph.schedule();
+    let time = |name: &str| {
+        schedule
+            .iter()
+            .position(|&node| graph.node(node).results().any(|result| graph.value(result).name == name))
+            .unwrap()
+    };
+    assert!(["blk.0.routing.to0", "blk.0.u", "blk.0.gates", "blk.0.routed.to1"].map(time).is_sorted());
+}
+
+fn verdict(plant: impl FnOnce(&mut Program)) -> Result<(), Violation> {
+    let Placed { devices, mut programs, .. } = with_experts_on_host();
+    let mut program = programs.pop().unwrap();
+    let context = |target| Context { target, limits: LIMITS, max_tokens: program.max_tokens };
+    let contexts: Vec<_> = devices.iter().map(|contents| context(contents.device.machine.target())).collect();
+    plant(&mut program);
+    audit(&program, &devices, &contexts)
+}
+
+fn first_transfer(program: &Program) -> usize {
+    program.body.iter().position(|action| matches!(action, Action::Transfer(_))).unwrap()
+}
+
+#[test]
+fn the_checker_rejects_a_missing_transfer() {
+    assert_eq!(verdict(|_| {}), Ok(()));
+    let missing = verdict(|program| drop(program.body.remove(first_transfer(program))));
+    assert_eq!(missing, Err(Violation::NotThere("blk.0.m.to0".into(), HOST)));
+}
+
+#[test]
+fn the_checker_rejects_a_strided_view_past_its_buffer() {
+    let widened = verdict(|program| {
+        let index = first_transfer(program);
+        let Action::Transfer(copy) = &mut program.body[index] else { unreachable!() };
+        copy.row_bytes += 64;
+    });
+    assert_eq!(widened, Err(Violation::PastBuffer("blk.0.m.to0".into(), HOST)));
+}
+
+#[test]
+fn the_checker_rejects_an_overlap() {
+    let overlapping = verdict(|program| {
+        let named = |name: &str| {
+            *program.buffers[1].keys().find(|&&value| program.graph.value(value).name == name).unwrap()
+        };
+        let (residual, moved) = (named("x"), named("blk.0.middle"));
+        let onto = program.buffers[1][&residual].clone();
+        for action in &mut program.body {
+            let Action::Launch(launch) = action else { continue };
+            for (value, address) in launch.values.iter().zip(&mut launch.launch.arguments) {
+                if *value == Some(moved) && address.region == Region::Scratch {
+                    address.offset = onto.start;
+                }
+            }
+        }
+        program.buffers[1].insert(moved, onto);
+    });
+    assert_eq!(overlapping, Err(Violation::Overwritten("x".into(), 1)));
+}

@@ -1,0 +1,73 @@
+//! Runs a step one launch at a time, with the scratch open to inspection between them.
+
+use sinter_plan::{Address, Launch, Region};
+
+use crate::inputs::StepInputs;
+use crate::machine::Machine;
+use crate::{Error, Result};
+
+/// From [`Engine::probe`](crate::Engine::probe). Its methods panic where a device does not exist.
+pub struct Probe<'engine> {
+    machine: &'engine mut Machine,
+    inputs: &'engine StepInputs,
+}
+
+impl<'engine> Probe<'engine> {
+    /// Returns when the launch has ended. On the host it runs on the calling thread.
+    ///
+    /// # Safety
+    /// It must be a launch of the plan, from a program that holds the step, and those before it in
+    /// that program must have run.
+    pub unsafe fn launch(&mut self, device: u32, launch: &Launch) -> Result<()> {
+        let grid = [launch.grid.x, launch.grid.y(self.inputs.counts())];
+        match device {
+            _ if grid.contains(&0) => Ok(()),
+            0 => {
+                let kernel = &self.machine.devices[0].kernels[launch.kernel as usize];
+                // SAFETY: the caller's promise.
+                unsafe { self.machine.host.run_alone(kernel, grid, &launch.arguments, self.inputs.words()) }
+            }
+            _ => self.machine.gpus[device as usize - 1].run_alone(launch, grid),
+        }
+    }
+
+    pub fn read_scratch(&mut self, device: u32, offset: u64, bytes: u64) -> Result<Vec<u8>> {
+        self.check_range(device, offset, bytes)?;
+        let mut contents = vec![0; bytes as usize];
+        match device {
+            // SAFETY: the range is inside the scratch, and no device is at work.
+            0 => unsafe { self.machine.host_scratch(offset).copy_to(contents.as_mut_ptr(), contents.len()) },
+            _ => self.machine.gpus[device as usize - 1]
+                .read(Address { region: Region::Scratch, offset }, &mut contents)?,
+        }
+        Ok(contents)
+    }
+
+    pub fn write_scratch(&mut self, device: u32, offset: u64, contents: &[u8]) -> Result<()> {
+        self.check_range(device, offset, contents.len() as u64)?;
+        match device {
+            // SAFETY: the range is inside the scratch, and no device is at work.
+            0 => unsafe { self.machine.host_scratch(offset).copy_from(contents.as_ptr(), contents.len()) },
+            _ => self.machine.gpus[device as usize - 1]
+                .write(Address { region: Region::Scratch, offset }, contents)?,
+        }
+        Ok(())
+    }
+
+    pub(crate) fn new(machine: &'engine mut Machine, inputs: &'engine StepInputs) -> Result<Self> {
+        let step: Vec<u8> = inputs.words().iter().flat_map(|word| word.to_le_bytes()).collect();
+        for gpu in &mut machine.gpus {
+            gpu.write(Address { region: Region::Step, offset: 0 }, &step)?;
+        }
+        Ok(Self { machine, inputs })
+    }
+
+    fn check_range(&self, device: u32, offset: u64, bytes: u64) -> Result<()> {
+        let device = &self.machine.devices[device as usize];
+        if offset.saturating_add(bytes) > device.scratch_bytes {
+            let message = format!("{bytes} bytes at {offset} end outside the scratch");
+            return Err(Error::Driver { device: device.name.clone(), message });
+        }
+        Ok(())
+    }
+}
