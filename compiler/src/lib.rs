@@ -20,6 +20,7 @@ mod prediction;
 mod program;
 mod report;
 mod task;
+mod verify;
 mod weights;
 mod work;
 
@@ -35,6 +36,7 @@ pub use report::{DeviceReport, ProgramReport, Report};
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;
 pub use sinter_ir::CacheFormat;
+pub use verify::{Difference, Verification, verify};
 
 use blueprint::Blueprint;
 use emit::Attachments;

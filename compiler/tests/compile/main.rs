@@ -2,6 +2,7 @@
 
 mod browser;
 mod command;
+mod faults;
 mod inspect;
 mod interpreter;
 mod small_model;

@@ -22,7 +22,10 @@ fn options(case: &Case, gpus: &[&str], constraints: Constraints) -> Options {
 
 fn judge(name: &str, gpus: &[&str], constraints: Constraints) {
     let case = cases::named(name);
-    assert_eq!(Recording::of(&case).complaint(name, &logits(&case, &options(&case, gpus, constraints))), None);
+    assert_eq!(
+        Recording::of(&case).complaint(name, &logits(&case, &options(&case, gpus, constraints))),
+        None
+    );
 }
 
 #[test]

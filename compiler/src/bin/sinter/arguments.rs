@@ -41,6 +41,8 @@ pub enum Command {
     Inspect(Inspect),
     /// Show what changed in fusion, placement and memory between two plans
     Diff(Diff),
+    /// Run a plan's kernels one by one, and name the first that differs from the reference
+    Verify(Verify),
     /// Print the token ids of a file
     Tokenize(Tokenize),
 }
@@ -63,6 +65,16 @@ pub struct Compile {
     pub emit_code: Option<PathBuf>,
     #[command(flatten)]
     pub choices: Choices,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    pub plan: PathBuf,
+    /// The model that the plan was compiled from
+    pub model: PathBuf,
+    /// (-dev) A card for each of the plan's GPUs
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
+    pub device: Vec<String>,
 }
 
 #[derive(Args)]

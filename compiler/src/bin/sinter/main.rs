@@ -17,7 +17,7 @@ use sinter_compiler::{Model, Options};
 use sinter_plan::PlanFile;
 use sinter_text::{EncodeOptions, Tokenizer, TokenizerError};
 
-use arguments::{Command, Compile, Tokenize};
+use arguments::{Command, Compile, Tokenize, Verify};
 
 const LARGEST_TEXT_MIB: u64 = 256;
 
@@ -26,6 +26,7 @@ fn main() -> ExitCode {
         Command::Compile(arguments) => compile(&arguments),
         Command::Inspect(arguments) => arguments.run(),
         Command::Diff(arguments) => arguments.run(),
+        Command::Verify(arguments) => verify(&arguments),
         Command::Tokenize(arguments) => tokenize(&arguments),
     };
     match outcome {
@@ -67,6 +68,16 @@ fn compile(arguments: &Compile) -> Result<()> {
         None => print(&report.to_string())?,
     }
     Ok(())
+}
+
+fn verify(arguments: &Verify) -> Result<()> {
+    let (plan, model) = (PlanFile::open(&arguments.plan)?, open_model(&arguments.model)?);
+    let verification = sinter_compiler::verify(&plan, &model, &arguments.device)?;
+    if let Some(difference) = verification.difference {
+        bail!("{difference}");
+    }
+    let (launches, percent) = (verification.launches, 100.0 * verification.largest_error);
+    print(&format!("all {launches} launches agree with the reference; the largest error is {percent:.2}%\n"))
 }
 
 fn tokenize(arguments: &Tokenize) -> Result<()> {
