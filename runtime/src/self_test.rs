@@ -39,13 +39,14 @@ pub(crate) fn test_gpus(manifest: &Manifest, gpus: &mut [Gpu], pinned: Pinned) -
         // SAFETY: the buffer is long enough, and nothing else uses it before the first step.
         let buffer = unsafe { std::slice::from_raw_parts_mut(buffer, ROUTE_BYTES) };
         let mut arrived = vec![0; ROUTE_BYTES];
-        for (device, source_is_pattern) in [(from, true), (to, false)] {
-            let (source, destination) =
-                if source_is_pattern { (&pattern[..], &mut *buffer) } else { (&*buffer, &mut arrived[..]) };
-            match device {
-                0 => destination.copy_from_slice(source),
-                _ => gpus[device - 1].pass_through(source, destination)?,
-            }
+        match from {
+            0 => buffer.copy_from_slice(&pattern),
+            _ => gpus[from - 1]
+                .with_pinned(&mut pattern.clone(), |gpu, source| gpu.pass_through(source, buffer))?,
+        }
+        match to {
+            0 => arrived.copy_from_slice(buffer),
+            _ => gpus[to - 1].with_pinned(&mut arrived, |gpu, arrived| gpu.pass_through(buffer, arrived))?,
         }
         buffer.fill(0);
         if arrived != pattern {

@@ -149,8 +149,11 @@ api! { true,
         *found = function;
     }
     fn cuFuncSetAttribute(function: &mut Function, attribute: u32, value: u32) {
-        require!(attribute == 8);
-        function.shared_limit = value;
+        // The limit of shared memory, or its preferred share in percent.
+        require!(attribute == 8 || attribute == 9 && value <= 100);
+        if attribute == 8 {
+            function.shared_limit = value;
+        }
     }
     fn cuLaunchKernelEx(launch: &Configuration, function: &Function, parameters: *const &usize, extra: usize) {
         let stream = &mut *launch.stream;
