@@ -92,7 +92,11 @@ class Peer:
         L.llama_model_free(self.model)
 
     def truncate(self, length: int) -> None:
-        L.llama_memory_seq_rm(L.llama_get_memory(self.context), -1, length, -1)
+        memory = L.llama_get_memory(self.context)
+        if length == 0:
+            L.llama_memory_clear(memory, False)
+        elif not L.llama_memory_seq_rm(memory, -1, length, -1):
+            sys.exit("llama.cpp cannot rewind this model's state, so -d must be 0")
 
     def feed(self, ids: list[int]) -> None:
         for at in range(0, len(ids), 2048):

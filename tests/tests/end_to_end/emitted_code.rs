@@ -159,7 +159,8 @@ fn code(plan: &Plan, device: usize) -> &[u8] {
 
 /// By kernel. All launches of one must agree.
 fn argument_counts(manifest: &Manifest) -> BTreeMap<u32, usize> {
-    let mut counts = BTreeMap::new();
+    let self_tests = manifest.devices[1].self_test.iter().map(|test| (test.kernel, 2));
+    let mut counts: BTreeMap<u32, usize> = self_tests.collect();
     for command in manifest.programs.iter().flat_map(|program| program.body.iter().chain(&program.head)) {
         if let sinter_plan::Command::Launch { launch, .. } = command {
             assert_eq!(

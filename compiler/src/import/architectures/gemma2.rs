@@ -12,7 +12,8 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
         cap: model.keys.cap("attn_logit_softcapping")?,
         ..Attention::new(Some(RopeLayout::Halves))
     };
-    let attention = |model: &mut Importer, x| Attention { window: sliding_window(model, 2)?, ..form }.build(model, x);
+    let attention =
+        |model: &mut Importer, x| Attention { window: sliding_window(model, 2)?, ..form }.build(model, x);
     decoder(model)?.build(model, attention, |model, x, _| feed_forward(model, x))
 }
 

@@ -14,5 +14,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
-    Attention { window: sliding_window(model, 6)?, scale: scale_by_width(model, 62)?, ..ATTENTION }.build(model, x)
+    Attention { window: sliding_window(model, 6)?, scale: scale_by_width(model, 62)?, ..ATTENTION }
+        .build(model, x)
 }

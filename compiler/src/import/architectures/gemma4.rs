@@ -13,7 +13,8 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     let decoder = decoder(model)?;
     let (mut stream, embedding) = decoder.embed(model)?;
     let layer_inputs = LayerInputs::new(model, stream)?;
-    let first_sharing = model.layers - model.keys.count_or_zero("attention.shared_kv_layers", model.layers)?;
+    let first_sharing =
+        model.layers - model.keys.count_or_zero("attention.shared_kv_layers", model.layers)?;
     // The latest caches without a window, and with one.
     let mut latest: [Option<Caches>; 2] = [None; 2];
     for layer in 0..model.layers {
@@ -23,10 +24,13 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
             if layer < first_sharing {
                 *caches = None;
             } else if caches.is_none() {
-                return Err(ImportError::Inconsistent(format!("layer {layer} has no earlier cache to share")));
+                return Err(ImportError::Inconsistent(format!(
+                    "layer {layer} has no earlier cache to share"
+                )));
             }
             let attention = Attention { window, value_norm: true, scale: Some(1.0), ..ATTENTION };
-            let attended = decoder.add_attention(model, stream, |model, x| attention.build_sharing(model, x, caches))?;
+            let attended =
+                decoder.add_attention(model, stream, |model, x| attention.build_sharing(model, x, caches))?;
             let mut stream = decoder.add_feed_forward(model, attended, |model, x| {
                 let dense = feed_forward(model, x)?;
                 if model.has("ffn_gate_inp.weight") { add_experts(model, attended, dense) } else { Ok(dense) }
@@ -34,7 +38,9 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
             if let Some(inputs) = &layer_inputs {
                 stream = inputs.add(model, stream, layer)?;
             }
-            let Some(scale) = model.optional_vector("layer_output_scale.weight", 1)? else { return Ok(stream) };
+            let Some(scale) = model.optional_vector("layer_output_scale.weight", 1)? else {
+                return Ok(stream);
+            };
             let scale = model.weight(scale);
             model.mul("layer_output", stream, scale)
         })?;
@@ -90,7 +96,11 @@ impl LayerInputs {
     fn add(&self, model: &mut Importer, stream: ValueId, layer: u32) -> Result<ValueId> {
         let gate = project(model, "inp_gate", stream, model.width, self.width)?;
         let gate = model.unary("inp_gate.gelu", Unary::Gelu, gate)?;
-        let own = model.op("layer_input", Op::Columns { first: layer * self.width, count: self.width }, &[self.all])?;
+        let own = model.op(
+            "layer_input",
+            Op::Columns { first: layer * self.width, count: self.width },
+            &[self.all],
+        )?;
         let gated = model.mul("layer_input.gated", gate, own)?;
         let update = project(model, "proj", gated, self.width, model.width)?;
         let update = Norm::Rms.apply(model, "post_norm", update, model.width)?;

@@ -6,7 +6,11 @@ use crate::import::blocks::{Attention, Decoder, Norm, gelu_feed_forward};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder { norm: Norm::Layer, learned_positions: true, ..Decoder::RMS }.build(model, attention, feed_forward)
+    Decoder { norm: Norm::Layer, learned_positions: true, ..Decoder::RMS }.build(
+        model,
+        attention,
+        feed_forward,
+    )
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {

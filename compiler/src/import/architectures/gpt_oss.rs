@@ -11,7 +11,8 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     model.require(&["attn_sinks.weight", "attn_output.bias"])?;
-    Attention { window: sliding_window(model, 2)?, ..Attention::new(Some(RopeLayout::Halves)) }.build(model, x)
+    Attention { window: sliding_window(model, 2)?, ..Attention::new(Some(RopeLayout::Halves)) }
+        .build(model, x)
 }
 
 fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {

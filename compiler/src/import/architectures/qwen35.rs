@@ -18,7 +18,10 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 pub fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     let keys = model.keys;
     let interval = keys.count("full_attention_interval", limits::LAYERS)?.unwrap_or(4);
-    if keys.switch_of_layer("attention.recurrent_layers")?.unwrap_or(!(keys.layer + 1).is_multiple_of(interval)) {
+    if keys
+        .switch_of_layer("attention.recurrent_layers")?
+        .unwrap_or(!(keys.layer + 1).is_multiple_of(interval))
+    {
         return gated_delta_net(model, x);
     }
     Attention { gated: true, ..ATTENTION }.build(model, x)
