@@ -45,7 +45,8 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
     let grid = product.grid(all_blocks * splits, rows);
 
     Frame::trace(&product.name("matmul"), (product.task, product.context), THREADS, grid, |frame| {
-        gpu::keep_resident(if rows <= 64 { 2 } else { 1 });
+        // Where shared memory allows no longer tile, a second block would only cost registers.
+        gpu::keep_resident(if rows < row_tile(u32::MAX / 2, gpu) { 2 } else { 1 });
         let memory = local((stages * rows * STAGE_ROW_BYTES).max(rows * result_stride()));
         if product.choice.is_some() {
             frame.await_inputs();
