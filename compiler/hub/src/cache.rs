@@ -11,8 +11,9 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
+use crate::progress::note;
 use crate::{Error, Result};
 
 pub(crate) struct Cache {
@@ -35,7 +36,7 @@ impl Cache {
         if self.commit().as_deref() == Some(commit) {
             return Ok(());
         }
-        let path = self.folder.join("refs/main");
+        let (path, _lock) = (self.folder.join("refs/main"), self.lock("refs", "the cache")?);
         write_atomically(&path, |file| file.write_all(commit.as_bytes()).map_err(Error::at(&path)))
     }
 
@@ -86,13 +87,13 @@ impl Cache {
         let path = self.locks.join(format!("{name}.lock"));
         create_parent(&path)?;
         let acquire = || -> io::Result<File> {
-            let file = File::options().create(true).append(true).open(&path)?;
-            match file.try_lock() {
-                Err(TryLockError::WouldBlock) => {
-                    eprintln!("Waiting for another process that is working on {what}");
-                    file.lock()?;
-                }
-                result => result?,
+            // In a cache that users share, another's lock file may be open only to reading.
+            let created = File::options().create(true).append(true).open(&path);
+            let file = created.or_else(|error| File::open(&path).or(Err(error)))?;
+            // Some cluster file systems have no locks. There, checksums find a clash.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
+                note(format!("Waiting for another process that is working on {what}"));
+                file.lock()?;
             }
             Ok(file)
         };
@@ -111,13 +112,14 @@ pub(crate) fn create_parent(path: &Path) -> Result<&Path> {
     Ok(parent)
 }
 
-/// The file appears whole or not at all.
+/// The file appears whole or not at all. The caller holds a lock for it, so a partial file is that of
+/// a killed process, and is replaced.
 pub(crate) fn write_atomically(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    use std::os::unix::fs::PermissionsExt;
-    let mut builder = tempfile::Builder::new();
-    builder.permissions(fs::Permissions::from_mode(0o666));
-    let mut file: NamedTempFile = builder.tempfile_in(create_parent(path)?).map_err(Error::at(path))?;
-    write(file.as_file_mut())?;
-    file.as_file().sync_all().map_err(Error::at(path))?;
-    file.persist(path).map(drop).map_err(|failure| Error::at(path)(failure.error))
+    create_parent(path)?;
+    let partial = TempPath::try_from_path(path.with_extension("incomplete")).map_err(Error::at(path))?;
+    fs::remove_file(&partial).ok();
+    let mut file = File::create_new(&partial).map_err(Error::at(path))?;
+    write(&mut file)?;
+    file.sync_all().map_err(Error::at(path))?;
+    partial.persist(path).map_err(|failure| Error::at(path)(failure.error))
 }

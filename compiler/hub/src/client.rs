@@ -10,9 +10,10 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, ResponseExt};
 
 use crate::cache::is_hash;
+use crate::progress::note;
 use crate::{Error, Result, Settings};
 
 pub(crate) struct Client<'a> {
@@ -38,6 +39,8 @@ const MOST_REDIRECTS: usize = 10;
 const MOST_LISTING_BYTES: u64 = 64 << 20;
 /// Attempts in a row that may fail without bringing a new byte.
 const MOST_FRUITLESS_ATTEMPTS: u32 = 3;
+/// The hub counts requests over five minutes.
+const LONGEST_WAIT_SECONDS: u64 = 300;
 const ESCAPED_IN_PATHS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 impl<'a> Client<'a> {
@@ -92,18 +95,20 @@ impl<'a> Client<'a> {
         let what = format!("{repository}/{file}");
         let escaped = utf8_percent_encode(file, ESCAPED_IN_PATHS);
         let url = format!("{}/{repository}/resolve/{commit}/{escaped}", self.settings.endpoint);
-        let response = self.request(Method::HEAD, &url, 0, &what)?;
+        let response = self.patient_request(Method::HEAD, &url, 0, &what)?;
         // A plain mirror may not know HEAD, and its files are still good.
         if matches!(response.status().as_u16(), 405 | 501) {
             return Ok(RemoteFile { what, etag: None, bytes: None, url });
         }
         let response =
             if response.status().is_redirection() { response } else { successful(response, &what)? };
-        let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
-        let etag =
-            either("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+        // The storage behind the hub has etags that look like a SHA-256 and are none.
+        let own_etag = header(&response, "etag").filter(|_| self.is_endpoint(response.get_uri()));
+        let etag = header(&response, "x-linked-etag").or(own_etag);
+        let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let etag = etag.filter(|etag| is_hash(etag)).map(str::to_owned);
-        let bytes = either("x-linked-size", "content-length").and_then(|bytes| bytes.parse().ok());
+        let own_length = header(&response, "content-length").filter(|_| response.status().is_success());
+        let bytes = header(&response, "x-linked-size").or(own_length).and_then(|bytes| bytes.parse().ok());
         Ok(RemoteFile { what, etag, bytes: bytes.filter(|&bytes| bytes > 0), url })
     }
 
@@ -144,10 +149,14 @@ impl<'a> Client<'a> {
         if remote.bytes == Some(present) {
             return Ok(());
         }
-        let response = successful(self.request(Method::GET, &remote.url, present, what)?, what)?;
+        let response = successful(self.patient_request(Method::GET, &remote.url, present, what)?, what)?;
         if response.status() != 206 {
             file.set_len(0).map_err(Error::at(path))?;
             present = 0;
+        } else if header(&response, "content-range")
+            .is_some_and(|range| !range.contains(&format!(" {present}-")))
+        {
+            return Err(unusable(what, "it sends another range than the one asked for"));
         }
         progress.set_position(present);
         progress.reset_eta();
@@ -165,6 +174,22 @@ impl<'a> Client<'a> {
         }
     }
 
+    /// Waits once for the hub's rate limit to start afresh.
+    fn patient_request(&self, method: Method, url: &str, start: u64, what: &str) -> Result<Response<Body>> {
+        let response = self.request(method.clone(), url, start, what)?;
+        let Some(seconds) = seconds_to_wait(&response).filter(|&seconds| seconds <= LONGEST_WAIT_SECONDS)
+        else {
+            return Ok(response);
+        };
+        note(format!("Waiting {seconds} s for the hub's rate limit"));
+        std::thread::sleep(Duration::from_millis(1000 * seconds + 500));
+        self.request(method, url, start, what)
+    }
+
+    fn is_endpoint(&self, uri: &Uri) -> bool {
+        self.settings.endpoint.parse().is_ok_and(|endpoint| origin(&endpoint) == origin(uri))
+    }
+
     /// Follows redirects itself, so that the token stays with the endpoint. A HEAD stops at the
     /// redirect that describes a large file, since the storage behind it has other etags.
     fn request(&self, method: Method, url: &str, start: u64, what: &str) -> Result<Response<Body>> {
@@ -172,16 +197,11 @@ impl<'a> Client<'a> {
             let uri = url.parse::<Uri>().ok().filter(|uri| uri.scheme().is_some());
             uri.ok_or_else(|| network(what, format!("{url:?} is not a URL")))
         };
-        let origin = |uri: &Uri| {
-            let authority = uri.authority().map_or("", |authority| authority.as_str());
-            format!("{}://{authority}", uri.scheme_str().unwrap_or_default())
-        };
-        let home = origin(&parse(&self.settings.endpoint)?);
         let mut uri = parse(url)?;
         for _ in 0..=MOST_REDIRECTS {
             let mut request =
                 Request::builder().method(&method).uri(&uri).header("accept-encoding", "identity");
-            if let Some(token) = self.settings.token.as_ref().filter(|_| origin(&uri) == home) {
+            if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_endpoint(&uri)) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if start > 0 {
@@ -192,12 +212,15 @@ impl<'a> Client<'a> {
                 .agent
                 .run(request)
                 .map_err(|error| network(what, format!("{}: {error}", origin(&uri))))?;
+            let complaint = header(&response, "x-error-message").unwrap_or_default();
+            if response.status() == 401 && complaint.starts_with("Invalid credentials in Authorization") {
+                return Err(Error::BadToken);
+            }
             let describes_file = method == Method::HEAD && header(&response, "x-linked-size").is_some();
             match header(&response, "location")
                 .filter(|_| response.status().is_redirection() && !describes_file)
             {
-                Some(path) if path.starts_with('/') => uri = parse(&format!("{}{path}", origin(&uri)))?,
-                Some(location) => uri = parse(location)?,
+                Some(location) => uri = parse(&resolve_location(&uri, location))?,
                 None => return Ok(response),
             }
         }
@@ -205,11 +228,39 @@ impl<'a> Client<'a> {
     }
 }
 
+fn origin(uri: &Uri) -> String {
+    let authority = uri.authority().map_or("", |authority| authority.as_str());
+    format!("{}://{authority}", uri.scheme_str().unwrap_or_default())
+}
+
+fn resolve_location(base: &Uri, location: &str) -> String {
+    if location.starts_with("//") {
+        format!("{}:{location}", base.scheme_str().unwrap_or_default())
+    } else if location.starts_with('/') {
+        origin(base) + location
+    } else if location.split(['/', '?']).next().is_some_and(|first| first.contains(':')) {
+        location.to_owned()
+    } else {
+        format!("{}{}/{location}", origin(base), base.path().rsplit_once('/').unwrap_or_default().0)
+    }
+}
+
+/// From `RateLimit: "resolvers";r=0;t=55` or `Retry-After: 55`, where a limit refused the request.
+fn seconds_to_wait(response: &Response<Body>) -> Option<u64> {
+    let mut parts = header(response, "ratelimit").unwrap_or_default().split(';');
+    let seconds = parts.find_map(|part| part.trim().strip_prefix("t=")).or(header(response, "retry-after"));
+    seconds.filter(|_| response.status() == 429)?.parse().ok()
+}
+
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
 fn successful(response: Response<Body>, what: &str) -> Result<Response<Body>> {
+    if let Some(seconds) = seconds_to_wait(&response) {
+        let reason = format!("the hub's rate limit is reached; try again in {seconds} s, or set HF_TOKEN");
+        return Err(network(what, reason));
+    }
     match response.status().as_u16() {
         200..300 => Ok(response),
         status @ (401 | 403) => Err(Error::Denied { what: what.to_owned(), status }),

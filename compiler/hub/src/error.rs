@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error("{0:?} is not a model name of the form hf:OWNER/REPO[:QUANT]")]
     Name(String),
@@ -13,6 +14,8 @@ pub enum Error {
     NotFound { repository: String },
     #[error("the hub denies access to {what} (HTTP {status}); accept its terms there, and set HF_TOKEN")]
     Denied { what: String, status: u16 },
+    #[error("the hub rejects the token; renew HF_TOKEN or the stored token, or remove it for a public model")]
+    BadToken,
     /// Trying again may help.
     #[error("cannot download {what}: {reason}")]
     Network { what: String, reason: String },

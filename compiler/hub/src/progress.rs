@@ -13,3 +13,9 @@ pub(crate) fn byte_progress(title: String, total: Option<u64>) -> ProgressBar {
     }
     bar.with_message(title)
 }
+
+/// Unlike `eprintln!`, it does not panic when standard error is closed.
+pub(crate) fn note(line: String) {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "{line}").ok();
+}

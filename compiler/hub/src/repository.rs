@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA256};
 
 use crate::cache::{Cache, create_parent};
 use crate::client::{Client, Listing, RemoteFile};
-use crate::progress::byte_progress;
+use crate::progress::{byte_progress, note};
 use crate::{Error, Result, Settings};
 
 pub(crate) struct Repository<'a> {
@@ -38,7 +38,7 @@ impl<'a> Repository<'a> {
             let client = Client::new(settings);
             match (client.list(name), cached()) {
                 (Err(Error::Network { reason, .. }), Some(listing)) => {
-                    eprintln!("Using the cached copy of {name}, since the hub is out of reach");
+                    note(format!("Using the cached copy of {name}, since the hub is out of reach"));
                     (listing, Source::CacheOnly(format!("the hub is out of reach ({reason})")))
                 }
                 (listing, _) => (listing?, Source::Hub(client)),
@@ -60,20 +60,35 @@ impl<'a> Repository<'a> {
 
     /// The path of a file, which is downloaded unless the cache has it.
     pub fn fetch(&self, file: &str) -> Result<PathBuf> {
+        self.fetch_within(file, u64::MAX)
+    }
+
+    /// As [`fetch`](Self::fetch), but refuses a larger file, before its download if the hub gives its size.
+    pub fn fetch_within(&self, file: &str, most_bytes: u64) -> Result<PathBuf> {
+        let allow = |bytes: u64| {
+            let refusal = || self.refusal(format!("{file} is past the limit of {} MiB", most_bytes >> 20));
+            if bytes > most_bytes { Err(refusal()) } else { Ok(()) }
+        };
         if !self.has(file) {
             return Err(self.refusal(format!("the file {file:?} is missing")));
         }
         let path = self.cache.snapshot(&self.commit).join(file);
-        let Source::Hub(client) = &self.source else { return Ok(path) };
-        if !path.is_file() {
+        if let Source::Hub(client) = &self.source
+            && !path.is_file()
+        {
             let remote = client.describe(self.name, &self.commit, file)?;
+            allow(remote.bytes.unwrap_or(0))?;
             let etag = remote.etag.clone().unwrap_or_else(|| self.stand_in_etag(file));
             let _lock = self.cache.lock(&etag, &remote.what)?;
-            if !self.cache.blob(&etag).is_file() {
-                download_blob(client, &remote, &self.cache.blob(&etag))?;
+            // The process that held the lock may have brought it.
+            if !path.is_file() {
+                if !self.cache.blob(&etag).is_file() {
+                    download_blob(client, &remote, &self.cache.blob(&etag))?;
+                }
+                self.cache.link(&self.commit, file, &etag)?;
             }
-            self.cache.link(&self.commit, file, &etag)?;
         }
+        allow(fs::metadata(&path).map_err(Error::at(&path))?.len())?;
         self.cache.set_commit(&self.commit)?;
         Ok(path)
     }

@@ -7,6 +7,7 @@ use std::{env, fs};
 use crate::{Error, Result};
 
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Settings {
     /// A URL without a final slash.
     pub endpoint: String,
@@ -18,6 +19,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// With no token, and online.
+    pub fn new(endpoint: &str, cache: impl Into<PathBuf>) -> Self {
+        let endpoint = endpoint.trim_end_matches('/').to_owned();
+        Self { endpoint, cache: cache.into(), token: None, offline: false }
+    }
+
     /// Reads the variables that the hub's own client reads.
     pub fn from_environment() -> Result<Self> {
         Self::from_variables(|name| env::var_os(name))
@@ -27,7 +34,8 @@ impl Settings {
         let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let text = |name: &str| variable(name).map(|value| value.to_string_lossy().into_owned());
         let path = |name: &str| {
-            let path = PathBuf::from(variable(name)?);
+            let path = variable(name)?;
+            let path = PathBuf::from(path.to_str().map_or(path.clone(), |path| expand(path, text).into()));
             Some(match (path.strip_prefix("~"), variable("HOME")) {
                 (Ok(rest), Some(user)) => PathBuf::from(user).join(rest),
                 _ => path,
@@ -37,16 +45,32 @@ impl Settings {
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
         let in_home = |name: &str| home.as_ref().map(|home| home.join(name));
         let stored_token = || fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok();
-        let token = text("HF_TOKEN").or_else(stored_token).map(|token| token.trim().to_owned());
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(stored_token);
+        let is_on = |flag: Option<String>| {
+            flag.is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase()))
+        };
+        let token = token.filter(|_| !is_on(text("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
+        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| in_home("hub"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').to_owned(),
-            cache: path("HF_HUB_CACHE").or_else(|| in_home("hub")).ok_or(Error::NoCacheFolder)?,
-            token: token.filter(|token| !token.is_empty()),
-            offline: text("HF_HUB_OFFLINE")
-                .is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase())),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"))),
+            ..Self::new(&endpoint, cache.ok_or(Error::NoCacheFolder)?)
         })
     }
+}
+
+/// Replaces `$NAME` and `${NAME}`, which service files and container images leave as they are. One
+/// that is not set stays.
+fn expand(path: &str, variable: impl Fn(&str) -> Option<String>) -> String {
+    let mut parts = path.split('$');
+    let start = parts.next().unwrap_or_default().to_owned();
+    parts.fold(start, |expanded, part| {
+        let end = part.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(part.len());
+        let braced = part.strip_prefix('{').and_then(|rest| rest.split_once('}'));
+        let (name, rest) = braced.unwrap_or(part.split_at(end));
+        expanded + &variable(name).map_or_else(|| format!("${part}"), |value| value + rest)
+    })
 }
 
 #[cfg(test)]
@@ -85,5 +109,16 @@ mod tests {
         assert_eq!(with("HF_ENDPOINT", "https://mirror.example/").endpoint, "https://mirror.example");
         assert!(with("HF_HUB_OFFLINE", "TRUE").offline);
         assert!(!with("HF_HUB_OFFLINE", "0").offline);
+    }
+
+    #[test]
+    fn reads_older_names_and_expands_variables_as_the_hubs_client_does() {
+        let with = |name, value| settings(&[("HOME", "/user"), (name, value)]).unwrap();
+        assert!(with("TRANSFORMERS_OFFLINE", "1").offline);
+        assert_eq!(with("HUGGING_FACE_HUB_TOKEN", "old").token.as_deref(), Some("old"));
+        let cache = with("HUGGINGFACE_HUB_CACHE", "$HOME/a${HOME}b/$UNSET").cache;
+        assert_eq!(cache, PathBuf::from("/user/a/userb/$UNSET"));
+        let withheld = [("HOME", "/user"), ("HF_TOKEN", "given"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")];
+        assert_eq!(settings(&withheld).unwrap().token, None);
     }
 }

@@ -47,10 +47,7 @@ impl Json {
 }
 
 pub fn fetch_text(repository: &Repository, file: &str) -> Result<String> {
-    let path = repository.fetch(file)?;
-    if fs::metadata(&path).map_err(Error::at(&path))?.len() > MOST_BYTES {
-        let reason = format!("{file} is past the limit of {} MiB", MOST_BYTES >> 20);
-        return Err(Error::Convert { repository: repository.name.to_owned(), reason });
-    }
-    fs::read_to_string(&path).map_err(Error::at(&path))
+    let path = repository.fetch_within(file, MOST_BYTES)?;
+    let text = fs::read_to_string(&path).map_err(Error::at(&path))?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }

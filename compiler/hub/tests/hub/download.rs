@@ -108,3 +108,33 @@ fn names_from_the_server_cannot_leave_the_cache() {
     hub.assert_refuses("", "its commit is not a hash");
     assert!(hub.state().transfers.is_empty());
 }
+
+#[test]
+fn a_rejected_token_is_not_taken_for_a_missing_model() {
+    let mut hub = one_model();
+    hub.settings.token = Some("expired".to_owned());
+    hub.assert_refuses("", "the hub rejects the token");
+}
+
+#[test]
+fn waits_for_a_rate_limit_once() {
+    let hub = one_model();
+    hub.state().rate_limited = 3;
+    hub.assert_refuses("", "rate limit is reached; try again in 0 s");
+    assert_eq!(fs::read(hub.resolve("").unwrap()).unwrap(), CONTENTS);
+}
+
+#[test]
+fn the_etag_of_the_storage_behind_a_mirror_is_no_checksum() {
+    let hub = one_model();
+    hub.state().is_plain_mirror = true;
+    assert_eq!(fs::read(hub.resolve("").unwrap()).unwrap(), CONTENTS);
+}
+
+#[test]
+fn a_configuration_past_the_limit_is_not_downloaded() {
+    let hub = Hub::new([("config.json", b"{}".to_vec()), ("model.safetensors", CONTENTS.to_vec())]);
+    hub.state().claimed_bytes = Some(1 << 40);
+    hub.assert_refuses("", "config.json is past the limit of 128 MiB");
+    assert!(hub.state().transfers.is_empty());
+}

@@ -28,6 +28,12 @@ pub struct State {
     /// The most bytes that one transfer brings.
     pub transfer_limit: Option<usize>,
     pub corrupts: bool,
+    /// Refuses this many requests for files with a rate limit that ends at once.
+    pub rate_limited: u32,
+    /// Redirects as a plain mirror does, without describing the file.
+    pub is_plain_mirror: bool,
+    /// The size that it gives for every file.
+    pub claimed_bytes: Option<usize>,
     /// The file and the first byte of each transfer.
     pub transfers: Vec<(String, usize)>,
     pub storage_saw_token: bool,
@@ -42,7 +48,7 @@ impl Hub {
         serve(&servers[0], &state, move |state, request| state.answer_as_hub(request, &storage));
         serve(&servers[1], &state, State::answer_as_storage);
         let cache = tempfile::tempdir().unwrap();
-        let settings = Settings { endpoint, cache: cache.path().to_owned(), token: None, offline: false };
+        let settings = Settings::new(&endpoint, cache.path());
         Self { settings, state, servers, _cache: cache }
     }
 
@@ -70,9 +76,12 @@ impl Drop for Hub {
 }
 
 impl State {
-    fn answer_as_hub(&self, request: &Request, storage: &str) -> ResponseBox {
+    fn answer_as_hub(&mut self, request: &Request, storage: &str) -> ResponseBox {
         if let Some(status) = self.status {
             return Response::empty(status).boxed();
+        }
+        if header(request, "authorization") == Some("Bearer expired") {
+            return answer(401, [("x-error-message", "Invalid credentials in Authorization header".into())]);
         }
         if request.url() == "/api/models/owner/model/revision/main" {
             let siblings: Vec<_> = self.files.keys().map(|name| json!({"rfilename": name})).collect();
@@ -88,14 +97,20 @@ impl State {
         {
             return Response::empty(401).boxed();
         }
+        if self.rate_limited > 0 {
+            self.rate_limited -= 1;
+            return answer(429, [("ratelimit", "\"resolvers\";r=0;t=0".into())]);
+        }
+        if self.is_plain_mirror {
+            return answer(302, [("location", format!("{}/{file}", storage.trim_start_matches("http:")))]);
+        }
         let bytes = &self.files[&file.replace("%20", " ")];
         let headers = [
             ("location", format!("{storage}/{file}")),
             ("x-linked-etag", format!("\"{}\"", sha256(bytes))),
-            ("x-linked-size", bytes.len().to_string()),
+            ("x-linked-size", self.claimed_bytes.unwrap_or(bytes.len()).to_string()),
         ];
-        let headers = headers.into_iter().map(|(name, value)| Header::from_bytes(name, value).unwrap());
-        headers.fold(Response::empty(302), Response::with_header).boxed()
+        answer(302, headers)
     }
 
     fn answer_as_storage(&mut self, request: &Request) -> ResponseBox {
@@ -109,8 +124,17 @@ impl State {
             bytes[0] ^= 1;
         }
         self.transfers.push((file, range.unwrap_or(0)));
-        Response::from_data(bytes).with_status_code(if range.is_some() { 206 } else { 200 }).boxed()
+        let etag = Header::from_bytes("etag", sha256(b"not the contents")).unwrap();
+        Response::from_data(bytes)
+            .with_header(etag)
+            .with_status_code(if range.is_some() { 206 } else { 200 })
+            .boxed()
     }
+}
+
+fn answer<const N: usize>(status: u16, headers: [(&str, String); N]) -> ResponseBox {
+    let headers = headers.into_iter().map(|(name, value)| Header::from_bytes(name, value).unwrap());
+    headers.fold(Response::empty(status), Response::with_header).boxed()
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
