@@ -1,5 +1,7 @@
 //! The text form, and through it type inference and the verifier.
 
+mod property;
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use sinter_ir::{
@@ -7,47 +9,7 @@ use sinter_ir::{
 };
 
 /// Every operation and every setting, exactly as printed.
-const EVERYTHING: &str = r#"weight table: Q8_0[100, 64]
-x = embed(table): f32[tokens, 64]
-weight places: F16[16, 64] from("a \22b\22", c)
-p = embed(places, by_position=true): f32[tokens, 64]
-output = add(x, p): f32[tokens, 64]
-weight divisors: F32[4]
-turn = angles(divisors, pairs=4, base=10000.0, scale=0.25, ramp_low=1.0, ramp_high=3.0, magnitude=1.1): f32[tokens, 8]
-
-layer 0
-device 1
-weight q: Q4_K[64, 64] from(qkv) slice(period=192, offset=64, count=64) pairing(head_size=16, rotated=8)
-node(epilogue, prologue) {
-  n = norm(output, group=64, epsilon=1e-5, centered=true): f32[tokens, 64]
-  e = encode(n, to=i8/32): i8/32[tokens, 64]
-  y = product(q, e): f32[tokens, 64]
-  r = rope(y, turn, head_size=16): f32[tokens, 64]
-  k = cache_write(r, heads=4, format=q8_0): cache[q8_0, 4, 16]
-}
-s = scores(r, k, scale=0.25): scores[4]
-w = softmax(s): scores[4]
-m = mix(w, k): f32[tokens, 64]
-
-layer none
-o = select_outputs(m): f32[outputs, 64]
-h = encode(o, to=f16/64): f16/64[outputs, 64]
-weight bias: F32[64]
-routing = route(o, bias, used=2, sigmoid=true, groups=4, groups_used=2, normalize=true, scale=2.5): routing[outputs, 2 of 64]
-tiles = tile_by_expert(routing, tile=8): tiles/8[outputs, 2 of 64]
-weight experts: F16[64, 32, 64] transposed
-a = product(experts, h, tiles): f32[outputs, 64]
-node() {
-  b = silu(a): f32[outputs, 64]
-  c = gelu(b): f32[outputs, 64]
-  d = sigmoid(c): f32[outputs, 64]
-  f = tanh(d): f32[outputs, 64]
-  g = scale(f, factor=-0.5): f32[outputs, 64]
-  i = mul(g, a): f32[outputs, 64]
-  logits = combine(i, routing): f32[outputs, 32]
-}
-output logits
-"#;
+const EVERYTHING: &str = include_str!("../../fuzz/seeds/ir_text/everything.graph");
 
 const START: &str = "weight table: F32[10, 8]\nx = embed(table)\n";
 
@@ -56,24 +18,7 @@ fn refusal(lines: &str) -> String {
 }
 
 /// Windows, recurrences, and the operations that came with them.
-const STATE: &str = r"weight table: F32[100, 64]
-x = embed(table): f32[tokens, 64]
-k = cache_write(x, heads=4, format=f16, window=9): cache[f16, 4, 16, last 9]
-s = scores(x, k, scale=0.25, cap=50.0): scores[4]
-weight sinks: F32[4]
-w = softmax(s, sinks): scores[4]
-m = mix(w, k): f32[tokens, 64]
-weight tap: F32[64]
-c = convolve(m, tap, tap): f32[tokens, 64]
-node() {
-  a = columns(c, first=8, count=2): f32[tokens, 2]
-  b = softplus(a): f32[tokens, 2]
-  d = clamp(b, low=-1.0, high=2.0): f32[tokens, 2]
-  e = offset(d, by=1.0): f32[tokens, 2]
-}
-y = delta_rule(c, e, b, key_heads=1, head_size=16, epsilon=1e-6): f32[tokens, 32]
-output y
-";
+const STATE: &str = include_str!("../../fuzz/seeds/ir_text/state.graph");
 
 #[test]
 fn text_parses_back_to_itself() {
@@ -137,6 +82,15 @@ fn faults_are_refused_with_their_cause() {
 }
 
 #[test]
+fn text_past_a_limit_is_refused() {
+    let chain: String = (0..1024).map(|index| format!("y{index} = silu(x)\n")).collect();
+    assert_eq!(refusal(&chain), "line 1026: a layer has more than 1024 operations");
+    assert!(refusal(&format!("y = convolve({}x)", "x, ".repeat(1024))).contains("more than 1024 operands"));
+    assert!(refusal(&"#".repeat((1 << 20) + 1)).contains("line is longer than 1 MiB"));
+    assert!(refusal(&"\n".repeat(32 << 20)).contains("text is longer than 32 MiB"));
+}
+
+#[test]
 fn the_verifier_catches_bad_edits() {
     let graph: Graph = format!("{START}a = silu(x)\nb = tanh(a)\nc = add(a, b)\noutput c").parse().unwrap();
     let [_, a, b, c] = graph.schedule()[..] else { panic!("four nodes") };
@@ -177,9 +131,7 @@ proptest! {
     #[test]
     fn damaged_text_is_refused_or_gives_a_printable_graph(start in 0..EVERYTHING.len() - 8, cut in 0..8usize, new in "[0-9=(){}\",\\\\é ]{0,3}") {
         let text = [&EVERYTHING[..start], &new, &EVERYTHING[start + cut..]].concat();
-        match text.parse::<Graph>() {
-            Ok(graph) => prop_assert_eq!(graph.to_string().parse::<Graph>().unwrap().to_string(), graph.to_string()),
-            Err(error) => prop_assert!(error.line > EVERYTHING[..start].matches('\n').count()),
-        }
+        let line = property::prints_back_or_is_refused(&text);
+        prop_assert!(line.is_none_or(|line| line > EVERYTHING[..start].matches('\n').count()));
     }
 }

@@ -8,12 +8,14 @@ use crate::MetadataError;
 /// A problem, and the file that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
+#[non_exhaustive]
 pub struct Error {
     pub path: PathBuf,
     pub problem: Problem,
 }
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Problem {
     #[error(transparent)]
     Io(#[from] io::Error),

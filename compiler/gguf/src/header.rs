@@ -88,7 +88,7 @@ fn locate(tensors: &mut [Tensor], header_bytes: u64, alignment: u64, file_bytes:
     Ok(())
 }
 
-fn within(what: &'static str, found: u64, limit: u64) -> Result<u64, Problem> {
+pub(crate) fn within(what: &'static str, found: u64, limit: u64) -> Result<u64, Problem> {
     if found <= limit { Ok(found) } else { Err(Problem::Limit { what, found, limit }) }
 }
 

@@ -17,7 +17,7 @@ pub use tensor_type::TensorType;
 pub use writer::{TensorSpec, Writer};
 
 /// What a header may hold. Published models stay far below each of these.
-pub mod limits {
+mod limits {
     pub const HEADER_BYTES: usize = 256 << 20;
     pub const KEYS: u64 = 1 << 16;
     /// Summed over all the arrays of a file.

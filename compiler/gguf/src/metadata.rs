@@ -26,6 +26,7 @@ pub enum Value {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum MetadataError {
     #[error("metadata key `{0}` is missing")]
     Missing(String),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
-use crate::header::Header;
+use crate::header::{Header, within};
 use crate::{Error, Metadata, Problem, TensorType, limits};
 
 #[derive(Debug)]
@@ -32,6 +32,7 @@ pub struct Shard {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Tensor {
     pub name: String,
     pub ty: TensorType,
@@ -50,10 +51,17 @@ impl Model {
         let path = path.as_ref();
         let (shard, header) = Shard::open(path).map_err(in_file(path))?;
         let (index, count) = split_position(&header.metadata).map_err(in_file(path))?;
-        let mut opened = (0..count)
-            .filter(|&other| other != index)
-            .map(|other| open_sibling(&shard, index, other, count))
-            .collect::<Result<Vec<_>, _>>()?;
+        let (mut opened, mut tensors) = (Vec::new(), header.tensors.len() as u64);
+        for other in (0..count).filter(|&other| other != index) {
+            let (sibling, mut header) = open_sibling(&shard, index, other, count)?;
+            // Many shards must not take many times the memory that the limits allow for one.
+            if other > 0 {
+                header.metadata = Metadata::default();
+            }
+            tensors += header.tensors.len() as u64;
+            within("the number of tensors", tensors, limits::TENSORS).map_err(in_file(path))?;
+            opened.push((sibling, header));
+        }
         opened.insert(index as usize, (shard, header));
         Self::join(opened).map_err(in_file(path))
     }
@@ -138,10 +146,7 @@ fn split_position(metadata: &Metadata) -> Result<(u32, u32), Problem> {
     if count <= 1 {
         return Ok((0, 1));
     }
-    if count > limits::SHARDS {
-        let (found, limit) = (count.into(), limits::SHARDS.into());
-        return Err(Problem::Limit { what: "the number of shards", found, limit });
-    }
+    within("the number of shards", count.into(), limits::SHARDS.into())?;
     let index: u32 = metadata.require("split.no")?;
     if index >= count {
         return Err(Problem::Damaged(format!("it has index {index} among {count} shards")));

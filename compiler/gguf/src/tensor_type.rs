@@ -4,6 +4,7 @@ use std::fmt;
 
 /// A row is stored as whole blocks of `block_elements` numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct TensorType {
     pub id: u32,
     /// As GGUF spells it, such as `Q4_K`.

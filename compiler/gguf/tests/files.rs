@@ -1,9 +1,13 @@
 //! Opens well-formed, odd and broken files.
 
+mod property;
+
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use sinter_gguf::{Metadata, Model, TensorSpec, TensorType, Value, Writer};
 use tempfile::tempdir;
 
@@ -241,4 +245,22 @@ fn names_the_shard_at_fault() {
     assert!(failure(&renamed).ends_with("name must end in `-00002-of-00003.gguf`"));
     fs::copy(&shards[2], &shards[1]).unwrap();
     assert!(failure(&shards[0]).ends_with("this file is not shard 2 of 3"));
+}
+
+const SMALL: &[u8] = include_bytes!("../../../fuzz/seeds/gguf/small.gguf");
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_file_opens_soundly_or_is_refused(
+        edits in prop::collection::vec((0..SMALL.len(), prop_oneof![0..16u8, Just(255), any::<u8>()]), 0..4),
+        cut in prop_oneof![4 => Just(0), 1 => 0..SMALL.len()],
+    ) {
+        let (mut bytes, file) = (SMALL.to_vec(), tempfile::NamedTempFile::new().unwrap());
+        edits.iter().for_each(|&(place, byte)| bytes[place] = byte);
+        fs::write(&file, &bytes[..bytes.len() - cut]).unwrap();
+        let opened = property::opens_soundly_or_is_refused(file.path());
+        prop_assert!(opened || !edits.is_empty() || cut > 0);
+    }
 }

@@ -10,6 +10,12 @@ use crate::{
     verify,
 };
 
+const LONGEST_TEXT_MIB: usize = 32;
+const LONGEST_LINE_MIB: usize = 1;
+/// Verifying a node and scheduling a layer take time by the square of these.
+const MOST_OPERANDS_IN_A_NODE: usize = 1024;
+const MOST_OPERATIONS_IN_A_LAYER: usize = 1024;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {reason}")]
 pub struct ParseError {
@@ -25,6 +31,13 @@ impl FromStr for Graph {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let mut parser = Parser::default();
         let mut line = 1;
+        if text.len() > LONGEST_TEXT_MIB << 20 {
+            return Err(ParseError {
+                line,
+                reason: format!("the text is longer than {LONGEST_TEXT_MIB} MiB"),
+            });
+        }
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         for (number, content) in (1..).zip(text.lines()) {
             line = number;
             parser.line(&mut Cursor(content)).map_err(|reason| ParseError { line, reason })?;
@@ -42,6 +55,7 @@ struct Parser {
     graph: Graph,
     values: HashMap<String, ValueId>,
     layer: Option<u32>,
+    operations_by_layer: HashMap<Option<u32>, usize>,
     device: u32,
     /// The node whose closing brace is still to come.
     open: Option<Node>,
@@ -49,6 +63,9 @@ struct Parser {
 
 impl Parser {
     fn line(&mut self, cursor: &mut Cursor) -> Parsed<()> {
+        if cursor.0.len() > LONGEST_LINE_MIB << 20 {
+            return Err(format!("the line is longer than {LONGEST_LINE_MIB} MiB"));
+        }
         if cursor.take('}') {
             let node = self.open.take().ok_or("no node is open")?;
             self.graph.add_node(node);
@@ -80,6 +97,7 @@ impl Parser {
         let op = op(&op_name, &mut arguments)?;
         let inputs: Vec<ValueId> =
             arguments.finish()?.iter().map(|name| self.value(name)).collect::<Parsed<_>>()?;
+        self.count_operation(inputs.len())?;
         let types: Vec<&Type> = inputs.iter().map(|&input| self.graph.ty(input)).collect();
         let ty = infer(&op, &types).map_err(|error| error.0)?;
         if cursor.take(':') {
@@ -93,6 +111,20 @@ impl Parser {
         match &mut self.open {
             Some(node) => node.operations.push(operation),
             None => _ = self.graph.add_node(Node { operations: vec![operation], ..self.node(Vec::new()) }),
+        }
+        Ok(())
+    }
+
+    fn count_operation(&mut self, operands: usize) -> Parsed<()> {
+        let earlier =
+            self.open.iter().flat_map(|node| &node.operations).map(|operation| operation.inputs.len());
+        if earlier.sum::<usize>() + operands > MOST_OPERANDS_IN_A_NODE {
+            return Err(format!("a node has more than {MOST_OPERANDS_IN_A_NODE} operands"));
+        }
+        let count = self.operations_by_layer.entry(self.layer).or_default();
+        *count += 1;
+        if *count > MOST_OPERATIONS_IN_A_LAYER {
+            return Err(format!("a layer has more than {MOST_OPERATIONS_IN_A_LAYER} operations"));
         }
         Ok(())
     }
