@@ -230,6 +230,7 @@ api! {
     fn hipEventDestroy | muEventDestroy_v2(event: *mut Event) { destroy(event); }
     fn hipEventRecord | muEventRecord(event: &mut Event, stream: *mut Stream) {
         require!(event.card == (*stream).card);
+        require!(event.place.is_none_or(|(stream, place)| (*stream).done >= place));
         event.place = Some((stream, (*stream).queue.len()));
     }
     fn hipEventSynchronize | muEventSynchronize(event: &Event) {

@@ -66,8 +66,13 @@ pub(super) fn initialize() -> DriverResult<System> {
         return Err("the NVIDIA driver (libcuda.so.1) is not installed, or not on the library path".into());
     }
     let (mut version, mut cards) = (0, 0);
-    // SAFETY: each pointer is to a live integer, and the version may be read before `cuInit`.
+    // SAFETY: each pointer is to a live integer, and the version may be read even if `cuInit` fails.
     unsafe {
+        // The bindings try `libcuda.so` first, and the toolkit has a stub of that name for linking.
+        let started = sys::cuInit(0);
+        if started == sys::CUresult::CUDA_ERROR_STUB_LIBRARY {
+            return Err("libcuda.so is the CUDA toolkit's stub; take `stubs` off the library path".into());
+        }
         cuda!(cuDriverGetVersion(&mut version))?;
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
@@ -75,7 +80,8 @@ pub(super) fn initialize() -> DriverResult<System> {
                 "the NVIDIA driver is for CUDA {major}.{minor}, and 12.0 or later is needed"
             ));
         }
-        cuda!(cuInit(0)).map_err(|reason| format!("the NVIDIA driver does not start: {reason}"))?;
+        super::checked("cuInit", started)
+            .map_err(|reason| format!("the NVIDIA driver does not start: {reason}"))?;
         cuda!(cuDeviceGetCount(&mut cards))?;
     }
     if cards == 0 {

@@ -281,6 +281,8 @@ impl<V: Vendor> Driver for Loaded<V> {
         let Some(calls) = self.event_calls else {
             return self.synchronize().map(|()| self.events[event.0].1 = Instant::now());
         };
+        // HIP leaves it undefined to record an event that the queue has yet to reach.
+        self.await_event(event)?;
         // SAFETY: the event and the stream are live.
         unsafe { call!(self.entered()?, calls.record, self.events[event.0].0, self.stream) }
     }

@@ -38,7 +38,9 @@ impl Musa {
                 error_text: library.function("muGetErrorString")?,
                 card_capability: library.function("muDeviceComputeCapability")?,
                 retain_context: library.function("muDevicePrimaryCtxRetain")?,
-                release_context: library.function("muDevicePrimaryCtxRelease_v2").ok(),
+                release_context: (library.function("muDevicePrimaryCtxRelease_v2"))
+                    .or_else(|_| library.function("muDevicePrimaryCtxRelease"))
+                    .ok(),
                 set_context: library.function("muCtxSetCurrent")?,
             })
         }
