@@ -9,6 +9,8 @@ say() { printf '%s\n' "$*" >&2; }
 fail() { say "error: $*"; exit 1; }
 have() { command -v "$1" >/dev/null 2>&1; }
 
+version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$root/Cargo.toml"; }
+
 # Installs Debian packages. Says why and returns non-zero where it cannot.
 install_packages() {
     local as_root=()

@@ -8,6 +8,7 @@
 mod blueprint;
 mod emit;
 mod error;
+#[doc(hidden)]
 pub mod import;
 mod inspect;
 mod kernel_set;
@@ -29,6 +30,7 @@ use std::io::Read;
 use std::path::Path;
 
 pub use error::{Error, Result};
+pub use import::ImportError;
 pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
 pub use options::{Constraints, Options, Override, TargetSpec, Weights};
 pub use passes::OPTIONAL_RULES;

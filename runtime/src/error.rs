@@ -10,6 +10,9 @@ pub enum Error {
     /// The step was refused before it changed anything.
     #[error(transparent)]
     Input(#[from] InputError),
+    /// The plan failed a check that [`Options::trust`](crate::Options::trust) asks for.
+    #[error(transparent)]
+    Plan(#[from] sinter_plan::PlanError),
     #[error("{what} must be from 1 to {most}, not {asked}")]
     Option { what: &'static str, asked: u64, most: u64 },
     /// This machine lacks a processor feature, a driver or a card that the plan needs.

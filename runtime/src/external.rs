@@ -5,29 +5,46 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use sinter_plan::{ExternalFile, ExternalWeights, PlanFile};
+use sinter_plan::{Blob, BlobCheck, ExternalFile, ExternalWeights};
 
+use crate::machine::Loading;
 use crate::{Error, Result};
 
 /// The plan itself, or a shard of the GGUF that it was compiled from.
-pub(crate) struct WeightFile {
+pub(crate) struct WeightFile<'a> {
     path: PathBuf,
     file: File,
+    /// Sees every read, where the plan must be trusted.
+    check: Option<BlobCheck<'a>>,
 }
 
-impl WeightFile {
-    pub fn of_plan(plan: &PlanFile) -> Result<Self> {
+impl<'a> WeightFile<'a> {
+    /// For reading all of `blob` once, cut at multiples of 2 MiB, and then [`finish`](Self::finish).
+    pub fn of_plan(loading: &Loading<'a>, blob: &'a Blob) -> Result<Self> {
+        let plan = loading.plan;
         let file = plan.file().try_clone().map_err(|error| refusal(plan.path(), error))?;
-        Ok(Self { path: plan.path().to_owned(), file })
+        let check = (!loading.options.trust.is_empty()).then(|| BlobCheck::new(plan, blob));
+        Ok(Self { path: plan.path().to_owned(), file, check })
     }
 
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(into, offset).map_err(|error| refusal(&self.path, error))
+        self.file.read_exact_at(into, offset).map_err(|error| refusal(&self.path, error))?;
+        self.check.iter().for_each(|check| check.add(offset, into));
+        Ok(())
+    }
+
+    /// Fails if a plan that must be trusted gave other bytes than those that were signed.
+    pub fn finish(self) -> Result<()> {
+        Ok(self.check.map_or(Ok(()), BlobCheck::finish)?)
     }
 }
 
 /// Opens every shard, and checks that each has the header that the compiler read and is whole.
-pub(crate) fn bind(external: &ExternalWeights, plan: &Path, given: Option<&Path>) -> Result<Vec<WeightFile>> {
+pub(crate) fn bind(
+    external: &ExternalWeights,
+    plan: &Path,
+    given: Option<&Path>,
+) -> Result<Vec<WeightFile<'static>>> {
     let open = |(index, expected): (usize, &ExternalFile)| {
         let path = match given {
             Some(given) if external.files.len() == 1 => given.to_owned(),
@@ -37,7 +54,7 @@ pub(crate) fn bind(external: &ExternalWeights, plan: &Path, given: Option<&Path>
         let steps = external.steps.iter().filter(|step| step.file as usize == index);
         let needed_bytes = steps.map(|step| step.source_offset + step.source_bytes).max().unwrap_or(0);
         match open_checked(&path, expected, needed_bytes) {
-            Ok(file) => Ok(WeightFile { path, file }),
+            Ok(file) => Ok(WeightFile { path, file, check: None }),
             Err(reason) if given.is_none() => Err(refusal(
                 &path,
                 format!("{reason}; this plan's weights stay in the GGUF, which --gguf names"),

@@ -48,4 +48,4 @@ pub use options::{MAX_THREADS, Options};
 pub use probe::Probe;
 pub use profile::KernelTime;
 pub use sequence::{PageAllocator, Sequence};
-pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile};
+pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile, PublicKey};

@@ -44,7 +44,7 @@ pub(crate) struct Loading<'a> {
     limits: Limits,
     pub arrangement: Arrangement,
     /// The shards of external weights.
-    pub files: Vec<WeightFile>,
+    pub files: Vec<WeightFile<'a>>,
     loaded_bytes: AtomicU64,
     total_bytes: u64,
     progress: &'a (dyn Fn(u64, u64) + Sync),
@@ -62,6 +62,10 @@ impl Machine {
         limits: Limits,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Self> {
+        if !options.trust.is_empty() {
+            plan.check_signature(&options.trust)?;
+            plan.check_all_but_weights()?;
+        }
         let manifest = plan.manifest();
         let arrangement = Arrangement::of_this_host(options.numa);
         let threads = options.thread_count(arrangement.processors())?;

@@ -1,6 +1,6 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use sinter_plan::{Device, DeviceKind, Limits};
+use sinter_plan::{Device, DeviceKind, Limits, PlanError, PlanFile, PublicKey};
 
 use crate::{Error, Numa, Result, default_threads};
 
@@ -30,9 +30,22 @@ pub struct Options {
     /// A card, such as `CUDA1`, for each of the plan's GPUs in turn. Several may name the same.
     /// Empty, each GPU is the card of its own name.
     pub cards: Vec<String>,
+    /// If there are any, one of them must have signed the plan. Embedded weights are then never
+    /// mapped: they are read into private or device memory, and hashed on their way there.
+    pub trust: Vec<PublicKey>,
 }
 
 impl Options {
+    /// Opens a plan, and refuses one that [`trust`](Self::trust) rules out before its vocabulary or
+    /// chat template can be used. [`Engine::load`](crate::Engine::load) checks again.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<PlanFile, PlanError> {
+        let plan = PlanFile::open(path)?;
+        if !self.trust.is_empty() {
+            plan.check_signature(&self.trust)?;
+        }
+        Ok(plan)
+    }
+
     /// The limits that a plan with these limits has under these options.
     pub fn limits(&self, plan: Limits) -> Result<Limits> {
         Ok(Limits {

@@ -13,5 +13,5 @@ mod weights;
 pub use file::{File, Tensor, checksum};
 pub use random::Random;
 pub use shape::{Experts, Latent, Shape, Storage};
-pub use talking::talking_model;
+pub use talking::{talking, talking_model};
 pub use weights::type_names;

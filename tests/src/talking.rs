@@ -12,11 +12,16 @@ const TEMPLATE: &str =
 /// Each visible ASCII character is one token. Control tokens have logits of zero, so a greedy answer is
 /// characters alone and never ends by itself.
 pub fn talking_model() -> File {
+    talking(LLAMA)
+}
+
+/// The same with another shape, whose output matrix is its own.
+pub fn talking(shape: Shape) -> File {
     let tokens = CONTROL_TOKENS.map(String::from).into_iter().chain(('!'..='~').map(String::from));
     let tokens: Vec<Value> = tokens.map(|token| Value::String(token.into())).collect();
     let types = (0..tokens.len()).map(|token| Value::I32(if token < CONTROL_TOKENS.len() { 3 } else { 1 }));
 
-    let mut file = Shape { vocabulary: tokens.len() as u32, ..LLAMA }.file();
+    let mut file = Shape { vocabulary: tokens.len() as u32, ..shape }.file();
     let output = &mut file.tensor("output.weight").data;
     let row_bytes = output.len() / tokens.len();
     output[..CONTROL_TOKENS.len() * row_bytes].fill(0);

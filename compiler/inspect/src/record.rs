@@ -89,7 +89,7 @@ impl Inspection {
         let refuse = |reason: &str| Error(format!("{} {reason}", plan.path().display()));
         let packed = plan.inspection().map_err(|error| Error(error.to_string()))?;
         let packed = packed.ok_or_else(|| refuse("holds no graphs"))?;
-        let json = miniz_oxide::inflate::decompress_to_vec_with_limit(packed, MOST_UNPACKED_BYTES).ok();
+        let json = miniz_oxide::inflate::decompress_to_vec_with_limit(&packed, MOST_UNPACKED_BYTES).ok();
         json.and_then(|json| serde_json::from_slice(&json).ok()).filter(Self::is_whole).ok_or_else(|| {
             let producer = plain(&plan.manifest().producer);
             refuse(&format!("holds graphs from {producer}, which this release cannot read"))

@@ -4,6 +4,7 @@ use sinter_gguf::MetadataError;
 use sinter_ir::TypeError;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 pub enum ImportError {
     #[error("the architecture {name:?} is not supported; these are: {}", supported.join(", "))]
     UnknownArchitecture { name: String, supported: Vec<&'static str> },

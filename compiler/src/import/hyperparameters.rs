@@ -14,6 +14,8 @@ pub mod limits {
     pub const EXPERTS: u32 = 2048;
     pub const VOCABULARY: u32 = 1 << 22;
     pub const CONTEXT: u32 = 1 << 30;
+    /// A longer `general.name` is cut.
+    pub const NAME_CHARACTERS: usize = 256;
 }
 
 /// Any key may hold one value for the model, or an array with a value for each block.

@@ -152,10 +152,10 @@ impl<'a> Importer<'a> {
                 .push(format!("leaving out {count} tensors for multi-token prediction, from `{first}` on"));
         }
         let name = self.model.metadata().get::<String>("general.name")?.filter(|name| !name.is_empty());
-        let name = name.unwrap_or_else(|| self.model.files()[0].name.trim_end_matches(".gguf").to_owned());
+        let name = name.as_ref().unwrap_or(&architecture).chars().take(limits::NAME_CHARACTERS);
         Ok(Imported {
             graph: self.builder.finish(logits),
-            name: name.replace(char::is_control, " "),
+            name: name.map(|character| if character.is_control() { ' ' } else { character }).collect(),
             architecture,
             vocabulary: self.vocabulary,
             trained_context: self.trained_context,

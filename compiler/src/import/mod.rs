@@ -33,7 +33,7 @@ pub struct ImportOptions {
 #[derive(Clone, Debug)]
 pub struct Imported {
     pub graph: Graph,
-    /// The model's own name for itself, or else that of its file.
+    /// The model's own name for itself, or else its architecture. A file's name must not change a plan.
     pub name: String,
     pub architecture: String,
     /// The number of tokens, and so of logits in a row.

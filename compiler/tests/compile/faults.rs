@@ -39,7 +39,7 @@ fn altered(
     let mut writer = PlanWriter::create(&path).unwrap();
     let of_devices = manifest.devices.iter_mut().flat_map(|device| [&mut device.code, &mut device.weights]);
     for blob in of_devices.chain([&mut manifest.text, &mut manifest.inspection]).flatten() {
-        *blob = writer.blob(plan.bytes(blob)).unwrap();
+        *blob = writer.blob(&plan.read(blob).unwrap()).unwrap();
     }
     manifest.devices[index].code = Some(writer.blob(&code).unwrap());
     writer.finish(&manifest).unwrap();

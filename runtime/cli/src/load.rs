@@ -1,20 +1,30 @@
 //! The flags that every command shares, and loading a plan by them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use sinter_runtime::{Engine, Limits, Numa, Options, PlanFile};
+use sinter_runtime::{Engine, Limits, Numa, Options, PlanFile, PublicKey};
 
+/// A plan, and who must have signed it.
 #[derive(clap::Args)]
-pub struct PlanArguments {
+pub struct Source {
     /// The plan, from `sinter compile`
     #[arg(required_unless_present = "model", conflicts_with = "model")]
     plan: Option<PathBuf>,
     /// The plan, in llama.cpp's spelling
     #[arg(short, long, value_name = "PLAN")]
     model: Option<PathBuf>,
+    /// Refuse the plan unless an Ed25519 public key in this PEM file signed it; repeatable
+    #[arg(long, value_name = "KEY")]
+    trust: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    source: Source,
     /// Threads for host code [default: what affinity and the CPU quota allow]
     #[arg(short, long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(-1..))]
     threads: Option<i32>,
@@ -33,7 +43,7 @@ pub struct PlanArguments {
     /// Read the host's weights into private memory instead of mapping them
     #[arg(long)]
     no_mmap: bool,
-    /// Read all weights in the plan and compare their hashes first
+    /// First read the whole plan and compare its hashes, as `check` does
     #[arg(long, alias = "check-tensors")]
     check_weights: bool,
     /// Have simulated GPUs also report races and reads of unwritten memory
@@ -68,6 +78,16 @@ pub struct Opened {
     pub options: Options,
 }
 
+impl Source {
+    pub fn path(&self) -> &Path {
+        self.plan.iter().chain(&self.model).next().expect("clap requires one")
+    }
+
+    pub fn trusted_keys(&self) -> Result<Vec<PublicKey>> {
+        Ok(self.trust.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat())
+    }
+}
+
 impl PlanArguments {
     pub fn open(&self) -> Result<Opened> {
         self.open_with(self.parallel.or(Some(1)))
@@ -79,13 +99,6 @@ impl PlanArguments {
     }
 
     fn open_with(&self, sequences: Option<u32>) -> Result<Opened> {
-        let plan = PlanFile::open(self.plan.iter().chain(&self.model).next().expect("clap requires one"))?;
-        if self.gguf.is_some() && plan.manifest().external.is_none() {
-            crate::note("warning: --gguf is not used, since this plan holds its weights");
-        }
-        if self.check_weights {
-            plan.check_weights()?;
-        }
         let niceness = [5, 0, -5, -10, -20][(self.prio + 1) as usize];
         if niceness != 0
             && let Err(error) = sinter_runtime::set_niceness(niceness)
@@ -107,8 +120,21 @@ impl PlanArguments {
                 NumaName::Numactl => Numa::Numactl,
             }),
             cards: self.device.clone(),
+            trust: self.source.trusted_keys()?,
         };
-        Ok(Opened { limits: options.limits(plan.manifest().limits)?, plan, options })
+        let plan = options.open(self.source.path())?;
+        if self.gguf.is_some() && !plan.has_external_weights() {
+            crate::note("warning: --gguf is not used, since this plan holds its weights");
+        }
+        if !options.trust.is_empty() && plan.has_external_weights() {
+            crate::note(
+                "warning: the weights are external, so the signature covers only the header of their GGUF",
+            );
+        }
+        if self.check_weights {
+            crate::check::read_whole(&plan)?;
+        }
+        Ok(Opened { limits: options.limits(plan.limits())?, plan, options })
     }
 }
 

@@ -4,9 +4,11 @@ mod arguments;
 mod bench;
 mod ceilings;
 mod chat;
+mod check;
 mod generate;
 mod load;
 mod logits;
+mod manual;
 mod profile;
 mod sampling;
 mod serve;
@@ -16,7 +18,12 @@ mod workload;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+// With the unwinder linked in, the linker drops libgcc_s, and the runner needs only the C library.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle,+whole-archive")]
+unsafe extern "C" {}
 
 /// Runs a plan made by `sinter compile`.
 #[derive(Parser)]
@@ -40,6 +47,10 @@ enum Command {
     Profile(profile::Arguments),
     /// Write the logits of a list of token ids as a NumPy array
     Logits(logits::Arguments),
+    /// Check every byte of a plan, and its signature, without running it
+    Check(check::Arguments),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 fn main() -> ExitCode {
@@ -50,6 +61,8 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
         Command::Logits(arguments) => logits::run(&arguments),
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Manual(command) => command.run(Arguments::command()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

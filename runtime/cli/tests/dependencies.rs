@@ -18,6 +18,16 @@ const COMPILER_CRATES: [&str; 12] = [
 ];
 
 #[test]
+#[cfg(all(target_arch = "x86_64", target_env = "gnu"))]
+fn the_runner_needs_only_the_c_library() {
+    let output = Command::new("ldd").arg(env!("CARGO_BIN_EXE_sinter-run")).output().unwrap();
+    let libraries = String::from_utf8(output.stdout).unwrap();
+    let parts = ["libc.so", "libm.so", "libdl.so", "libpthread.so", "librt.so", "ld-linux", "linux-vdso"];
+    let is_part = |line: &str| parts.iter().any(|part| line.contains(part));
+    assert!(libraries.contains("libc.so") && libraries.lines().all(is_part), "{libraries}");
+}
+
+#[test]
 fn the_runner_depends_on_no_compiler_crate() {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args([

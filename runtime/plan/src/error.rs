@@ -1,10 +1,9 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::FORMAT_VERSION;
-
-/// Why a plan could not be read or written. Each message is complete by itself.
+/// Why a plan could not be read, written or trusted. Each message is complete by itself.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum PlanError {
     #[error("cannot read {path}: {cause}")]
     Read { path: PathBuf, cause: io::Error },
@@ -16,13 +15,19 @@ pub enum PlanError {
     NotAPlan { path: PathBuf },
     #[error("{path} is cut off: it has {actual} bytes and needs {expected}")]
     CutOff { path: PathBuf, actual: u64, expected: u64 },
-    #[error(
-        "{path} is from a newer release of Sinter: it has plan format {version}, and this release reads \
-         format {FORMAT_VERSION}"
-    )]
-    Newer { path: PathBuf, version: u32 },
-    #[error("{path} is damaged: the hash of {part} does not match")]
-    Damaged { path: PathBuf, part: String },
+    #[error("{path} is from a newer release of Sinter: {reason}")]
+    Newer { path: PathBuf, reason: String },
+    #[error("{path} is damaged: {reason}")]
+    Damaged { path: PathBuf, reason: String },
     #[error("{path} has an invalid manifest: {reason}")]
     Invalid { path: PathBuf, reason: String },
+    #[error("{path} is not trusted: {reason}")]
+    Untrusted { path: PathBuf, reason: String },
+    #[error("cannot take a key from {path}: {reason}")]
+    Key { path: PathBuf, reason: String },
+}
+
+/// Text from a file, made fit for one line of a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().take(200).map(|character| if character.is_control() { ' ' } else { character }).collect()
 }

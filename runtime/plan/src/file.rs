@@ -1,44 +1,67 @@
 //! Reads a plan.
 
-use std::fs::File;
-use std::io;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
+use crate::header::{HEADER_BYTES, Header, PAGE_BYTES};
+use crate::{Blob, Limits, Manifest, PlanError, index, limits};
 
-use crate::header::Header;
-use crate::{Blob, DeviceKind, Manifest, PlanError};
-
-/// A mapped plan whose header, manifest, code and text have been checked.
-#[derive(Debug)]
+/// An open plan. Its header, manifest, code and vocabulary are in memory and were checked there, so
+/// a later change to the file cannot reach them. The weights stay in the file.
 pub struct PlanFile {
     path: PathBuf,
     file: File,
-    map: Mmap,
+    pub(crate) header: Header,
+    /// The rest of the header's page.
+    pub(crate) signatures: Vec<u8>,
+    /// Those of all manifests, in order.
+    pub(crate) blobs: Vec<Blob>,
     manifest: Manifest,
+    /// The code and the vocabulary.
+    held: Vec<(Blob, Vec<u8>)>,
 }
 
 impl PlanFile {
+    /// Runs none of the plan's code.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, PlanError> {
-        let path = path.as_ref().to_owned();
-        let (file, map) = map(&path).map_err(|cause| PlanError::Read { path: path.clone(), cause })?;
-        let header = Header::decode(&map, &path)?;
-        let end = header.manifest_offset.saturating_add(header.manifest_bytes);
-        let Some(json) = map.get(header.manifest_offset as usize..end as usize) else {
-            return Err(PlanError::CutOff { path, actual: map.len() as u64, expected: end });
-        };
-        if blake3::hash(json) != header.manifest_hash {
-            return Err(PlanError::Damaged { path, part: "its manifest".into() });
-        }
-        let invalid = |reason| PlanError::Invalid { path: path.clone(), reason };
-        let manifest = choose_manifest(json).map_err(invalid)?;
-        manifest.validate(header.manifest_offset).map_err(invalid)?;
+        let path = path.as_ref();
+        let file = open_regular(path, File::options().read(true));
+        Self::from_file(file.map_err(|cause| PlanError::Read { path: path.to_owned(), cause })?, path)
+    }
 
-        let plan = Self { path, file, map, manifest };
-        for device in &plan.manifest.devices {
-            plan.checked(&device.code, &format!("the code for {}", device.name))?;
+    pub(crate) fn from_file(file: File, path: &Path) -> Result<Self, PlanError> {
+        let unreadable = |cause| PlanError::Read { path: path.to_owned(), cause };
+        let path = path.to_owned();
+        let mut page = Vec::new();
+        (&file).take(PAGE_BYTES).read_to_end(&mut page).map_err(unreadable)?;
+        let header = Header::decode(&page, &path)?;
+        let actual = file.metadata().map_err(unreadable)?.len();
+        if actual < header.end() {
+            return Err(PlanError::CutOff { path, actual, expected: header.end() });
         }
-        plan.checked(&plan.manifest.text, "its vocabulary")?;
+        within(&path, "its manifests", header.json_bytes, limits::JSON_BYTES)?;
+        let json = read_range(&file, header.json_offset, header.json_bytes).map_err(unreadable)?;
+        if blake3::hash(&json) != header.json_hash {
+            return Err(PlanError::Damaged {
+                path,
+                reason: "the hash of its manifest does not match".into(),
+            });
+        }
+        let (index, manifest) = index::parse(&json, header.json_offset, &path)?;
+
+        let code = manifest.devices.iter().map(|device| &device.code);
+        let wanted: Vec<Blob> = code.chain([&manifest.text]).flatten().cloned().collect();
+        let bytes = wanted.iter().map(|blob| blob.bytes).fold(0, u64::saturating_add);
+        within(&path, "its code and vocabulary", bytes, limits::READ_BYTES)?;
+        let signatures = page.split_off(HEADER_BYTES);
+        let mut plan =
+            Self { path, file, header, signatures, blobs: index.blobs, manifest, held: Vec::new() };
+        for blob in wanted {
+            let bytes = plan.read(&blob)?;
+            plan.held.push((blob, bytes));
+        }
         Ok(plan)
     }
 
@@ -46,68 +69,106 @@ impl PlanFile {
         &self.path
     }
 
+    /// As they were compiled. A run may use less.
+    pub fn limits(&self) -> Limits {
+        self.manifest.limits
+    }
+
+    /// Whether the weights stay in a GGUF, of which the plan knows only the header.
+    pub fn has_external_weights(&self) -> bool {
+        self.manifest.external.is_some()
+    }
+
+    /// The vocabulary and chat template, for `sinter_text::TextModel::from_bytes`.
+    pub fn text(&self) -> Option<&[u8]> {
+        self.manifest.text.as_ref().map(|blob| self.bytes(blob))
+    }
+
     /// The open file, which stays the same when a new plan replaces it at its path.
+    #[doc(hidden)]
     pub fn file(&self) -> &File {
         &self.file
     }
 
     /// Of a plan for several processors, the manifest that suits this one best.
+    #[doc(hidden)]
     pub fn manifest(&self) -> &Manifest {
         &self.manifest
     }
 
-    /// The bytes of one of this plan's blobs. Panics on a blob outside the file.
+    /// A device's code, or the vocabulary. Panics on any other blob.
+    #[doc(hidden)]
     pub fn bytes(&self, blob: &Blob) -> &[u8] {
-        &self.map[blob.offset as usize..][..blob.bytes as usize]
+        &self.held.iter().find(|(held, _)| held == blob).expect("the blob is code or the vocabulary").1
     }
 
-    /// The bytes of [`Manifest::text`].
-    pub fn text(&self) -> Option<&[u8]> {
-        self.manifest.text.as_ref().map(|blob| self.bytes(blob))
+    /// The bytes of [`Manifest::inspection`].
+    #[doc(hidden)]
+    pub fn inspection(&self) -> Result<Option<Vec<u8>>, PlanError> {
+        self.manifest.inspection.as_ref().map(|blob| self.read(blob)).transpose()
     }
 
-    /// The bytes of [`Manifest::inspection`], checked now.
-    pub fn inspection(&self) -> Result<Option<&[u8]>, PlanError> {
-        self.checked(&self.manifest.inspection, "its graphs and report")
+    /// A checked copy of a blob.
+    #[doc(hidden)]
+    pub fn read(&self, blob: &Blob) -> Result<Vec<u8>, PlanError> {
+        within(&self.path, &self.describe(blob), blob.bytes, limits::READ_BYTES)?;
+        let bytes =
+            read_range(&self.file, blob.offset, blob.bytes).map_err(|cause| self.unreadable(cause))?;
+        self.compare(blob, blake3::hash(&bytes)).map(|()| bytes)
     }
 
-    /// Reads all embedded weights and compares their hashes.
-    pub fn check_weights(&self) -> Result<(), PlanError> {
-        for device in &self.manifest.devices {
-            self.checked(&device.weights, &format!("the weights for {}", device.name))?;
+    pub(crate) fn compare(&self, blob: &Blob, found: blake3::Hash) -> Result<(), PlanError> {
+        if found.to_hex().as_str() != blob.hash {
+            return Err(self.damaged(format!("the hash of {} does not match", self.describe(blob))));
         }
         Ok(())
     }
 
-    fn checked(&self, blob: &Option<Blob>, part: &str) -> Result<Option<&[u8]>, PlanError> {
-        let Some(blob) = blob else { return Ok(None) };
-        let bytes = self.bytes(blob);
-        if blake3::hash(bytes).to_hex().as_str() != blob.hash {
-            return Err(PlanError::Damaged { path: self.path.clone(), part: part.into() });
+    pub(crate) fn damaged(&self, reason: impl Into<String>) -> PlanError {
+        PlanError::Damaged { path: self.path.clone(), reason: reason.into() }
+    }
+
+    pub(crate) fn unreadable(&self, cause: io::Error) -> PlanError {
+        PlanError::Read { path: self.path.clone(), cause }
+    }
+
+    fn describe(&self, blob: &Blob) -> String {
+        let is = |other: &Option<Blob>| other.as_ref() == Some(blob);
+        match self.manifest.devices.iter().find(|device| is(&device.code) || is(&device.weights)) {
+            Some(device) if is(&device.code) => format!("the code for {}", device.name),
+            Some(device) => format!("the weights for {}", device.name),
+            None if is(&self.manifest.text) => "its vocabulary".into(),
+            None if is(&self.manifest.inspection) => "its graphs and report".into(),
+            None => "the code for another processor".into(),
         }
-        Ok(Some(bytes))
     }
 }
 
-/// The first whose host code runs here. Failing that the last, which asks for the least.
-fn choose_manifest(json: &[u8]) -> Result<Manifest, String> {
-    let mut last = None;
-    for manifest in serde_json::Deserializer::from_slice(json).into_iter::<Manifest>() {
-        let host = last.insert(manifest.map_err(|error| error.to_string())?).devices.first();
-        if host.is_some_and(|host| matches!(&host.kind, DeviceKind::Cpu(code) if code.runs_here())) {
-            break;
-        }
+impl std::fmt::Debug for PlanFile {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("PlanFile").field("path", &self.path).finish_non_exhaustive()
     }
-    last.ok_or_else(|| "it has no manifest".to_owned())
 }
 
-fn map(path: &Path) -> io::Result<(File, Mmap)> {
+pub(crate) fn open_regular(path: &Path, options: &OpenOptions) -> io::Result<File> {
     // Checked first because opening a pipe would block.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let file = File::open(path)?;
-    // SAFETY: plans are replaced by renaming, never changed in place.
-    let map = unsafe { Mmap::map(&file) }?;
-    Ok((file, map))
+    options.open(path)
+}
+
+fn read_range(file: &File, offset: u64, bytes: u64) -> io::Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(bytes as usize)?;
+    buffer.resize(bytes as usize, 0);
+    file.read_exact_at(&mut buffer, offset).map(|()| buffer)
+}
+
+fn within(path: &Path, what: &str, bytes: u64, limit: u64) -> Result<(), PlanError> {
+    if bytes > limit {
+        let reason = format!("{what} would take {bytes} bytes, past the limit of {} MiB", limit >> 20);
+        return Err(PlanError::Invalid { path: path.to_owned(), reason });
+    }
+    Ok(())
 }

@@ -1,22 +1,64 @@
-//! The file format of Sinter plans, and the interface between a plan's code and the runtime.
+//! Opens, checks and signs Sinter plans.
+//!
+//! ```no_run
+//! use sinter_plan::{PlanFile, PublicKey};
+//!
+//! let plan = PlanFile::open("model.plan")?;
+//! plan.check_signature(&PublicKey::read("team.pub")?)?;
+//! plan.check()?;
+//! # Ok::<(), sinter_plan::PlanError>(())
+//! ```
+//!
+//! The hidden items are the manifest, the writer and the interface to a plan's code, which Sinter's
+//! own crates share. The file format that they describe is stable, but their Rust form is not.
 
+#[doc(hidden)]
 pub mod abi;
+mod check;
 mod error;
 mod file;
 mod header;
+mod index;
+mod keys;
 mod manifest;
 mod processor;
+mod signature;
+#[doc(hidden)]
 pub mod simulated;
 mod step;
+mod temporary;
 mod validate;
 mod work;
 mod writer;
 
 pub use error::PlanError;
 pub use file::PlanFile;
-pub use header::{FORMAT_VERSION, HUGE_PAGE_BYTES, MAGIC};
-pub use manifest::*;
-pub use processor::has_feature;
-pub use step::{Grid, PAGE_POSITIONS, RowCount, StepCounts, StepLayout};
-pub use work::{MeanStep, Work};
-pub use writer::{BlobWriter, PlanWriter};
+pub use header::{FORMAT_VERSION, MAGIC};
+pub use keys::{PrivateKey, PublicKey};
+pub use manifest::Limits;
+pub use signature::sign;
+pub use step::PAGE_POSITIONS;
+#[doc(hidden)]
+pub use {
+    check::BlobCheck,
+    header::HUGE_PAGE_BYTES,
+    manifest::*,
+    processor::has_feature,
+    step::{Grid, RowCount, StepCounts, StepLayout},
+    work::{MeanStep, Work},
+    writer::{BlobWriter, PlanWriter},
+};
+
+/// What a plan may hold. Plans of published models stay far below each of these.
+mod limits {
+    /// The index and all manifests.
+    pub const JSON_BYTES: u64 = 256 << 20;
+    /// The code and vocabulary of one manifest together, or the graphs.
+    pub const READ_BYTES: u64 = 1 << 30;
+    pub const BLOBS: usize = 1 << 16;
+    pub const MANIFESTS: usize = 64;
+    pub const DEVICES: usize = 256;
+    pub const SHARDS: usize = 9999;
+    pub const NAME_BYTES: usize = 4096;
+    pub const STEP_TOKENS: u32 = 1 << 24;
+}

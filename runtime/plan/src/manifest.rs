@@ -1,10 +1,15 @@
 //! The manifest: every decision of the compiler that the runtime acts on.
+//!
+//! Released plans must load for ever, so no field is ever renamed, removed or given a new meaning.
+//! A new one has a default that means what its absence meant, and is written only where it differs.
+//! A reader refuses a field that it does not know, except in the parts that only describe.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Grid, PAGE_POSITIONS, RowCount, StepLayout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Manifest {
     /// The name and version of the compiler.
     pub producer: String,
@@ -25,12 +30,14 @@ pub struct Manifest {
 
 /// A range of the plan file, with the BLAKE3 hash of its bytes in hexadecimal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Blob {
     pub offset: u64,
     pub bytes: u64,
     pub hash: String,
 }
 
+/// It only describes, but for `vocabulary`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Model {
     pub name: String,
@@ -44,6 +51,7 @@ pub struct Model {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Limits {
     /// Most tokens in one sequence.
     pub context: u32,
@@ -54,6 +62,7 @@ pub struct Limits {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Device {
     /// `CPU`, `CUDA0` and so on.
     pub name: String,
@@ -76,6 +85,7 @@ pub struct Device {
 /// One block of a kernel that must turn `input`, at its first argument, into `expected` at its
 /// second. On a CPU it uses no local memory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct SelfTest {
     pub kernel: u32,
     pub input: Vec<u32>,
@@ -83,7 +93,7 @@ pub struct SelfTest {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum DeviceKind {
     Cpu(HostCode),
     /// `capability` is 90 for sm_90. With `exact`, the code runs on that capability alone.
@@ -110,6 +120,7 @@ pub enum DeviceKind {
 
 /// What host code needs from the processor.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct HostCode {
     /// As `std::env::consts::ARCH` spells it.
     pub architecture: String,
@@ -118,6 +129,7 @@ pub struct HostCode {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Kernel {
     /// Unique in its device, and the symbol in a driver's module.
     pub name: String,
@@ -136,6 +148,7 @@ pub struct Kernel {
 
 /// Model state that outlives a step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Cache {
     pub name: String,
     pub page_bytes: u64,
@@ -145,7 +158,7 @@ pub struct Cache {
 
 /// Which positions of a sequence a cache keeps, and so whose its pages are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Retention {
     /// Every position, in the pages that a span lists. All such caches use the same page numbers.
     #[default]
@@ -215,6 +228,7 @@ impl Region {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Address {
     pub region: Region,
     pub offset: u64,
@@ -222,6 +236,7 @@ pub struct Address {
 
 /// The code for steps of up to `max_tokens` tokens.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Program {
     pub max_tokens: u32,
     /// Runs once in a step.
@@ -234,6 +249,7 @@ pub struct Program {
 
 /// Where the head leaves one row of float32 logits for each output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Logits {
     pub device: u32,
     /// An offset in [`Region::Scratch`].
@@ -243,7 +259,7 @@ pub struct Logits {
 
 /// Commands take effect in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub enum Command {
     /// Calls the [`abi::Program`](crate::abi::Program) at `entry` in the host's code. `launches`
     /// names, by index in [`Device::kernels`], the kernel of each launch that it makes.
@@ -256,6 +272,7 @@ pub enum Command {
 
 /// A kernel call. Every argument is a pointer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Launch {
     pub kernel: u32,
     pub grid: Grid,
@@ -264,6 +281,7 @@ pub struct Launch {
 
 /// How to fill each device's [`Region::Weights`] from a GGUF.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ExternalWeights {
     /// The GGUF's shards, in order.
     pub files: Vec<ExternalFile>,
@@ -271,6 +289,7 @@ pub struct ExternalWeights {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct ExternalFile {
     /// The file's name at compile time, without its folder.
     pub name: String,
@@ -282,6 +301,7 @@ pub struct ExternalFile {
 /// Runs `blocks` by 1 blocks of a kernel with two arguments: a range of a file, and the place of
 /// its repacked form in the weights. On a GPU the range is first copied to a multiple of 256.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct LoadStep {
     pub device: u32,
     pub kernel: u32,

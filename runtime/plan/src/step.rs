@@ -13,6 +13,7 @@ pub const PAGE_POSITIONS: u32 = 64;
 /// A *span* is a run of tokens at consecutive positions of one sequence. A sequence has at most
 /// one span in a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct StepLayout {
     /// For each token, its id.
     pub ids: u32,
@@ -89,6 +90,7 @@ impl RowCount {
 /// The blocks of one launch: `x` across, and down
 /// `ceil(rows * per_row / tile) + per_span * (spans - 1) + extra`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Grid {
     pub x: u32,
     pub rows: RowCount,

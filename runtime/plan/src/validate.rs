@@ -2,8 +2,11 @@
 
 use crate::{
     Blob, Command, Device, DeviceKind, Launch, LoadStep, Manifest, PAGE_POSITIONS, Program, Region,
-    Retention, RowCount, StepLayout,
+    Retention, RowCount, StepCounts, StepLayout, limits,
 };
+
+/// Of a grid under CUDA, and under MUSA, which follows it.
+const MOST_BLOCKS_DOWN: u32 = 65_535;
 
 type Checked<T = ()> = Result<T, String>;
 
@@ -16,13 +19,14 @@ macro_rules! require {
 }
 
 impl Manifest {
-    /// Blobs must end at or before `blobs_end`.
-    pub(crate) fn validate(&self, blobs_end: u64) -> Checked {
+    /// `blobs` are those of the file.
+    pub(crate) fn validate(&self, blobs: &[Blob]) -> Checked {
+        require!(self.devices.len() <= limits::DEVICES, "it has more than {} devices", limits::DEVICES);
+        self.validate_names()?;
         self.validate_limits()?;
         let device_blobs = self.devices.iter().flat_map(|device| [&device.code, &device.weights]);
-        for Blob { offset, bytes, .. } in device_blobs.chain([&self.text, &self.inspection]).flatten() {
-            require!(fits(*offset, *bytes, blobs_end), "the blob at {offset} ends outside the file");
-            require!(offset.is_multiple_of(crate::header::PAGE_BYTES), "the blob at {offset} is not aligned");
+        for blob in device_blobs.chain([&self.text, &self.inspection]).flatten() {
+            require!(blobs.contains(blob), "the file has no such blob as the one at {}", blob.offset);
         }
 
         require!(!self.devices.is_empty(), "it has no devices");
@@ -47,10 +51,37 @@ impl Manifest {
         }
 
         if let Some(external) = &self.external {
+            require!(external.files.len() <= limits::SHARDS, "it has more than {} shards", limits::SHARDS);
+            for file in &external.files {
+                let is_plain = file.name.len() <= limits::NAME_BYTES && !file.name.contains(['/', '\0']);
+                require!(is_plain, "the name of its GGUF is too long, or has a folder");
+            }
             for (index, step) in external.steps.iter().enumerate() {
                 self.validate_load_step(step, external.files.len())
                     .map_err(|reason| format!("load step {index}: {reason}"))?;
             }
+        }
+        Ok(())
+    }
+
+    /// Names reach terminals, logs and paths.
+    fn validate_names(&self) -> Checked {
+        let mut names = vec![&self.producer, &self.model.name, &self.model.architecture];
+        for device in &self.devices {
+            names.extend([&device.name, &device.target]);
+            names.extend(device.kernels.iter().map(|kernel| &kernel.name));
+            names.extend(device.caches.iter().map(|cache| &cache.name));
+            match &device.kind {
+                DeviceKind::Cpu(host) | DeviceKind::Simulated { host, .. } => {
+                    names.extend(host.features.iter().chain([&host.architecture]));
+                }
+                DeviceKind::Rocm { architecture, .. } => names.push(architecture),
+                DeviceKind::Cuda { .. } | DeviceKind::Musa { .. } => {}
+            }
+        }
+        for name in names {
+            require!(name.len() <= limits::NAME_BYTES, "a name is over {} bytes long", limits::NAME_BYTES);
+            require!(!name.contains(char::is_control), "a name has control characters");
         }
         Ok(())
     }
@@ -68,7 +99,11 @@ impl Manifest {
             limits.sequences,
             limits.context
         );
-        require!(limits.step_tokens <= 1 << 24, "steps of {} tokens are too large", limits.step_tokens);
+        require!(
+            limits.step_tokens <= limits::STEP_TOKENS,
+            "steps of {} tokens are too large",
+            limits.step_tokens
+        );
         require!(self.step == StepLayout::new(limits), "the step layout does not follow from the limits");
         Ok(())
     }
@@ -110,7 +145,11 @@ impl Manifest {
                 }
                 Command::Launch { device, ref launch } => {
                     require!(device != 0, "the host takes no GPU launches");
-                    self.validate_launch(self.device(device)?, launch)?;
+                    self.validate_launch(
+                        self.device(device)?,
+                        launch,
+                        StepCounts { tokens, outputs, spans: outputs },
+                    )?;
                 }
                 Command::Copy { from, from_offset, to, to_offset, rows, row_bytes } => {
                     require!(from != to, "a copy stays on device {from}");
@@ -129,7 +168,7 @@ impl Manifest {
         self.holds_rows(logits.device, logits.offset, outputs, logits.row_bytes)
     }
 
-    fn validate_launch(&self, device: &Device, launch: &Launch) -> Checked {
+    fn validate_launch(&self, device: &Device, launch: &Launch, largest: StepCounts) -> Checked {
         has_kernel(device, launch.kernel)?;
         let name = &device.kernels[launch.kernel as usize].name;
         let grid = launch.grid;
@@ -137,6 +176,12 @@ impl Manifest {
             + u64::from(self.limits.sequences) * u64::from(grid.per_span)
             + u64::from(grid.extra);
         require!(grid.tile > 0 && most_blocks_down <= u32::MAX.into(), "{name} has an impossible grid");
+        require!(
+            grid.y(largest) <= MOST_BLOCKS_DOWN
+                || !matches!(device.kind, DeviceKind::Cuda { .. } | DeviceKind::Musa { .. }),
+            "{name} is {} blocks tall, and the driver takes {MOST_BLOCKS_DOWN}; compile with a smaller -ub",
+            grid.y(largest)
+        );
         for argument in &launch.arguments {
             let region_bytes = match argument.region {
                 Region::Weights => device.weights_bytes,

@@ -21,8 +21,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-pub use sinter_runtime::Options;
 use sinter_runtime::{Checkpoint, Engine, PageAllocator, PlanFile, Sequence, check_tokens};
+pub use sinter_runtime::{Options, PublicKey};
 pub use sinter_text::SamplerSettings;
 use sinter_text::{
     ChatError, ChatRequest, ChatTemplate, Decoder, EncodeOptions, Sampler, StopMatcher, TextModel, Tokenizer,
@@ -117,7 +117,7 @@ impl Session {
     /// Loads a plan, with the cache of one sequence. A plan holds machine code: open only plans that you
     /// would trust as programs.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
-        let plan = PlanFile::open(path)?;
+        let plan = options.open(path)?;
         Self::new(&plan, || Engine::load(&plan, &Options { sequences: Some(1), ..options.clone() }))
     }
 

@@ -19,7 +19,7 @@ const SOURCE_ALIGNMENT: u64 = 256;
 
 /// A range of a file, and its place in a batch.
 struct Piece<'a> {
-    file: &'a WeightFile,
+    file: &'a WeightFile<'a>,
     source_offset: u64,
     bytes: u64,
     place: u64,
@@ -41,7 +41,7 @@ impl Gpu {
         let steps = loading.steps(self.index);
         match &loading.plan.manifest().devices[self.index].weights {
             Some(blob) if blob.bytes > 0 => {
-                let file = WeightFile::of_plan(loading.plan)?;
+                let file = WeightFile::of_plan(loading, blob)?;
                 let mut uploader = Uploader::new(self, blob.bytes.min(BATCH_BYTES))?;
                 for offset in (0..blob.bytes).step_by(BATCH_BYTES as usize) {
                     let bytes = BATCH_BYTES.min(blob.bytes - offset);
@@ -49,7 +49,7 @@ impl Gpu {
                     let to = self.address(Address { region: Region::Weights, offset });
                     uploader.upload(self, loading, &[piece], to)?;
                 }
-                uploader.finish(self)
+                uploader.finish(self).and(file.finish())
             }
             None if !steps.is_empty() => self.repack(loading, &steps),
             _ => Ok(()),

@@ -42,7 +42,7 @@ fn map(loading: &Loading, blob: &Blob) -> Result<Mapping> {
 }
 
 fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {
-    let (file, weights) = (WeightFile::of_plan(loading.plan)?, allocate_weights(loading, blob.bytes)?);
+    let (file, weights) = (WeightFile::of_plan(loading, blob)?, allocate_weights(loading, blob.bytes)?);
     loading.in_parallel(weights.parts(), |(), part| {
         // SAFETY: parts are inside the mapping and disjoint, and each goes to one thread.
         let into = unsafe { std::slice::from_raw_parts_mut(weights.start().add(part.start), part.len()) };
@@ -50,7 +50,7 @@ fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {
         loading.report(part.len() as u64);
         Ok(())
     })?;
-    Ok(weights)
+    file.finish().map(|()| weights)
 }
 
 fn repack(loading: &Loading, code: &Executable) -> Result<Mapping> {
@@ -80,8 +80,9 @@ fn repack(loading: &Loading, code: &Executable) -> Result<Mapping> {
     Ok(weights)
 }
 
+/// Mapped weights would follow a change to the file, after any check.
 fn needs_copy(loading: &Loading) -> bool {
-    loading.options.copy_weights || loading.arrangement.places_weights()
+    loading.options.copy_weights || !loading.options.trust.is_empty() || loading.arrangement.places_weights()
 }
 
 fn allocate_weights(loading: &Loading, bytes: u64) -> Result<Mapping> {

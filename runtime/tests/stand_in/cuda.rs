@@ -3,11 +3,15 @@
 //! Device memory is host memory, and a module lists host kernels as lines of `name address`. Queued
 //! work runs as late as the API allows, so that a missing wait gives wrong results. A call that
 //! breaks one of the API's rules fails.
+//!
+//! A module may also be PTX, which does not run. Its launches are written to the file `STAND_IN_LOG`,
+//! and its self-test yields the words in `STAND_IN_SELF_TEST`.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
@@ -34,6 +38,7 @@ enum Work {
     Copy { to: usize, from: usize, bytes: usize },
     Fill { to: usize, value: u8, bytes: usize },
     Launch { kernel: Kernel, grid: [u32; 2], arguments: Vec<usize>, early: bool },
+    Ptx { launch: String, arguments: Vec<usize> },
 }
 
 #[derive(Default)]
@@ -50,7 +55,9 @@ struct Event {
 
 struct Function {
     name: String,
-    kernel: Kernel,
+    /// Absent for PTX.
+    kernel: Option<Kernel>,
+    parameters: usize,
     shared_limit: u32,
 }
 
@@ -133,9 +140,11 @@ api! { true,
         let parse = |line: &str| {
             let (name, address) = line.split_once(' ')?;
             let kernel = std::mem::transmute::<usize, Kernel>(address.parse().ok()?);
-            Some(Function { name: name.into(), kernel, shared_limit: 48 << 10 })
+            let parameters = if name == "repack" { 2 } else { 4 };
+            Some(Function { name: name.into(), kernel: Some(kernel), parameters, shared_limit: 48 << 10 })
         };
-        let Some(functions) = CStr::from_ptr(image).to_string_lossy().lines().map(parse).collect() else {
+        let text = CStr::from_ptr(image).to_string_lossy();
+        let Some(functions) = ptx_functions(&text).or_else(|| text.lines().map(parse).collect()) else {
             let log = b"line 1: syntax error\0";
             values[0].copy_from(log.as_ptr(), log.len());
             return INVALID;
@@ -160,13 +169,16 @@ api! { true,
         require!(!launch.grid.contains(&0) && (1..=1024).contains(&launch.block[0]) && extra == 0);
         require!(launch.shared_bytes <= function.shared_limit);
         let early = launch.attribute_count == 1 && *launch.attributes == [6, 0, 1];
-        require!(!early || matches!(stream.work().last(), Some(Work::Launch { .. })));
-        let count = if function.name == "repack" { 2 } else { 4 };
-        let arguments: Vec<_> = (0..count).map(|index| **parameters.add(index)).collect();
+        require!(!early || matches!(stream.work().last(), Some(Work::Launch { .. } | Work::Ptx { .. })));
+        let arguments: Vec<_> = (0..function.parameters).map(|index| **parameters.add(index)).collect();
         require!(arguments.iter().all(|&address| holds(address, 1, true)));
         add(DIRECT_LAUNCHES, stream.recording.is_none().into());
         let grid = [launch.grid[0], launch.grid[1]];
-        stream.work().push(Work::Launch { kernel: function.kernel, grid, arguments, early });
+        let described = || format!("{} {grid:?} {} {}", function.name, launch.block[0], launch.shared_bytes);
+        stream.work().push(match function.kernel {
+            Some(kernel) => Work::Launch { kernel, grid, arguments, early },
+            None => Work::Ptx { launch: described(), arguments },
+        });
     }
     fn cuLaunchHostFunc(stream: &Stream, _: usize, _: usize) { require!(stream.recording.is_none()); }
 
@@ -224,10 +236,50 @@ impl Stream {
                         kernel(arguments.as_ptr(), std::ptr::null_mut(), block % across, block / across, 1);
                     }
                 }
+                Work::Ptx { ref launch, ref arguments } => pretend(launch, arguments),
             }
             self.done += 1;
         }
     }
+}
+
+fn ptx_functions(text: &str) -> Option<Vec<Function>> {
+    let function = |entry: &str| {
+        let (name, parameters) = entry.split_once(')')?.0.split_once('(')?;
+        let parameters = parameters.matches(".param ").count();
+        Some(Function { name: name.into(), kernel: None, parameters, shared_limit: 48 << 10 })
+    };
+    let entries = text.split_once(".entry ")?.1;
+    log(format!("{} bytes of PTX", text.len()));
+    entries.split(".entry ").map(function).collect()
+}
+
+/// Addresses are numbered as they first appear, since the runtime may lay out regions as it likes. Each
+/// comes with the three words that it points to, unless they are zero.
+unsafe fn pretend(launch: &str, arguments: &[usize]) {
+    static ADDRESSES: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    if launch.starts_with("self_test") {
+        let words = std::env::var("STAND_IN_SELF_TEST").unwrap();
+        let words = words.split(['[', ',', ' ', ']']).filter_map(|word| word.parse().ok());
+        return words.enumerate().for_each(|(index, word)| *(arguments[1] as *mut u32).add(index) = word);
+    }
+    let (mut line, mut addresses) = (launch.to_owned(), ADDRESSES.lock().unwrap());
+    for &address in arguments {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+        line += &format!(" @{}", addresses.iter().position(|&known| known == address).unwrap());
+        let words = (address as *const [u32; 3]).read_unaligned();
+        if words != [0; 3] {
+            line += &format!("={:x},{:x},{:x}", words[0], words[1], words[2]);
+        }
+    }
+    log(line);
+}
+
+fn log(line: String) {
+    let path = std::env::var_os("STAND_IN_LOG").unwrap();
+    writeln!(std::fs::File::options().append(true).open(path).unwrap(), "{line}").unwrap();
 }
 
 fn add(count: usize, amount: i64) {

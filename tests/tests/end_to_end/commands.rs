@@ -22,10 +22,7 @@ fn compiled_logits_pass_the_accuracy_rule() {
     fs::remove_file(folder.path("model.gguf")).unwrap();
     for step in ["", "--step 1"] {
         folder.succeeds(&format!("sinter-run logits model.plan --ids ids -o out.npy {step}"));
-        let array = folder.read("out.npy");
-        let values = &array[10 + usize::from(u16::from_le_bytes([array[8], array[9]]))..];
-        let rows = values.as_chunks().0.chunks(case.shape.vocabulary as usize);
-        let logits = rows.map(|row| row.iter().copied().map(f32::from_le_bytes).collect()).collect();
+        let logits = folder.floats("out.npy").chunks(case.shape.vocabulary as usize).map(Vec::from).collect();
         assert_eq!(Recording::of(&case).complaint("llama", &logits), None);
     }
 }
@@ -129,14 +126,39 @@ fn with_type_number(mut bytes: Vec<u8>, matrix: &str, number: u8) -> Vec<u8> {
     bytes
 }
 
-/// A working folder that starts with `model.gguf`.
+/// Says so if it is not, for a test that then checks less.
+pub fn is_installed(program: &str) -> bool {
+    let is_there =
+        env::split_paths(&env::var_os("PATH").unwrap()).any(|folder| folder.join(program).exists());
+    if !is_there {
+        eprintln!("skipped: the part that needs {program}, which is not installed");
+    }
+    is_there
+}
+
+/// A working folder.
 pub struct Folder(TempDir);
 
 impl Folder {
+    pub fn empty() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    /// It starts with `model.gguf`.
     pub fn with(model: &File) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        model.write(folder.path());
-        Self(folder)
+        let folder = Self::empty();
+        model.write(folder.0.path());
+        folder
+    }
+
+    /// Writes `NAME.key` and `NAME.pub`, if OpenSSL is installed.
+    pub fn make_key(&self, name: &str) -> bool {
+        let has_openssl = is_installed("openssl");
+        if has_openssl {
+            self.succeeds(&format!("openssl genpkey -algorithm ed25519 -out {name}.key"));
+            self.succeeds(&format!("openssl pkey -in {name}.key -pubout -out {name}.pub"));
+        }
+        has_openssl
     }
 
     #[track_caller]
@@ -161,19 +183,40 @@ impl Folder {
 
     /// Cargo builds both commands beside the folder of this test, when it tests the whole workspace.
     pub fn command(&self, line: &str) -> Command {
-        let mut words = line.split_whitespace();
-        let program = env::current_exe().unwrap().parent().unwrap().with_file_name(words.next().unwrap());
-        assert!(program.exists(), "{} is not built: run `cargo build --bins` first", program.display());
-        let mut command = Command::new(program);
+        let mut words = line.split_whitespace().map(|word| {
+            if !matches!(word, "sinter" | "sinter-run") {
+                return word.into();
+            }
+            let program = env::current_exe().unwrap().parent().unwrap().with_file_name(word);
+            assert!(program.exists(), "{} is not built: run `cargo build --bins` first", program.display());
+            program
+        });
+        let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(self.0.path());
         command
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    fn read(&self, name: &str) -> Vec<u8> {
+    /// In order.
+    pub fn names(&self) -> Vec<String> {
+        let entries = fs::read_dir(&self.0).unwrap();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// The numbers of a NumPy file.
+    pub fn floats(&self, name: &str) -> Vec<f32> {
+        let array = self.read(name);
+        let values = &array[10 + usize::from(u16::from_le_bytes([array[8], array[9]]))..];
+        values.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap()
     }
 

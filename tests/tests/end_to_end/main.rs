@@ -25,6 +25,7 @@ macro_rules! on_every_back_end {
 }
 
 mod accuracy;
+mod artifacts;
 mod commands;
 mod decoders;
 mod determinism;
@@ -33,6 +34,7 @@ mod emitted_code;
 mod families;
 mod file_variants;
 mod judge;
+mod odd_models;
 mod placement;
 mod plan;
 mod prefix_reuse;

@@ -38,6 +38,18 @@ fn a_greedy_answer_is_the_same_alone_among_eight_and_from_a_reused_prefix() {
 }
 
 #[test]
+fn compiling_another_model_over_a_served_plan_changes_no_answer() {
+    let folder = folder_with_plan();
+    let server = Server::start(&mut folder.command(SERVE));
+    let request =
+        json!({"prompt": "a", "cache_prompt": false, "temperature": 0, "max_tokens": 20, "logprobs": 3});
+    let before = body(server.post(&request, ""))["choices"].take();
+    folder.write("model.gguf", sinter_tests::cases::named("Q4_0").file().bytes());
+    folder.succeeds("sinter compile model.gguf -o model.plan --cpu-codegen cranelift -ub 1");
+    assert_eq!(body(server.post(&request, ""))["choices"], before);
+}
+
+#[test]
 fn sigterm_lets_open_requests_finish() {
     let folder = folder_with_plan();
     let mut server = Server::start(&mut folder.command(&format!("{SERVE} -np 1")));

@@ -28,7 +28,7 @@ const FLASH_ATTENTION_VALUES: [&str; 5] = ["on", "off", "auto", "1", "0"];
 /// Compiles GGUF language models to plans, which sinter-run executes.
 #[derive(Parser)]
 #[command(name = "sinter", version)]
-struct CommandLine {
+pub struct CommandLine {
     #[command(subcommand)]
     command: Command,
 }
@@ -45,6 +45,10 @@ pub enum Command {
     Verify(Verify),
     /// Print the token ids of a file
     Tokenize(Tokenize),
+    /// Sign a plan in place, for `sinter-run --trust`
+    Sign(Sign),
+    #[command(flatten)]
+    Manual(crate::manual::Command),
 }
 
 #[derive(Args)]
@@ -75,6 +79,18 @@ pub struct Verify {
     /// (-dev) A card for each of the plan's GPUs
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     pub device: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(after_help = "To make a key, and the public key for --trust:\n  \
+    openssl genpkey -algorithm ed25519 -out team.key\n  \
+    openssl pkey -in team.key -pubout -out team.pub")]
+pub struct Sign {
+    /// The plan, which keeps its earlier signatures
+    pub plan: PathBuf,
+    /// An Ed25519 private key, in a PEM file
+    #[arg(short, long, value_name = "KEY")]
+    pub key: PathBuf,
 }
 
 #[derive(Args)]

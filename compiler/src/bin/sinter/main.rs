@@ -3,6 +3,8 @@
 mod arguments;
 mod emit_code;
 mod inspect;
+#[path = "../../../../runtime/cli/src/manual.rs"]
+mod manual;
 
 use std::fmt::Write as _;
 use std::fs;
@@ -12,22 +14,27 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, bail};
-use indicatif::HumanBytes;
+use clap::CommandFactory;
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 use sinter_compiler::{Model, Options};
-use sinter_plan::PlanFile;
+use sinter_plan::{PlanFile, PrivateKey};
 use sinter_text::{EncodeOptions, Tokenizer, TokenizerError};
 
-use arguments::{Command, Compile, Tokenize, Verify};
+use arguments::{Command, CommandLine, Compile, Sign, Tokenize, Verify};
 
 const LARGEST_TEXT_MIB: u64 = 256;
 
 fn main() -> ExitCode {
+    // SAFETY: ignoring a signal runs no code. A write past `ulimit -f` then fails as on a full disk.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     let outcome = match arguments::parse() {
         Command::Compile(arguments) => compile(&arguments),
         Command::Inspect(arguments) => arguments.run(),
         Command::Diff(arguments) => arguments.run(),
         Command::Verify(arguments) => verify(&arguments),
         Command::Tokenize(arguments) => tokenize(&arguments),
+        Command::Sign(arguments) => sign(&arguments),
+        Command::Manual(command) => command.run(CommandLine::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -78,6 +85,20 @@ fn verify(arguments: &Verify) -> Result<()> {
     }
     let (launches, percent) = (verification.launches, 100.0 * verification.largest_error);
     print(&format!("all {launches} launches agree with the reference; the largest error is {percent:.2}%\n"))
+}
+
+fn sign(arguments: &Sign) -> Result<()> {
+    let key = PrivateKey::read(&arguments.key)?;
+    let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    let plan = sinter_plan::sign(&arguments.plan, &key, &move |done, total| {
+        bar.set_length(total >> 20);
+        bar.set_position(done >> 20);
+    })?;
+    if plan.has_external_weights() {
+        warn(&["the weights are external, so the signature covers only the header of their GGUF".into()]);
+    }
+    tell(&format!("signed {} with {}\n", arguments.plan.display(), key.public_key()));
+    Ok(())
 }
 
 fn tokenize(arguments: &Tokenize) -> Result<()> {

@@ -1,81 +1,10 @@
 //! Writing and opening plan files.
 
 use std::fs;
-use std::path::Path;
 
 use sinter_plan::*;
 
-const LIMITS: Limits = Limits { context: 100, sequences: 2, step_tokens: 8 };
-
-fn weights() -> Vec<u8> {
-    (0..5_000_003u32).map(|index| (index % 251) as u8).collect()
-}
-
-fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> Result<Manifest, PlanError> {
-    let mut writer = PlanWriter::create(path)?;
-    let code = writer.blob(b"code")?;
-    let mut blob = writer.begin_blob(weights.len() as u64);
-    weights.chunks(777_777).try_for_each(|piece| blob.append(piece))?;
-    blob.pad_to(weights.len() as u64 + 5)?;
-    let weights = blob.finish()?;
-    let host = Device {
-        name: "CPU".into(),
-        target: "cpu".into(),
-        kind: DeviceKind::Cpu(HostCode { architecture: "x86_64".into(), features: Vec::new() }),
-        code: Some(code),
-        kernels: vec![Kernel {
-            name: "only".into(),
-            entry: 0,
-            threads: 1,
-            local_bytes: 0,
-            starts_early: false,
-            work: Default::default(),
-        }],
-        weights_bytes: weights.bytes,
-        weights: Some(weights),
-        scratch_bytes: 80,
-        counters_bytes: 0,
-        self_test: None,
-        caches: Vec::new(),
-    };
-    let gpu = Device {
-        name: "CUDA0".into(),
-        kind: DeviceKind::Cuda { ordinal: 0, capability: 90, exact: true },
-        ..host.clone()
-    };
-    let mut manifest = Manifest {
-        producer: "test".into(),
-        model: Model {
-            name: "model".into(),
-            architecture: "none".into(),
-            vocabulary: 10,
-            trained_context: 100,
-            bytes_read_per_token: 1,
-            operations_per_token: 1,
-        },
-        limits: LIMITS,
-        step: StepLayout::new(LIMITS),
-        devices: vec![host, gpu],
-        programs: vec![Program {
-            max_tokens: 8,
-            body: vec![Command::Host { entry: 1, launches: vec![0] }],
-            head: Vec::new(),
-            logits: Logits { device: 0, offset: 0, row_bytes: 40 },
-        }],
-        external: None,
-        text: Some(writer.blob(b"text")?),
-        inspection: Some(writer.blob(b"graphs")?),
-    };
-    edit(&mut manifest);
-    assert_eq!(writer.finish(&manifest)?, fs::metadata(path).unwrap().len());
-    Ok(manifest)
-}
-
-#[track_caller]
-fn assert_fails<T: std::fmt::Debug>(result: Result<T, PlanError>, part: &str) {
-    let message = result.unwrap_err().to_string();
-    assert!(message.contains(part), "{message:?} lacks {part:?}");
-}
+use crate::example::{assert_fails, weights, write};
 
 #[test]
 fn a_reader_takes_the_first_manifest_that_its_processor_can_run() {
@@ -113,9 +42,9 @@ fn a_plan_reads_back_with_large_weights_on_a_huge_page() {
     assert_eq!(plan.manifest(), &manifest);
     let blob = manifest.devices[0].weights.as_ref().unwrap();
     assert_eq!(blob.offset, HUGE_PAGE_BYTES);
-    assert!(plan.bytes(blob) == [&weights[..], &[0; 5]].concat());
-    assert_eq!((plan.text(), plan.inspection().unwrap()), (Some(&b"text"[..]), Some(&b"graphs"[..])));
-    plan.check_weights().unwrap();
+    assert!(plan.read(blob).unwrap() == [&weights[..], &[0; 5]].concat());
+    assert_eq!((plan.text(), plan.inspection().unwrap()), (Some(&b"text"[..]), Some(b"graphs".to_vec())));
+    plan.check().unwrap();
 }
 
 #[test]
@@ -130,7 +59,7 @@ fn a_failed_write_leaves_the_earlier_plan_and_no_litter() {
 
     let open = PlanFile::open(&path).unwrap();
     write(&path, b"third", |_| {}).unwrap();
-    open.check_weights().unwrap();
+    open.check().unwrap();
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
     assert_fails(write(folder.path(), b"", |_| {}), "not a regular file");
     assert_fails(write(&folder.path().join("absent/a.plan"), b"", |_| {}), "No such file");
@@ -156,16 +85,14 @@ fn each_kind_of_bad_file_is_named() {
     assert_fails(open(b""), "not a Sinter plan");
     assert_fails(open(&good[..40]), "cut off");
     assert_fails(open(&good[..5000]), &format!("it has 5000 bytes and needs {}", good.len()));
-    assert_fails(flipped(9), "newer release");
+    assert_fails(flipped(8), "newer release of Sinter: it has plan format version 3");
+    assert_fails(flipped(12), "its header");
     assert_fails(flipped(17), "its header");
     assert_fails(flipped(good.len() as u64 - 9), "its manifest");
     assert_fails(flipped(start(&manifest.devices[0].code)), "the code for CPU");
     assert_fails(flipped(start(&manifest.text)), "its vocabulary");
     assert_fails(flipped(start(&manifest.inspection)).unwrap().inspection(), "its graphs");
-    assert_fails(
-        flipped(start(&manifest.devices[0].weights)).unwrap().check_weights(),
-        "the weights for CPU",
-    );
+    assert_fails(flipped(start(&manifest.devices[0].weights)).unwrap().check(), "the weights for CPU");
     assert_fails(PlanFile::open(folder.path()), "not a regular file");
 }
 
@@ -185,11 +112,13 @@ fn indices_and_ranges_are_checked() {
         Command::Copy { from: 0, from_offset: 0, to: 1, to_offset: 0, rows: RowCount::Tokens, row_bytes }
     }
     type Edit = fn(&mut Manifest);
-    let cases: [(Edit, &str); 17] = [
+    let cases: [(Edit, &str); 19] = [
+        (|m| m.model.name = "\x1b[2J".into(), "control characters"),
+        (|m| m.devices = vec![m.devices[0].clone(); 257], "more than 256 devices"),
         (|m| m.limits.context = 0, "is zero"),
         (|m| m.limits.context = u32::MAX, "cache slots"),
         (|m| m.step.ids += 1, "step layout"),
-        (|m| m.text.as_mut().unwrap().bytes = u64::MAX, "outside the file"),
+        (|m| m.text.as_mut().unwrap().bytes = u64::MAX, "no such blob"),
         (|m| m.devices.swap(0, 1), "must be a CPU"),
         (|m| m.devices[0].weights = None, "lacks its weights"),
         (|m| m.devices[0].kernels[0].entry = 4, "starts outside the code"),

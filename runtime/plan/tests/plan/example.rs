@@ -1,0 +1,78 @@
+//! A small plan whose code never runs.
+
+use std::fs;
+use std::path::Path;
+
+use sinter_plan::*;
+
+const LIMITS: Limits = Limits { context: 100, sequences: 2, step_tokens: 8 };
+
+pub fn weights() -> Vec<u8> {
+    (0..5_000_003u32).map(|index| (index % 251) as u8).collect()
+}
+
+pub fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> Result<Manifest, PlanError> {
+    let mut writer = PlanWriter::create(path)?;
+    let code = writer.blob(b"code")?;
+    let mut blob = writer.begin_blob(weights.len() as u64);
+    weights.chunks(777_777).try_for_each(|piece| blob.append(piece))?;
+    blob.pad_to(weights.len() as u64 + 5)?;
+    let weights = blob.finish()?;
+    let host = Device {
+        name: "CPU".into(),
+        target: "cpu".into(),
+        kind: DeviceKind::Cpu(HostCode { architecture: "x86_64".into(), features: Vec::new() }),
+        code: Some(code),
+        kernels: vec![Kernel {
+            name: "only".into(),
+            entry: 0,
+            threads: 1,
+            local_bytes: 0,
+            starts_early: false,
+            work: Default::default(),
+        }],
+        weights_bytes: weights.bytes,
+        weights: Some(weights),
+        scratch_bytes: 80,
+        counters_bytes: 0,
+        self_test: None,
+        caches: Vec::new(),
+    };
+    let gpu = Device {
+        name: "CUDA0".into(),
+        kind: DeviceKind::Cuda { ordinal: 0, capability: 90, exact: true },
+        ..host.clone()
+    };
+    let mut manifest = Manifest {
+        producer: "test".into(),
+        model: Model {
+            name: "model".into(),
+            architecture: "none".into(),
+            vocabulary: 10,
+            trained_context: 100,
+            bytes_read_per_token: 1,
+            operations_per_token: 1,
+        },
+        limits: LIMITS,
+        step: StepLayout::new(LIMITS),
+        devices: vec![host, gpu],
+        programs: vec![Program {
+            max_tokens: 8,
+            body: vec![Command::Host { entry: 1, launches: vec![0] }],
+            head: Vec::new(),
+            logits: Logits { device: 0, offset: 0, row_bytes: 40 },
+        }],
+        external: None,
+        text: Some(writer.blob(b"text")?),
+        inspection: Some(writer.blob(b"graphs")?),
+    };
+    edit(&mut manifest);
+    assert_eq!(writer.finish(&manifest)?, fs::metadata(path).unwrap().len());
+    Ok(manifest)
+}
+
+#[track_caller]
+pub fn assert_fails<T: std::fmt::Debug>(result: Result<T, PlanError>, part: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains(part), "{message:?} lacks {part:?}");
+}

@@ -1,0 +1,7 @@
+//! The plan format, without running any plan.
+
+mod container;
+mod damage;
+mod example;
+mod property;
+mod signing;
