@@ -20,6 +20,7 @@ mod placement;
 mod prediction;
 mod program;
 mod report;
+mod runner_memory;
 mod task;
 mod verify;
 mod weights;

@@ -12,11 +12,12 @@ use crate::blueprint::Blueprint;
 use crate::placement::is_routed;
 use crate::prediction::decode_seconds;
 use crate::program::{DeviceContents, Program};
+use crate::runner_memory::runner_bytes;
 use crate::{Options, Weights};
 
-const COLUMNS: [&str; 12] = [
-    "device", "target", "layers", "experts", "weights", "cache", "scratch", "total", "driver", "budget",
-    "GB/s", "kernels",
+const COLUMNS: [&str; 13] = [
+    "device", "target", "layers", "experts", "weights", "cache", "scratch", "runner", "total", "driver",
+    "budget", "GB/s", "kernels",
 ];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,6 +59,10 @@ pub struct DeviceReport {
     pub kv_bytes: u64,
     /// Activations, counters and the inputs of a step.
     pub scratch_bytes: u64,
+    /// On the host, the most that `sinter-run serve` takes beside the plan: the program, the tokenizer,
+    /// checkpoints and open requests. The other commands take less.
+    #[serde(default)]
+    pub runner_bytes: u64,
     /// The most bytes of activations that are live at once.
     pub live_peak_bytes: u64,
     /// The bytes a second that placement and the prediction assume of its memory.
@@ -86,6 +91,11 @@ impl Report {
         let mut devices: Vec<_> =
             devices.map(|(index, contents)| DeviceReport::new(contents, index, decode, limits)).collect();
         devices[blueprint.devices.len()..].iter_mut().for_each(|idle| idle.scratch_bytes = 0);
+        devices[0].runner_bytes = runner_bytes(blueprint);
+        let mut notes = Vec::from_iter(shared_cache_note(&blueprint.imported, options));
+        if (1..devices[0].total_bytes()).contains(&devices[0].budget_bytes) {
+            notes.push("the host's budget covers the plan, and a busy server can pass it".into());
+        }
         Self {
             model: blueprint.model.clone(),
             limits,
@@ -95,7 +105,7 @@ impl Report {
             decode: programs[0],
             programs,
             predicted_decode_tps: (10.0 / decode_seconds(decode, &blueprint.devices)).round() / 10.0,
-            notes: shared_cache_note(&blueprint.imported, options).into_iter().collect(),
+            notes,
             warnings: blueprint.warnings.clone(),
             plan_bytes: None,
         }
@@ -104,7 +114,7 @@ impl Report {
 
 impl DeviceReport {
     pub fn total_bytes(&self) -> u64 {
-        self.weights_bytes + self.kv_bytes + self.scratch_bytes
+        self.weights_bytes + self.kv_bytes + self.scratch_bytes + self.runner_bytes
     }
 
     fn new(contents: &DeviceContents, index: u32, graph: &Graph, limits: Limits) -> Self {
@@ -126,6 +136,7 @@ impl DeviceReport {
             weights_bytes: contents.weights.bytes(),
             kv_bytes: contents.cache_bytes(limits),
             scratch_bytes: contents.working_bytes(limits),
+            runner_bytes: 0,
             live_peak_bytes: contents.live_peak_bytes,
             bandwidth: device.speed.bandwidth as u64,
             layers: layers(false),
@@ -139,6 +150,7 @@ impl DeviceReport {
             self.weights_bytes,
             self.kv_bytes,
             self.scratch_bytes,
+            self.runner_bytes,
             self.total_bytes(),
             self.driver_bytes,
             self.budget_bytes,

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 
-use sinter_session::{Message, Options, SamplerSettings, Session, Settings};
+use sinter_session::{Message, Options, Session, Settings};
 
 fn main() -> ExitCode {
     run().map(|()| ExitCode::SUCCESS).unwrap_or_else(|error| {
@@ -19,8 +19,9 @@ fn run() -> Result<(), Box<dyn Error>> {
     let plan = arguments.next().ok_or("usage: example-chat PLAN QUESTION...")?;
 
     let mut session = Session::open(plan, &Options::default())?;
-    let sampling = SamplerSettings { temperature: 0.0, ..SamplerSettings::default() };
-    let settings = Settings { sampling, max_tokens: Some(64), ..Settings::default() };
+    let mut settings = Settings::default();
+    settings.sampling.temperature = 0.0;
+    settings.max_tokens = Some(64);
     let (mut messages, mut output) = (Vec::new(), std::io::stdout());
     for question in arguments {
         messages.push(Message::new("user", question));

@@ -19,6 +19,7 @@ pub struct Checkpoint {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SeatedState {
     caches: Vec<SeatedCache>,
+    checkpoint_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +34,7 @@ struct SeatedCache {
 impl Checkpoint {
     /// Takes all the memory that it will need. It starts as the state of an empty sequence.
     pub fn new(engine: &Engine) -> Result<Self> {
-        let size = engine.seated_state().checkpoint_bytes() as usize;
+        let size = engine.seated_state().checkpoint_bytes as usize;
         let mut bytes = Vec::new();
         let failure = Error::system(format!("allocate a checkpoint of {size} bytes"));
         bytes.try_reserve_exact(size).map_err(|error| failure(error.into()))?;
@@ -94,7 +95,7 @@ impl Checkpoint {
     }
 
     fn check(&self, engine: &Engine, seat: Option<u32>) -> Result<(), InputError> {
-        let size = engine.seated_state().checkpoint_bytes();
+        let size = engine.seated_state().checkpoint_bytes;
         assert_eq!(self.bytes.len() as u64, size, "a checkpoint serves the plan that it was made for");
         match engine.seats() {
             seats if seat.is_some_and(|seat| seat >= seats) => {
@@ -123,7 +124,8 @@ impl SeatedState {
                 });
             }
         }
-        Self { caches }
+        let all = devices.iter().flat_map(|device| &device.caches);
+        Self { caches, checkpoint_bytes: all.map(|cache| cache.checkpoint_bytes()).sum() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -136,11 +138,6 @@ impl SeatedState {
             Some((window, pages)) => peak - length.saturating_sub(window - 1) <= pages * PAGE_POSITIONS,
             None => length == peak,
         })
-    }
-
-    fn checkpoint_bytes(&self) -> u64 {
-        let most_pages = |(window, pages): (u32, u32)| pages.min(window.div_ceil(PAGE_POSITIONS) + 1);
-        self.caches.iter().map(|cache| cache.page_bytes * u64::from(cache.ring.map_or(1, most_pages))).sum()
     }
 
     /// What the token after `length` positions reads of a seat: each run of bytes with its device,

@@ -156,30 +156,23 @@ unsafe fn generate(
         Ok(answer.ending)
     });
     ending.map_or(FAILED, |ending| match ending {
-        Ending::Stop => 0,
         Ending::MaxTokens => 1,
         Ending::ContextFull => 2,
         Ending::Interrupted => 3,
+        _ => 0,
     })
 }
 
 impl From<CSettings> for Settings {
     fn from(settings: CSettings) -> Self {
         let CSettings { seed, max_tokens, top_k, temperature, top_p, min_p, repeat_penalty } = settings;
-        let (seed, top_k) = (seed.try_into().ok(), top_k as usize);
-        Self {
-            sampling: SamplerSettings {
-                seed,
-                top_k,
-                temperature,
-                top_p,
-                min_p,
-                repeat_penalty,
-                ..Default::default()
-            },
-            max_tokens: max_tokens.try_into().ok(),
-            stops: Vec::new(),
-        }
+        let mut result = Self::default();
+        let sampling = &mut result.sampling;
+        (sampling.seed, sampling.top_k) = (seed.try_into().ok(), top_k as usize);
+        (sampling.temperature, sampling.repeat_penalty) = (temperature, repeat_penalty);
+        (sampling.top_p, sampling.min_p) = (top_p, min_p);
+        result.max_tokens = max_tokens.try_into().ok();
+        result
     }
 }
 

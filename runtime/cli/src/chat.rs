@@ -11,11 +11,12 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use signal_hook::consts::SIGINT;
 use sinter_session::{Answer, Ending, Error, Message, Session, Settings};
-use sinter_text::read_prompt_file;
+use sinter_text::read_text_file;
 
 use crate::load::PlanArguments;
 use crate::note;
 use crate::sampling::SamplingArguments;
+use crate::template::TemplateArguments;
 
 const HELP: &str = "\
 /clear   start a new conversation
@@ -41,6 +42,8 @@ pub struct Arguments {
     #[arg(short = 'n', long, alias = "predict", value_name = "N", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-2..))]
     n_predict: i32,
     #[command(flatten)]
+    template: TemplateArguments,
+    #[command(flatten)]
     sampling: SamplingArguments,
 }
 
@@ -55,16 +58,20 @@ struct Chat {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
-    let sampling = arguments.sampling.settings(opened.limits.context)?;
-    let from_file = arguments.system_prompt_file.as_ref().map(read_prompt_file).transpose()?;
+    let mut settings = Settings::default();
+    settings.sampling = arguments.sampling.settings(opened.limits.context)?;
+    settings.max_tokens = arguments.n_predict.try_into().ok();
+    let from_file = arguments.system_prompt_file.as_ref().map(read_text_file).transpose()?;
+    let system = from_file.map(|text| text.trim_end_matches('\n').into()).or(arguments.system_prompt.clone());
+    let codec = arguments.template.codec(&opened.plan, true)?;
+    codec.template()?;
     let mut chat = Chat {
-        session: Session::new::<anyhow::Error, _>(&opened.plan, || opened.load())?,
-        settings: Settings { sampling, max_tokens: arguments.n_predict.try_into().ok(), stops: Vec::new() },
-        system: from_file.or(arguments.system_prompt.clone()).map(|text| Message::new("system", text)),
+        session: Session::new(codec, opened.load()?)?,
+        settings,
+        system: system.map(|text| Message::new("system", text)),
         turns: Vec::new(),
         is_interrupted: Arc::default(),
     };
-    chat.session.warnings().for_each(|warning| note(format_args!("warning: {warning}")));
 
     let is_interactive = io::stdin().is_terminal();
     let mut editor =
@@ -170,10 +177,10 @@ impl Chat {
 fn summary(answer: &Answer, prompt_tokens: usize, context: u32) -> String {
     let Answer { cached_tokens, new_tokens, .. } = *answer;
     let mut parts = Vec::from_iter(match answer.ending {
-        Ending::Stop => None,
         Ending::MaxTokens => Some("cut off by -n".into()),
         Ending::ContextFull => Some("the context is full; /clear starts a new conversation".into()),
         Ending::Interrupted => Some("stopped".to_owned()),
+        _ => None,
     });
     if new_tokens > 0 {
         let computed = prompt_tokens - cached_tokens;

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sinter_runtime::{Engine, Error, PageAllocator, Sequence, check_tokens};
+use sinter_text::read_text_file;
 
 use crate::load::{PlanArguments, Progress};
 
@@ -29,7 +30,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
-    let ids = read_ids(&arguments.ids)
+    let ids = parse_ids(&read_text_file(&arguments.ids)?)
         .with_context(|| format!("cannot read ids from {}", arguments.ids.display()))?;
     check_tokens(&ids, 0, opened.limits.context, opened.plan.manifest().model.vocabulary)?;
     let most = opened.limits.step_tokens;
@@ -89,9 +90,8 @@ fn write_rows(
     Ok(())
 }
 
-fn read_ids(path: &Path) -> Result<Vec<u32>> {
-    let text = fs::read_to_string(path)?;
-    let words = text.split(|character: char| character.is_whitespace() || ",[]\u{feff}".contains(character));
+fn parse_ids(text: &str) -> Result<Vec<u32>> {
+    let words = text.split(|character: char| character.is_whitespace() || ",[]".contains(character));
     let parse = |word: &str| {
         word.parse().map_err(|_| anyhow!("{:?} is not a token id", word.chars().take(40).collect::<String>()))
     };

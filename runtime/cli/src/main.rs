@@ -12,6 +12,7 @@ mod manual;
 mod profile;
 mod sampling;
 mod serve;
+mod template;
 mod trace;
 mod workload;
 

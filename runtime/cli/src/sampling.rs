@@ -37,18 +37,16 @@ pub struct SamplingArguments {
 
 impl SamplingArguments {
     pub fn settings(&self, context: u32) -> Result<SamplerSettings> {
-        let settings = SamplerSettings {
-            temperature: self.temp,
-            top_k: self.top_k.try_into().unwrap_or(0),
-            top_p: self.top_p,
-            min_p: self.min_p,
-            penalty_window: self.repeat_last_n.try_into().unwrap_or(usize::MAX).min(context as usize),
-            repeat_penalty: self.repeat_penalty,
-            frequency_penalty: self.frequency_penalty,
-            presence_penalty: self.presence_penalty,
-            seed: self.seed.try_into().ok(),
-            ..defaults()
-        };
+        let mut settings = defaults();
+        settings.temperature = self.temp;
+        settings.top_k = self.top_k.try_into().unwrap_or(0);
+        settings.top_p = self.top_p;
+        settings.min_p = self.min_p;
+        settings.penalty_window = self.repeat_last_n.try_into().unwrap_or(usize::MAX).min(context as usize);
+        settings.repeat_penalty = self.repeat_penalty;
+        settings.frequency_penalty = self.frequency_penalty;
+        settings.presence_penalty = self.presence_penalty;
+        settings.seed = self.seed.try_into().ok();
         settings.validate()?;
         Ok(settings)
     }

@@ -1,19 +1,23 @@
 //! `sinter-run serve`: an OpenAI-compatible server.
 
-use std::path::{Path, PathBuf};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, fs, process, thread};
+use std::{env, io, process, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use sinter_server::{Config, Model, Server, Shutdown};
+use sinter_text::read_text_file;
 
 use crate::load::PlanArguments;
 use crate::note;
 use crate::sampling::SamplingArguments;
+use crate::template::TemplateArguments;
 
 /// A server that takes llama-server's place must not lose the key that it was given.
 const KEY_VARIABLES: [&str; 2] = ["SINTER_API_KEY", "LLAMA_API_KEY"];
@@ -41,9 +45,8 @@ pub struct Arguments {
     /// The model's name in replies [default: the plan's file name, without its extension]
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
-    /// A Jinja template to use in place of the model's own
-    #[arg(long, value_name = "FILE")]
-    chat_template_file: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateArguments,
     /// Variables for the template, as a JSON object
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -74,26 +77,23 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open_for_every_sequence()?;
-    let template = arguments.chat_template_file.as_ref().map(|file| read_text(file)).transpose()?;
-    let mut model = Model::of_plan(&opened.plan, opened.limits, template.as_deref())?;
+    let mut model = Model::new(&opened.plan, arguments.template.codec(&opened.plan, true)?, opened.limits);
     model.name = arguments.alias.clone().unwrap_or(model.name);
-    model.warnings().iter().for_each(|warning| note(format_args!("warning: {warning}")));
 
     // A reader of standard error that falls behind must cost lines, not requests.
     let (log, lines) = mpsc::sync_channel(LOG_BACKLOG);
     thread::Builder::new().name("sinter-log".into()).spawn(move || lines.into_iter().for_each(note))?;
-    let config = Config {
-        api_keys: arguments.keys()?,
-        cors_origins: arguments.cors_origin.clone(),
-        max_body_bytes: arguments.max_body_bytes,
-        max_queue: arguments.max_queue,
-        checkpoints: arguments.ctx_checkpoints,
-        idle_timeout: Duration::from_secs(arguments.idle_timeout),
-        max_tokens: arguments.n_predict.try_into().ok(),
-        sampling: arguments.sampling.settings(opened.limits.context)?,
-        template_variables: arguments.chat_template_kwargs.clone().unwrap_or_default(),
-        log: (!arguments.log_disable).then(|| log.clone()),
-    };
+    let mut config = Config::default();
+    config.api_keys = arguments.keys()?;
+    config.cors_origins = arguments.cors_origin.clone();
+    config.max_body_bytes = arguments.max_body_bytes;
+    config.max_queue = arguments.max_queue;
+    config.checkpoints = arguments.ctx_checkpoints;
+    config.idle_timeout = Duration::from_secs(arguments.idle_timeout);
+    config.max_tokens = arguments.n_predict.try_into().ok();
+    config.sampling = arguments.sampling.settings(opened.limits.context)?;
+    config.template_variables = arguments.chat_template_kwargs.clone().unwrap_or_default();
+    config.log = (!arguments.log_disable).then(|| log.clone());
     let (has_keys, name, slots) = (!config.api_keys.is_empty(), model.name.clone(), model.slots());
 
     let signals = Signals::new([SIGTERM, SIGINT])?;
@@ -106,9 +106,22 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let mut engine = opened.load()?;
     let (address, context, threads) = (server.address(), opened.limits.context, engine.threads());
-    let announce =
-        || note(format_args!("serving {name} on http://{address} (-c {context} -np {slots} -t {threads})"));
-    Ok(server.run(&mut engine, announce)?)
+    Ok(server.run(&mut engine, || {
+        note(format_args!("serving {name} on http://{address} (-c {context} -np {slots} -t {threads})"));
+        if let Err(error) = tell_systemd_of_readiness() {
+            note(format_args!("warning: cannot reach $NOTIFY_SOCKET: {error}"));
+        }
+    })?)
+}
+
+/// With `Type=notify`, `systemctl start` returns once requests are taken.
+fn tell_systemd_of_readiness() -> io::Result<()> {
+    let Some(name) = env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    let address = match name.as_encoded_bytes() {
+        [b'@', rest @ ..] => SocketAddr::from_abstract_name(rest),
+        _ => SocketAddr::from_pathname(name),
+    };
+    UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address?).map(drop)
 }
 
 /// The first signal drains the server, and a second ends it at once.
@@ -122,11 +135,6 @@ fn watch(mut signals: Signals, shutdown: &Shutdown, log: &mpsc::SyncSender<Strin
     log.try_send("finishing open requests; a second signal drops them".into()).ok();
     signals.next();
     process::exit(1);
-}
-
-fn read_text(file: &Path) -> Result<String> {
-    let text = fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 impl Arguments {
@@ -143,7 +151,7 @@ impl Arguments {
         let mut keys: Vec<String> =
             lists.iter().flat_map(|list| list.split(',')).map(|key| key.trim().into()).collect();
         if let Some(file) = &self.api_key_file {
-            let (text, before) = (read_text(file)?, keys.len());
+            let (text, before) = (read_text_file(file)?, keys.len());
             keys.extend(
                 text.lines()
                     .map(str::trim)

@@ -22,6 +22,8 @@ mod index;
 mod keys;
 mod manifest;
 mod processor;
+#[doc(hidden)]
+pub mod serving;
 mod signature;
 #[doc(hidden)]
 pub mod simulated;

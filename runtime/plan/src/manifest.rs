@@ -176,6 +176,16 @@ impl Cache {
         let pages = self.retention.pages_per_sequence(limits);
         self.page_bytes.saturating_mul(u64::from(pages) * u64::from(limits.sequences))
     }
+
+    /// The size of a copy of what one sequence needs of its seat.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        let pages = match self.retention {
+            Retention::All => 0,
+            Retention::Ring { window, pages } => pages.min(window.div_ceil(PAGE_POSITIONS) + 1),
+            Retention::Summary => 1,
+        };
+        self.page_bytes.saturating_mul(pages.into())
+    }
 }
 
 impl Retention {

@@ -4,8 +4,9 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 use sinter_text::SamplerSettings;
 
-/// What the operator chooses.
+/// What the operator chooses. Start from the default, and set its fields.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct Config {
     /// A request must carry one of these. With none, no key is asked for.
     pub api_keys: Vec<String>,
@@ -40,7 +41,7 @@ impl Default for Config {
             max_queue: 128,
             idle_timeout: Duration::from_secs(75),
             max_tokens: None,
-            checkpoints: 3,
+            checkpoints: sinter_plan::serving::CHECKPOINTS_PER_SEQUENCE,
             sampling: SamplerSettings::default(),
             template_variables: Map::new(),
             log: None,

@@ -10,14 +10,6 @@ use serde_json::{Value, json};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("this plan's model has no tokenizer")]
-    NoTokenizer,
-    #[error(transparent)]
-    Vocabulary(#[from] sinter_text::CorruptTextModel),
-    #[error(transparent)]
-    Tokenizer(#[from] sinter_text::TokenizerError),
-    #[error(transparent)]
-    Template(#[from] sinter_text::ChatError),
     #[error("an API key must be one or more visible ASCII characters, with no spaces")]
     ApiKey,
     #[error("cannot listen on {address}: {cause}")]

@@ -9,10 +9,10 @@
 //!
 //! ```no_run
 //! use sinter_runtime::{Engine, Options, PlanFile};
-//! use sinter_server::{Config, Model, Server};
+//! use sinter_server::{Codec, Config, Model, Server};
 //!
 //! let plan = PlanFile::open("model.plan")?;
-//! let model = Model::of_plan(&plan, plan.manifest().limits, None)?;
+//! let model = Model::new(&plan, Codec::load(plan.text())?, plan.manifest().limits);
 //! let server = Server::start("127.0.0.1:8080", model, Config::default())?;
 //! server.run(&mut Engine::load(&plan, &Options::default())?, || println!("ready"))?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
@@ -32,5 +32,7 @@ mod server;
 pub use config::Config;
 pub use error::Error;
 pub use model::Model;
+#[doc(hidden)]
 pub use schedule::Backend;
 pub use server::{Server, Shutdown};
+pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};

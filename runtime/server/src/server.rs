@@ -6,9 +6,10 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
+use sinter_runtime::Engine;
 use tokio::sync::{Semaphore, watch};
 
-use crate::http::{self, Keys};
+use crate::http::{self, Keys, Memory};
 use crate::metrics::Metrics;
 use crate::schedule::{Job, Scheduler};
 use crate::{Backend, Config, Error, Model};
@@ -39,6 +40,7 @@ pub(crate) struct Shared {
     pub metrics: Metrics,
     /// One permit for each sequence that is being prepared, waits or runs.
     pub places: Arc<Semaphore>,
+    pub memory: Memory,
     pub is_ready: AtomicBool,
     pub draining: watch::Sender<bool>,
     pub started: SystemTime,
@@ -50,6 +52,7 @@ struct HttpThread {
 }
 
 impl Server {
+    /// Opens the port, so that a taken one is known before the weights load.
     pub fn start(
         address: impl ToSocketAddrs + ToString,
         model: Model,
@@ -59,6 +62,7 @@ impl Server {
             keys: Keys::new(&config.api_keys)?,
             metrics: Metrics::default(),
             places: Arc::new(Semaphore::new(model.slots() as usize + config.max_queue as usize)),
+            memory: Memory::new(config.max_body_bytes),
             is_ready: AtomicBool::new(false),
             draining: watch::Sender::new(false),
             started: SystemTime::now(),
@@ -75,6 +79,10 @@ impl Server {
         let cannot_listen = |cause| Error::Listen { address: address.to_string(), cause };
         let listener = runtime.block_on(async { http::listen(&address) }).map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
+
+        // The index for schemas is built while the weights load, and not in the time of a request.
+        let own = shared.clone();
+        runtime.spawn_blocking(move || own.model.grammars().is_ok());
 
         let (sender, jobs) = mpsc::channel();
         let serving = http::serve(listener, http::router(shared.clone(), sender), shared.clone());
@@ -94,10 +102,15 @@ impl Server {
 
     /// Runs requests on this thread, until a [`Shutdown`] has begun and all of them are answered.
     ///
-    /// `on_ready` is called once requests are no longer refused. The backend must have the limits that the
+    /// `on_ready` is called once all memory is taken and requests are no longer refused. The engine must have the limits that the
     /// [`Model`] was given. When it fails, every open request gets a 500 and the error is returned.
-    pub fn run(self, backend: &mut dyn Backend, on_ready: impl FnOnce()) -> Result<(), Error> {
-        let scheduler = Scheduler::new(&self.shared, backend);
+    pub fn run(self, engine: &mut Engine, on_ready: impl FnOnce()) -> Result<(), Error> {
+        self.run_backend(engine, on_ready)
+    }
+
+    #[doc(hidden)]
+    pub fn run_backend(self, backend: &mut dyn Backend, on_ready: impl FnOnce()) -> Result<(), Error> {
+        let scheduler = Scheduler::new(&self.shared, backend)?;
         self.shared.is_ready.store(true, Ordering::Release);
         on_ready();
         Ok(scheduler.run(&self.jobs)?)

@@ -21,22 +21,15 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use sinter_runtime::{Checkpoint, Engine, PageAllocator, PlanFile, Sequence, check_tokens};
+use sinter_runtime::{Checkpoint, Engine, PageAllocator, Sequence, check_tokens};
 pub use sinter_runtime::{Options, PublicKey};
-pub use sinter_text::SamplerSettings;
-use sinter_text::{
-    ChatError, ChatRequest, ChatTemplate, Decoder, EncodeOptions, Sampler, StopMatcher, TextModel, Tokenizer,
-};
-
-/// The end of a prompt that the next turn may write differently, such as the opening of a thought.
-const UNSETTLED_TOKENS: usize = 8;
+use sinter_text::{ChatError, ChatRequest, Decoder, EncodeOptions, Sampler, StopMatcher, UNSETTLED_TOKENS};
+pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};
 
 /// A loaded plan with one sequence, whose cache lasts from one prompt to the next.
 pub struct Session {
     engine: Engine,
-    tokenizer: Tokenizer,
-    /// A model whose template cannot be parsed still continues raw prompts.
-    template: Result<ChatTemplate, ChatError>,
+    codec: Codec,
     pages: PageAllocator,
     sequence: Sequence,
     /// The tokens that the sequence holds.
@@ -47,6 +40,7 @@ pub struct Session {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Message {
     /// `system`, `user` or `assistant`.
     pub role: String,
@@ -55,14 +49,18 @@ pub struct Message {
 
 /// How one answer is written. The default samples as llama.cpp does, until an end token or a full context.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Settings {
     pub sampling: SamplerSettings,
     pub max_tokens: Option<u32>,
     /// The text ends just before the first of these.
     pub stops: Vec<String>,
+    /// Control tokens are spelled out in the text, and not left out.
+    pub shows_control: bool,
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Answer {
     pub text: String,
     pub ending: Ending,
@@ -76,6 +74,7 @@ pub struct Answer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Ending {
     /// An end token or a stop string.
     Stop,
@@ -95,12 +94,8 @@ pub enum Error {
     Engine(#[from] sinter_runtime::Error),
     #[error(transparent)]
     Prompt(#[from] sinter_runtime::InputError),
-    #[error("this plan's model has no tokenizer")]
-    NoTokenizer,
     #[error(transparent)]
-    Vocabulary(#[from] sinter_text::CorruptTextModel),
-    #[error(transparent)]
-    Tokenizer(#[from] sinter_text::TokenizerError),
+    Codec(#[from] sinter_text::CodecError),
     #[error(transparent)]
     Chat(#[from] ChatError),
     #[error(transparent)]
@@ -118,24 +113,19 @@ impl Session {
     /// would trust as programs.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let plan = options.open(path)?;
-        Self::new(&plan, || Engine::load(&plan, &Options { sequences: Some(1), ..options.clone() }))
+        let (codec, mut options) = (Codec::load(plan.text())?, options.clone());
+        options.sequences = Some(1);
+        Self::new(codec, Engine::load(&plan, &options)?)
     }
 
-    /// As [`open`](Self::open), with the engine from `load`, which runs once the tokenizer is known to work.
-    pub fn new<E: From<Error>, L: Into<E>>(
-        plan: &PlanFile,
-        load: impl FnOnce() -> Result<Engine, L>,
-    ) -> Result<Self, E> {
-        let model = TextModel::from_bytes(plan.text().ok_or(Error::NoTokenizer)?).map_err(Error::from)?;
-        let tokenizer = Tokenizer::new(&model).map_err(Error::from)?;
-        let engine = load().map_err(L::into)?;
+    /// As [`open`](Self::open), from the parts of one plan.
+    pub fn new(codec: Codec, engine: Engine) -> Result<Self, Error> {
         Ok(Self {
-            tokenizer,
-            template: ChatTemplate::new(&model),
+            codec,
             pages: PageAllocator::for_engine(&engine),
             sequence: Sequence::new(),
             cached: Vec::new(),
-            checkpoint: Checkpoint::new(&engine).map_err(Error::from)?,
+            checkpoint: Checkpoint::new(&engine)?,
             engine,
         })
     }
@@ -145,27 +135,22 @@ impl Session {
         self.engine.limits().context
     }
 
-    pub fn tokenizer(&self) -> &Tokenizer {
-        &self.tokenizer
-    }
-
-    /// Faults of the model's tokenizer and template that the user should hear of once.
-    pub fn warnings(&self) -> impl Iterator<Item = &str> {
-        let about_template = self.template.as_ref().ok().and_then(ChatTemplate::warning);
-        self.tokenizer.warnings().iter().map(String::as_str).chain(about_template)
+    /// The tokenizer and the template, and their warnings.
+    pub fn codec(&self) -> &Codec {
+        &self.codec
     }
 
     /// The tokens of a raw prompt. Control tokens in it are parsed.
     pub fn text_prompt(&self, text: &str) -> Vec<u32> {
-        self.tokenizer.encode(text, EncodeOptions::default())
+        self.codec.tokenizer().encode(text, EncodeOptions::default())
     }
 
     /// The tokens that ask for the assistant's next turn. Control tokens in messages stay text.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        let template = self.template.as_ref().map_err(ChatError::clone)?;
+        let template = self.codec.template()?;
         let messages =
             messages.iter().map(|message| json!({"role": message.role, "content": message.content}));
-        Ok(template.render(&self.tokenizer, &ChatRequest::new(messages.collect()))?.tokens)
+        Ok(template.render(self.codec.tokenizer(), &ChatRequest::new(messages.collect()))?.tokens)
     }
 
     /// Continues a whole prompt. Whatever it shares with the last prompt and answer is not computed again.
@@ -181,7 +166,8 @@ impl Session {
         check_tokens(prompt, 0, limits.context, vocabulary)?;
         let mut sampler = Sampler::new(settings.sampling.clone(), vocabulary as usize)?;
         sampler.observe(prompt);
-        let (mut decoder, mut stops) = (Decoder::new(false), StopMatcher::new(&settings.stops));
+        let (mut decoder, mut stops) =
+            (Decoder::new(settings.shows_control), StopMatcher::new(&settings.stops));
         let cached_tokens = self.keep_prefix_of(&prompt[..prompt.len() - 1])?;
         let saved_length =
             if self.engine.seats() > 0 { prompt.len().saturating_sub(UNSETTLED_TOKENS) } else { 0 };
@@ -218,11 +204,11 @@ impl Session {
                 let token = sampler.sample(logits)?;
                 prefill_time.get_or_insert_with(|| started.elapsed());
                 new_tokens += 1;
-                if self.tokenizer.is_end_of_generation(token) {
+                if self.codec.tokenizer().is_end_of_generation(token) {
                     break Ending::Stop;
                 }
                 pending.push(token);
-                text += stops.push(decoder.push(&self.tokenizer, token));
+                text += stops.push(decoder.push(self.codec.tokenizer(), token));
             }
             if on_text(&text[known..]).is_break() {
                 break Ending::Interrupted;

@@ -6,23 +6,27 @@
 //! 2. [`Sampler::sample`] picks each next token, until [`Tokenizer::is_end_of_generation`].
 //! 3. [`Decoder::push`] turns tokens into text, and [`StopMatcher::push`] cuts it at a stop string.
 //!
-//! [`Tokenizer`] and [`ChatTemplate`] are built once from a [`TextModel`] and shared between threads. The
+//! [`Codec::load`] builds the [`Tokenizer`] and the [`ChatTemplate`] of a plan, which threads can share. The
 //! others hold the state of one sequence and borrow nothing.
+//!
+//! Items that this reference hides serve Sinter's other crates, and may change in any release.
 
 mod chat;
+mod codec;
 mod decoder;
 mod model;
-mod prompt_file;
 mod sampler;
 mod stop;
 mod string_list;
+mod text_file;
 mod tokenizer;
 
-pub use chat::{ChatError, ChatPrompt, ChatRequest, ChatTemplate};
+pub use chat::{ChatError, ChatPrompt, ChatRequest, ChatTemplate, UNSETTLED_TOKENS};
+pub use codec::{Codec, CodecError};
 pub use decoder::Decoder;
 pub use model::{CorruptTextModel, SpecialTokens, TextModel};
-pub use prompt_file::{PromptFileError, read_prompt_file};
 pub use sampler::{Logprobs, Sampler, SamplerError, SamplerSettings, TokenLogprob};
 pub use stop::StopMatcher;
 pub use string_list::StringList;
+pub use text_file::{TextFileError, decode_text, read_text_file};
 pub use tokenizer::{EncodeOptions, Tokenizer, TokenizerError};

@@ -12,6 +12,7 @@ use crate::StringList;
 /// whole. Each field names the key under `tokenizer.ggml.` that it comes from.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[doc(hidden)]
 pub struct TextModel {
     /// `model`: "gpt2" for byte-level BPE, "llama" for SentencePiece.
     pub kind: String,
@@ -47,6 +48,7 @@ pub struct TextModel {
 /// The `NAME_token_id` keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
+#[doc(hidden)]
 pub struct SpecialTokens {
     pub bos: Option<u32>,
     pub eos: Option<u32>,

@@ -4,6 +4,7 @@
 ///
 /// Entries need not be UTF-8, since some vocabularies hold raw bytes.
 #[derive(Clone, Default, PartialEq, Eq)]
+#[doc(hidden)]
 pub struct StringList {
     bytes: Vec<u8>,
     ends: Vec<usize>,

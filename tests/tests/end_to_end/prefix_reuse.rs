@@ -4,7 +4,6 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 use std::thread;
-use std::time::Duration;
 
 use serde_json::{Value, json};
 use sinter_tests::{Random, cases};
@@ -89,11 +88,6 @@ impl Server {
             .unwrap();
         stream.read_to_string(&mut reply).unwrap();
         let reply: Value = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
-        // The address is announced a moment before the first request is taken.
-        if reply["error"]["message"] == "the model is loading" {
-            thread::sleep(Duration::from_millis(50));
-            return self.complete(prompt, reuses_cache);
-        }
         let text = reply["choices"][0]["text"].as_str().unwrap_or_else(|| panic!("{reply}"));
         let answer = text.split_terminator(',').map(|id| id.parse().unwrap()).collect();
         (answer, reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 use sinter_text::{ChatPrompt, ChatRequest};
 
 use super::options::{self, MOST_LOGPROBS};
-use super::tools::{self, Offer};
-use super::{Fields, Prepared, Style};
+use super::tools::Offer;
+use super::{Fields, Prepared, Style, history};
 use crate::error::{ApiError, ApiResult};
 use crate::grammar::{Answer, Calls, Shape};
 use crate::reply::Toolbox;
@@ -64,23 +64,23 @@ pub fn apply_template(mut fields: Fields, shared: &Shared) -> ApiResult<String> 
 impl Conversation {
     fn read(fields: &mut Fields, shared: &Shared) -> ApiResult<Self> {
         let (model, dialect) = (&shared.model, &shared.model.dialect);
-        let template = model.template.as_ref().map_err(ApiError::bad_request)?;
+        let template = model.codec.template().map_err(ApiError::bad_request)?;
         let mut request = ChatRequest::new(fields.required("messages")?);
         if request.messages.is_empty() {
             return Err(ApiError::invalid("messages", "messages must not be empty"));
         }
+        if let Some(index) = request.messages.iter().position(|message| !message.is_object()) {
+            return Err(ApiError::invalid("messages", format!("messages[{index}] must be an object")));
+        }
         let earlier_calls = request.messages.iter().filter_map(|message| message["tool_calls"].as_array());
         let earlier_calls = earlier_calls.map(Vec::len).sum();
 
-        request.messages.iter_mut().for_each(pass_on_reasoning);
         let offer = Offer::read(fields, dialect.form)?;
-        if !dialect.template_writes_calls {
-            tools::write_calls_as_text(&mut request.messages, dialect.form)?;
-        }
+        history::fit_calls(&mut request.messages, dialect)?;
         if dialect.template_lists_tools {
             request.tools = offer.listed.clone();
         } else if !offer.listed.is_empty() {
-            tools::describe(&offer.listed, dialect, &mut request.messages);
+            history::describe_tools(&offer.listed, dialect, &mut request.messages);
         }
         request.add_generation_prompt = fields.or("add_generation_prompt", true)?;
         request.kwargs = shared.config.template_variables.clone();
@@ -90,16 +90,8 @@ impl Conversation {
         request.kwargs.extend(fields.or("chat_template_kwargs", Map::new())?);
 
         let prompt = template
-            .render(&model.tokenizer, &request)
+            .render(model.tokenizer(), &request)
             .map_err(|error| ApiError::invalid("messages", error))?;
         Ok(Self { prompt, offer, earlier_calls })
-    }
-}
-
-/// Some templates look for the reasoning that led to a call under another name, and refuse it beside content.
-fn pass_on_reasoning(message: &mut Value) {
-    let has_content = !message["content"].is_null() && message["content"] != "";
-    if message["tool_calls"].is_array() && message["reasoning_content"].is_string() && !has_content {
-        message["thinking"] = message["reasoning_content"].clone();
     }
 }

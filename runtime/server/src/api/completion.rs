@@ -31,11 +31,11 @@ pub fn prepare_completion(mut fields: Fields, shared: &Shared) -> ApiResult<Prep
     let mut echoes = Vec::new();
     let read = |prompt: Value| {
         let tokens = match prompt.as_str() {
-            Some(text) => model.tokenizer.encode(text, EncodeOptions::default()),
+            Some(text) => model.tokenizer().encode(text, EncodeOptions::default()),
             None => convert("prompt", prompt.clone())?,
         };
         options::check_prompt(&tokens, "prompt", model)?;
-        let text = || prompt.as_str().map_or_else(|| model.tokenizer.decode(&tokens, false), str::to_owned);
+        let text = || prompt.as_str().map_or_else(|| model.tokenizer().decode(&tokens, false), str::to_owned);
         echoes.push(if echo { text() } else { String::new() });
         Ok(tokens)
     };

@@ -3,6 +3,7 @@
 use axum::http::StatusCode;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use sinter_text::decode_text;
 
 use crate::error::{ApiError, ApiResult};
 
@@ -14,12 +15,15 @@ pub struct Fields(Map<String, Value>);
 
 impl Fields {
     pub fn parse(body: &[u8], context: u32) -> ApiResult<Self> {
+        // A body is often a file, which an editor may have saved with a byte-order mark or as UTF-16.
+        let body = decode_text(body)
+            .map_err(|reason| ApiError::bad_request(format!("the body is not text: {reason}")))?;
         let most = MOST_VALUES + context as usize;
-        if count_values(body) > most {
+        if count_values(body.as_bytes()) > most {
             let message = format!("the body has more than {most} JSON values");
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
-        match serde_json::from_slice(body) {
+        match serde_json::from_str(&body) {
             Ok(Value::Object(fields)) => Ok(Self(fields)),
             Ok(_) => Err(ApiError::bad_request("the body must be a JSON object")),
             Err(error) => Err(ApiError::bad_request(format!("the body is not valid JSON: {error}"))),
@@ -62,7 +66,7 @@ pub fn convert<T: DeserializeOwned>(name: &'static str, value: Value) -> ApiResu
 }
 
 /// Each value but the outermost follows a bracket or a comma of its own.
-fn count_values(json: &[u8]) -> usize {
+pub fn count_values(json: &[u8]) -> usize {
     let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
     while let Some(byte) = bytes.next() {
         match byte {

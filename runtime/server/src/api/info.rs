@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use sinter_text::{EncodeOptions, SamplerSettings};
 
 use super::Fields;
-use super::response::unix_seconds;
+use super::response::{list_text, unix_seconds};
 use crate::error::{ApiError, ApiResult};
 use crate::server::Shared;
 
@@ -20,7 +20,7 @@ pub fn model(shared: &Shared) -> Value {
 
 pub fn properties(shared: &Shared) -> Value {
     let (model, config) = (&shared.model, &shared.config);
-    let spelling = |token: Option<u32>| token.map(|token| model.tokenizer.decode(&[token], true));
+    let spelling = |token: Option<u32>| token.map(|token| model.tokenizer().decode(&[token], true));
     let SamplerSettings { top_k, penalty_window, .. } = config.sampling;
     json!({
         "model_alias": model.name,
@@ -39,10 +39,11 @@ pub fn properties(shared: &Shared) -> Value {
                 "presence_penalty": decimal(config.sampling.presence_penalty),
             },
         },
-        "chat_template": model.template.as_ref().ok().map(|template| template.source(false)),
+        "chat_template": model.codec.template().ok().map(|template| template.source(false)),
         "tool_call_form": model.dialect.form.name,
-        "bos_token": spelling(model.tokenizer.bos()),
-        "eos_token": spelling(model.tokenizer.eos()),
+        "reasoning_tag": model.dialect.thought_tags.map(|tags| tags.open),
+        "bos_token": spelling(model.tokenizer().bos()),
+        "eos_token": spelling(model.tokenizer().eos()),
         "modalities": {"vision": false, "audio": false},
         "limits": {
             "max_body_bytes": config.max_body_bytes,
@@ -55,7 +56,7 @@ pub fn properties(shared: &Shared) -> Value {
 
 pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
     const MOST_PIECES: usize = 1 << 17;
-    let tokenizer = &shared.model.tokenizer;
+    let tokenizer = shared.model.tokenizer();
     let options = EncodeOptions {
         add_special: fields.or("add_special", false)?,
         parse_special: fields.or("parse_special", true)?,
@@ -73,11 +74,11 @@ pub fn tokenize(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
         let bytes = tokenizer.piece(token);
         json!({"id": token, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
     };
-    Ok(json!({"tokens": tokens.into_iter().map(describe).collect::<Value>()}).to_string())
+    Ok(format!("{{\"tokens\":{}}}", list_text(tokens.into_iter().map(describe))))
 }
 
 pub fn detokenize(mut fields: Fields, shared: &Shared) -> ApiResult<String> {
-    let tokenizer = &shared.model.tokenizer;
+    let tokenizer = shared.model.tokenizer();
     let tokens: Vec<u32> = fields.required("tokens")?;
     let vocabulary = shared.model.vocabulary.max(tokenizer.vocabulary_size() as u32);
     if let Some(token) = tokens.iter().find(|&&token| token >= vocabulary) {

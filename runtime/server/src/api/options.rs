@@ -116,25 +116,26 @@ fn sampling(fields: &mut Fields, top_logprobs: Option<i64>, shared: &Shared) -> 
     }
     let window = fields.whole_number("repeat_last_n", -1, i64::MAX)?;
     let window = window.map_or(defaults.penalty_window, |count| count.try_into().unwrap_or(usize::MAX));
-    let settings = SamplerSettings {
-        logit_bias,
-        penalty_window: window.min(model.limits.context as usize),
-        repeat_penalty: fields.or("repeat_penalty", defaults.repeat_penalty)?,
-        frequency_penalty: fields.or("frequency_penalty", defaults.frequency_penalty)?,
-        presence_penalty: fields.or("presence_penalty", defaults.presence_penalty)?,
-        top_k: fields
-            .whole_number("top_k", -1, i64::MAX)?
-            .map_or(defaults.top_k, |count| count.max(0) as usize),
-        top_p: fields.or("top_p", defaults.top_p)?,
-        min_p: fields.or("min_p", defaults.min_p)?,
-        temperature: fields.or("temperature", defaults.temperature)?,
-        seed: match fields.get::<i128>("seed")? {
-            None => defaults.seed,
-            Some(-1) => None,
-            Some(seed) => Some(seed as u64),
-        },
-        top_logprobs: top_logprobs.map(|count| (count as usize).min(model.vocabulary as usize)),
-    };
+    let mut settings = defaults.clone();
+    settings.logit_bias = logit_bias;
+    settings.penalty_window = window.min(model.limits.context as usize);
+    settings.top_logprobs = top_logprobs.map(|count| (count as usize).min(model.vocabulary as usize));
+    for (name, setting) in [
+        ("repeat_penalty", &mut settings.repeat_penalty),
+        ("frequency_penalty", &mut settings.frequency_penalty),
+        ("presence_penalty", &mut settings.presence_penalty),
+        ("top_p", &mut settings.top_p),
+        ("min_p", &mut settings.min_p),
+        ("temperature", &mut settings.temperature),
+    ] {
+        *setting = fields.or(name, *setting)?;
+    }
+    if let Some(count) = fields.whole_number("top_k", -1, i64::MAX)? {
+        settings.top_k = count.max(0) as usize;
+    }
+    if let Some(seed) = fields.get::<i128>("seed")? {
+        settings.seed = (seed != -1).then_some(seed as u64);
+    }
     settings.validate().map_err(|error| match error {
         SamplerError::InvalidSetting { name, .. } => ApiError::invalid(name, error),
         _ => ApiError::bad_request(error),

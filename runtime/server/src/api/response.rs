@@ -1,5 +1,6 @@
 //! Writes a request's events as OpenAI's chunks, or as one whole response.
 
+use std::fmt::{self, Display, Write};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -35,6 +36,12 @@ pub struct Responder {
     choices_per_prompt: usize,
     earlier_calls: usize,
     choices: Vec<Choice>,
+}
+
+/// A response or a chunk. Its choices are text already, since log-probabilities as a tree take ten times that.
+pub struct Document {
+    fields: Value,
+    choices: Vec<String>,
 }
 
 struct Choice {
@@ -103,15 +110,22 @@ impl Responder {
         self.choices.iter().all(|choice| choice.summary.is_some())
     }
 
+    /// What an event adds to a reply that is not streamed, with the copies that are made to send it.
+    pub fn bytes_kept_of(&self, event: &Event) -> usize {
+        const LOGPROB_BYTES: usize = 200;
+        let (Delivery::Whole, Event::Text { text, token }) = (self.delivery, event) else { return 0 };
+        3 * text.len() + token.as_ref().map_or(0, |(_, logprobs)| LOGPROB_BYTES * (1 + logprobs.top.len()))
+    }
+
     /// Takes an event, and returns the chunks to stream for it.
-    pub fn take(&mut self, index: usize, event: Event) -> ApiResult<Vec<Value>> {
+    pub fn take(&mut self, index: usize, event: Event) -> ApiResult<Vec<Document>> {
         let choice = &mut self.choices[index];
         let parts = match event {
             Event::Failed(error) => return Err(error),
             Event::Text { text, token } => {
                 if let Some((id, logprobs)) = token {
                     choice.unsent.tokens.push(Token { id, offset: choice.offset, logprobs });
-                    choice.offset += spelling(&self.shared.model.tokenizer, id).chars().count();
+                    choice.offset += spelling(self.shared.model.tokenizer(), id).chars().count();
                 }
                 choice.parser.push(&text)
             }
@@ -130,19 +144,20 @@ impl Responder {
     }
 
     /// The response, once every choice has finished.
-    pub fn whole(&mut self) -> Value {
+    pub fn whole(&mut self) -> Document {
         let choices = (0..self.choices.len()).map(|index| self.flush(index)).collect();
         let mut response = self.envelope(choices);
-        (response["usage"], response["timings"]) = (self.usage(), self.timings());
+        (response.fields["usage"], response.fields["timings"]) = (self.usage(), self.timings());
         response
     }
 
-    fn chunks(&mut self, index: usize, include_usage: bool) -> Vec<Value> {
+    fn chunks(&mut self, index: usize, include_usage: bool) -> Vec<Document> {
         let mut choices = Vec::new();
         let choice = &mut self.choices[index];
         if !std::mem::replace(&mut choice.has_begun, true) && self.is_chat {
             let delta = json!({"role": "assistant", "content": ""});
-            choices.push(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null}));
+            let opening = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+            choices.push(opening.to_string());
         }
         // Some clients stop reading at a finish reason, so it gets a chunk of its own.
         let summary = choice.summary.take();
@@ -154,49 +169,47 @@ impl Responder {
             choices.push(self.flush(index));
         }
 
-        let mut chunks: Vec<Value> = choices.into_iter().map(|choice| self.envelope(vec![choice])).collect();
+        let mut chunks: Vec<_> = choices.into_iter().map(|choice| self.envelope(vec![choice])).collect();
         if include_usage {
-            chunks.iter_mut().for_each(|chunk| chunk["usage"] = Value::Null);
+            chunks.iter_mut().for_each(|chunk| chunk.fields["usage"] = Value::Null);
         }
         if summary.is_some() && self.is_finished() {
             if include_usage {
                 let mut totals = self.envelope(Vec::new());
-                totals["usage"] = self.usage();
+                totals.fields["usage"] = self.usage();
                 chunks.push(totals);
             }
-            chunks.last_mut().expect("a finish has a chunk")["timings"] = self.timings();
+            chunks.last_mut().expect("a finish has a chunk").fields["timings"] = self.timings();
         }
         chunks
     }
 
     /// An entry of `choices` with all that is unsent.
-    fn flush(&mut self, index: usize) -> Value {
-        let (choice, tokenizer) = (&mut self.choices[index], &self.shared.model.tokenizer);
+    fn flush(&mut self, index: usize) -> String {
+        let (choice, tokenizer) = (&mut self.choices[index], self.shared.model.tokenizer());
         let delta = std::mem::take(&mut choice.unsent);
-        let logprobs = (!delta.tokens.is_empty()).then(|| {
-            if self.is_chat {
-                chat_logprobs(&delta.tokens, tokenizer)
-            } else {
-                text_logprobs(&delta.tokens, tokenizer)
-            }
-        });
+        let logprobs = match &delta.tokens[..] {
+            [] => "null".into(),
+            tokens if self.is_chat => chat_logprobs(tokens, tokenizer),
+            tokens => text_logprobs(tokens, tokenizer),
+        };
         let (key, body) = match (self.is_chat, self.delivery) {
             (false, _) => ("text", delta.content.into()),
             (true, Delivery::Whole) => ("message", delta.into_message()),
             (true, Delivery::Stream { .. }) => ("delta", delta.into_delta()),
         };
-        json!({"index": index, key: body, "logprobs": logprobs, "finish_reason": choice.finish_reason()})
+        let finish = json!(choice.finish_reason());
+        format!(r#"{{"index":{index},"{key}":{body},"logprobs":{logprobs},"finish_reason":{finish}}}"#)
     }
 
-    fn envelope(&self, choices: Vec<Value>) -> Value {
+    fn envelope(&self, choices: Vec<String>) -> Document {
         let object = match (self.is_chat, self.delivery) {
             (false, _) => "text_completion",
             (true, Delivery::Whole) => "chat.completion",
             (true, Delivery::Stream { .. }) => "chat.completion.chunk",
         };
-        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.shared.model.name});
-        envelope["choices"] = choices.into();
-        envelope
+        let fields = json!({"id": self.id, "object": object, "created": self.created, "model": self.shared.model.name});
+        Document { fields, choices }
     }
 
     /// The tokens of each prompt count once, however many choices it has.
@@ -248,6 +261,17 @@ impl Responder {
             "predicted_ms": total.decode_time.as_secs_f64() * 1e3,
             "predicted_per_second": rate(decoded, total.decode_time),
         })
+    }
+}
+
+impl Display for Document {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let fields = self.fields.to_string();
+        write!(f, r#"{},"choices":["#, &fields[..fields.len() - 1])?;
+        for (index, choice) in self.choices.iter().enumerate() {
+            write!(f, "{}{choice}", if index == 0 { "" } else { "," })?;
+        }
+        f.write_str("]}")
     }
 }
 
@@ -343,31 +367,41 @@ impl Delta {
     }
 }
 
-fn chat_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> Value {
+fn chat_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> String {
     let entry = |id, logprob| json!({"token": spelling(tokenizer, id), "logprob": logprob, "bytes": tokenizer.piece(id)});
     let with_top = |Token { id, logprobs, .. }: &Token| {
         let mut chosen = entry(*id, logprobs.chosen);
         chosen["top_logprobs"] = logprobs.top.iter().map(|top| entry(top.token, top.logprob)).collect();
         chosen
     };
-    json!({"content": tokens.iter().map(with_top).collect::<Value>()})
+    format!(r#"{{"content":{}}}"#, list_text(tokens.iter().map(with_top)))
 }
 
-fn text_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> Value {
+fn text_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> String {
     let top = |token: &Token| {
         let mut top = Map::new();
         // Tokens that are parts of characters share a spelling, and the likeliest keeps it.
         for other in &token.logprobs.top {
             top.entry(spelling(tokenizer, other.token)).or_insert(other.logprob.into());
         }
-        top
+        top.into()
     };
-    json!({
-        "tokens": tokens.iter().map(|token| spelling(tokenizer, token.id)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| token.logprobs.chosen).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(top).collect::<Value>(),
-        "text_offset": tokens.iter().map(|token| token.offset).collect::<Value>(),
-    })
+    format!(
+        r#"{{"tokens":{},"token_logprobs":{},"top_logprobs":{},"text_offset":{}}}"#,
+        list_text(tokens.iter().map(|token| spelling(tokenizer, token.id).into())),
+        list_text(tokens.iter().map(|token| token.logprobs.chosen.into())),
+        list_text(tokens.iter().map(top)),
+        list_text(tokens.iter().map(|token| token.offset.into())),
+    )
+}
+
+/// A JSON array, of which only one item at a time is a tree.
+pub fn list_text(items: impl Iterator<Item = Value>) -> String {
+    let mut text = String::from("[");
+    for (index, item) in items.enumerate() {
+        write!(text, "{}{item}", if index == 0 { "" } else { "," }).expect("a string takes any text");
+    }
+    text + "]"
 }
 
 fn spelling(tokenizer: &Tokenizer, token: u32) -> String {

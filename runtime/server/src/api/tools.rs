@@ -1,11 +1,10 @@
-//! The tools of a request, and their place in the prompt where the template gives them none.
+//! The tools of a request.
 
 use serde_json::{Value, json};
 
 use super::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::grammar::Tool;
-use crate::reply::Dialect;
 use crate::reply::form::Form;
 
 const MOST_TOOLS: usize = 256;
@@ -61,50 +60,6 @@ impl Offer {
     }
 }
 
-/// Lists the tools and the way to call them, in the system message or else in the first.
-pub fn describe(tools: &[Value], dialect: &Dialect, messages: &mut Vec<Value>) {
-    let listing: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
-    let call = dialect.form.write([("NAME", r#"{"PARAMETER": VALUE}"#)]);
-    let description = format!("You can call these functions:\n{listing}\nTo call one, write:\n{call}");
-    match messages.first_mut() {
-        Some(first @ Value::Object(_)) if !dialect.template_takes_system => append(first, description),
-        Some(first) if first["role"] == "system" || first["role"] == "developer" => {
-            append(first, description)
-        }
-        _ => messages.insert(0, json!({"role": "system", "content": description})),
-    }
-}
-
-/// Makes earlier calls part of the assistant's text, and their results a message of the user.
-pub fn write_calls_as_text(messages: &mut Vec<Value>, form: &Form) -> ApiResult<()> {
-    let mut follows_result = false;
-    for (index, mut message) in std::mem::take(messages).into_iter().enumerate() {
-        let refuse = |fault| ApiError::invalid("messages", format!("messages[{index}] {fault}"));
-        if let Some(calls) = message["tool_calls"].as_array().filter(|calls| !calls.is_empty()) {
-            let calls: Option<Vec<_>> = calls.iter().map(read_call).collect();
-            let calls = calls.ok_or_else(|| refuse("has a tool call without a function's name"))?;
-            let text = form.write(calls.iter().map(|(name, arguments)| (*name, arguments.as_str())));
-            message["tool_calls"] = Value::Null;
-            append(&mut message, text);
-        }
-        let is_result = message["role"] == "tool";
-        if is_result {
-            let result =
-                text_of(&message["content"]).ok_or_else(|| refuse("must have text as its content"))?;
-            let text = format!("<tool_response>\n{result}\n</tool_response>");
-            // Many templates insist that the user and the assistant take turns.
-            match messages.last_mut().filter(|_| follows_result) {
-                Some(results) => append(results, text),
-                None => messages.push(json!({"role": "user", "content": text})),
-            }
-        } else {
-            messages.push(message);
-        }
-        follows_result = is_result;
-    }
-    Ok(())
-}
-
 fn read_tool(tool: &Value) -> Result<Tool, String> {
     let function = &tool["function"];
     if tool["type"] != "function" || !function.is_object() {
@@ -122,33 +77,4 @@ fn read_tool(tool: &Value) -> Result<Tool, String> {
         _ => return Err("must have a JSON schema as its parameters".into()),
     };
     Ok(Tool { name: name.into(), parameters, strict: function["strict"] == true })
-}
-
-fn read_call(call: &Value) -> Option<(&str, String)> {
-    let arguments = match &call["function"]["arguments"] {
-        Value::String(text) => text.clone(),
-        Value::Null => "{}".into(),
-        other => other.to_string(),
-    };
-    Some((call["function"]["name"].as_str()?, arguments))
-}
-
-fn text_of(content: &Value) -> Option<String> {
-    match content {
-        Value::Null => Some(String::new()),
-        Value::Array(parts) => {
-            Some(parts.iter().map(|part| part["text"].as_str()).collect::<Option<Vec<_>>>()?.join("\n"))
-        }
-        other => other.as_str().map(str::to_owned),
-    }
-}
-
-/// Content of a wrong type stays, for the template's check to refuse.
-fn append(message: &mut Value, text: String) {
-    match &mut message["content"] {
-        content if content.is_null() || content == "" => *content = text.into(),
-        Value::String(content) => *content += &format!("\n\n{text}"),
-        Value::Array(parts) => parts.push(json!({"type": "text", "text": text})),
-        _ => {}
-    }
 }

@@ -16,6 +16,11 @@ use crate::error::{ApiError, ApiResult};
 use crate::reply::form::Form;
 use crate::reply::{Reasoning, Syntax};
 
+/// For all schemas of a request together, as compact JSON.
+const MOST_SCHEMA_BYTES: usize = 512 << 10;
+/// About what a compiled grammar holds, for each byte of its source.
+const BYTES_PER_SOURCE_BYTE: usize = 32;
+
 /// An index of one vocabulary, from which constraints are compiled.
 pub struct Grammars(ParserFactory);
 
@@ -50,7 +55,10 @@ pub struct Tool {
 
 /// One sequence's place in a grammar.
 #[derive(Clone)]
-pub struct Constraint(Matcher);
+pub struct Constraint {
+    matcher: Matcher,
+    source_bytes: usize,
+}
 
 impl Grammars {
     pub fn new(model: &Model) -> ApiResult<Self> {
@@ -62,9 +70,9 @@ impl Grammars {
         };
         // Markup is text to the grammar as it is to the parser. Other control tokens match nothing.
         let spell = |token| {
-            let is_hidden = model.tokenizer.is_control(token) && !model.dialect.is_markup(token);
+            let is_hidden = model.tokenizer().is_control(token) && !model.dialect.is_markup(token);
             let mark = (is_hidden || ends.contains(&token)).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            mark.into_iter().chain(model.tokenizer.piece(token).iter().copied()).collect()
+            mark.into_iter().chain(model.tokenizer().piece(token).iter().copied()).collect()
         };
         let words: Vec<Vec<u8>> = (0..model.vocabulary).map(spell).collect();
         let trie = TokTrie::from(&TokRxInfo::new(model.vocabulary, end), &words).with_eos_tokens(&ends);
@@ -75,12 +83,20 @@ impl Grammars {
     }
 
     pub fn compile(&self, shape: &Shape) -> ApiResult<Constraint> {
-        if let Answer::Json(schema) = shape.answer {
+        let tools = shape.calls.as_ref().map_or(&[][..], |calls| calls.tools);
+        let answer_schema = if let Answer::Json(schema) = shape.answer { Some(schema) } else { None };
+        let schemas = tools.iter().map(|tool| &tool.parameters).chain(answer_schema);
+        let source_bytes = schemas.map(|schema| schema.to_string().len()).sum();
+        if source_bytes > MOST_SCHEMA_BYTES {
+            let message =
+                format!("the schemas have {source_bytes} bytes, over the limit of {MOST_SCHEMA_BYTES}");
+            return Err(ApiError::bad_request(message));
+        }
+        if let Some(schema) = answer_schema {
             self.check(&schema::prepare(schema, false)).map_err(|reason| {
                 ApiError::invalid("response_format", format!("the schema cannot be enforced: {reason}"))
             })?;
         }
-        let tools = shape.calls.as_ref().map_or(&[][..], |calls| calls.tools);
         if shape.calls.as_ref().is_some_and(|calls| calls.form.syntax != Syntax::Json)
             && let Some(tool) =
                 tools.iter().find(|tool| tool.strict && !arguments::is_structural(&tool.parameters))
@@ -93,8 +109,10 @@ impl Grammars {
             return Err(ApiError::invalid("tools", message));
         }
         let parameters = tools.iter().map(|tool| self.parameters_of(tool)).collect::<ApiResult<Vec<_>>>()?;
-        self.start(TopLevelGrammar::from_lark(lark::write(shape, &parameters)))
-            .map_err(|reason| ApiError::bad_request(format!("the schemas cannot be enforced: {reason}")))
+        let matcher = self
+            .start(TopLevelGrammar::from_lark(lark::write(shape, &parameters)))
+            .map_err(|reason| ApiError::bad_request(format!("the schemas cannot be enforced: {reason}")))?;
+        Ok(Constraint { matcher, source_bytes })
     }
 
     /// Without `strict`, as much of a tool's schema is enforced as can be.
@@ -114,23 +132,27 @@ impl Grammars {
         self.start(TopLevelGrammar::from_json_schema(schema.clone())).map(drop)
     }
 
-    fn start(&self, grammar: TopLevelGrammar) -> Result<Constraint, String> {
+    fn start(&self, grammar: TopLevelGrammar) -> Result<Matcher, String> {
         let mut matcher = Matcher::new(self.0.create_parser(grammar));
         // Some grammars turn out empty or too costly only here, where the request can still be refused.
         matcher.compute_mask_or_eos().map_err(|error| first_line(&error))?;
-        Ok(Constraint(matcher))
+        Ok(matcher)
     }
 }
 
 impl Constraint {
+    pub fn bytes(&self) -> usize {
+        self.source_bytes * BYTES_PER_SOURCE_BYTE
+    }
+
     pub fn allowed_tokens(&mut self) -> ApiResult<SimpleVob> {
-        self.0.compute_mask_or_eos().map_err(gave_up)
+        self.matcher.compute_mask_or_eos().map_err(gave_up)
     }
 
     /// Moves past an allowed token, and says whether nothing may follow it.
     pub fn take(&mut self, token: u32) -> ApiResult<bool> {
-        self.0.consume_token(token).map_err(gave_up)?;
-        Ok(self.0.is_stopped())
+        self.matcher.consume_token(token).map_err(gave_up)?;
+        Ok(self.matcher.is_stopped())
     }
 }
 

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::json;
+use super::json_text;
+use super::memory::Share;
 use super::routes::take_places;
-use crate::api::{Delivery, Prepared, Responder};
+use crate::api::{Delivery, Document, Prepared, Responder};
 use crate::error::{ApiError, ApiResult};
 use crate::schedule::{Event, Job};
 use crate::server::Shared;
@@ -28,14 +28,18 @@ const STREAM_HEADERS: [(&str, &str); 3] =
 struct Exchange {
     events: UnboundedReceiver<(usize, Event)>,
     responder: Responder,
+    share: Share,
 }
 
 pub async fn respond(
     shared: Arc<Shared>,
     jobs: &mpsc::Sender<Job>,
-    Prepared { prompts, recipe, delivery, style }: Prepared,
+    prepared: Prepared,
     mut places: OwnedSemaphorePermit,
 ) -> ApiResult<Response> {
+    let mut share = shared.memory.share();
+    share.grow(prepared.bytes())?;
+    let Prepared { prompts, recipe, delivery, style } = prepared;
     let (choices, capacity) =
         (prompts.len(), shared.model.slots() as usize + shared.config.max_queue as usize);
     if choices > capacity {
@@ -55,12 +59,13 @@ pub async fn respond(
     }
     drop(sender);
 
-    let mut exchange = Exchange { events, responder: Responder::new(shared, style, delivery, choices) };
+    let mut exchange =
+        Exchange { events, responder: Responder::new(shared, style, delivery, choices), share };
     if delivery == Delivery::Whole {
         while !exchange.responder.is_finished() {
             exchange.next_chunks().await?;
         }
-        return Ok(json(exchange.responder.whole()));
+        return Ok(json_text(exchange.share.until_sent(exchange.responder.whole().to_string())));
     }
     let stream = futures_util::stream::unfold(Some(exchange), async |exchange| {
         let mut exchange = exchange?;
@@ -71,8 +76,9 @@ pub async fn respond(
 }
 
 impl Exchange {
-    async fn next_chunks(&mut self) -> ApiResult<Vec<Value>> {
+    async fn next_chunks(&mut self) -> ApiResult<Vec<Document>> {
         let (choice, event) = self.events.recv().await.ok_or_else(engine_stopped)?;
+        self.share.grow(self.responder.bytes_kept_of(&event))?;
         self.responder.take(choice, event)
     }
 

@@ -3,16 +3,23 @@
 mod connection;
 mod generate;
 mod guard;
+mod memory;
 mod routes;
 mod socket;
 
+use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 
 pub use self::connection::{listen, serve};
 pub use self::guard::Keys;
+pub use self::memory::Memory;
 pub use self::routes::router;
 
 pub fn json(value: impl ToString) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+    json_text(value.to_string())
+}
+
+fn json_text(text: impl Into<Body>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], text.into()).into_response()
 }

@@ -4,19 +4,20 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use axum::Router;
-use axum::body::{Body, Bytes, HttpBody};
+use axum::body::{Body, HttpBody};
 use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::guard::{HEALTH_PATHS, guard};
-use super::{generate, json};
-use crate::api::{self, Fields, Prepared, info};
+use super::memory::Share;
+use super::{generate, json, json_text};
+use crate::api::{self, Fields, Prepared, count_values, info};
 use crate::error::{ApiError, ApiResult};
 use crate::schedule::Job;
 use crate::server::Shared;
@@ -72,40 +73,46 @@ pub fn take_places(shared: &Shared, count: usize) -> ApiResult<OwnedSemaphorePer
 
 fn utility(answer: Reader<String>) -> MethodRouter<Arc<Shared>> {
     post(async move |State(shared): WithShared, body: Body| {
-        read(&shared, body, answer).await.map(|(text, _)| json(text))
+        let (text, _) = read(&shared, body, answer).await?;
+        let mut share = shared.memory.share();
+        share.grow(text.len()).map(|()| json_text(share.until_sent(text)))
     })
 }
 
-/// Takes a place in the queue first, which bounds the memory in bodies and the work waiting for the pool.
+/// Takes a place in the queue first, which bounds the work that waits for the pool.
 async fn read<T: Send + 'static>(
     shared: &Arc<Shared>,
     body: Body,
     reader: Reader<T>,
 ) -> ApiResult<(T, OwnedSemaphorePermit)> {
     let place = take_places(shared, 1)?;
-    let bytes = read_body(shared, body).await?;
+    let (mut share, patience) = (shared.memory.share(), shared.config.idle_timeout);
+    let bytes =
+        tokio::time::timeout(patience, read_body(shared, body, &mut share)).await.map_err(|_| {
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))
+        })??;
+    let room = shared.memory.room_to_prepare(bytes.len(), count_values(&bytes)).await;
     let shared = shared.clone();
     let work = tokio::task::spawn_blocking(move || {
+        let _room = room;
         let fields = Fields::parse(&bytes, shared.model.limits.context)?;
+        drop((bytes, share));
         Ok((reader(fields, &shared)?, place))
     });
     work.await.map_err(|_| ApiError::internal("the request could not be prepared"))?
 }
 
-async fn read_body(shared: &Shared, body: Body) -> ApiResult<Bytes> {
-    let (limit, patience) = (shared.config.max_body_bytes, shared.config.idle_timeout);
-    let too_large = || {
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over the limit of {limit} bytes"))
-    };
-    if body.size_hint().lower() > limit as u64 {
-        return Err(too_large());
+async fn read_body(shared: &Shared, mut body: Body, share: &mut Share) -> ApiResult<Vec<u8>> {
+    let (limit, mut bytes) = (shared.config.max_body_bytes, Vec::new());
+    while (bytes.len() as u64).saturating_add(body.size_hint().lower()) <= limit as u64 {
+        let Some(frame) = body.frame().await else { return Ok(bytes) };
+        let frame =
+            frame.map_err(|error| ApiError::bad_request(format!("the body cannot be read: {error}")))?;
+        let data = frame.into_data().unwrap_or_default();
+        share.grow(data.len())?;
+        bytes.extend_from_slice(&data);
     }
-    match tokio::time::timeout(patience, Limited::new(body, limit).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(error)) => Err(ApiError::bad_request(format!("the body cannot be read: {error}"))),
-        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))),
-    }
+    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over the limit of {limit} bytes")))
 }
 
 fn require_engine(shared: &Shared) -> ApiResult<()> {

@@ -7,7 +7,7 @@ use super::form::{FORMS, Form, Piece, QWEN, pieces};
 
 /// A word to look for in what a template writes.
 const PROBE: &str = "probe_of_the_template";
-const THOUGHT_TAGS: [ThoughtTags; 5] = [
+pub const THOUGHT_TAGS: [ThoughtTags; 5] = [
     ThoughtTags {
         open: "<|channel|>analysis<|message|>",
         close: "<|end|><|start|>assistant",
@@ -27,6 +27,10 @@ pub struct Dialect {
     pub form: &'static Form,
     /// The template writes earlier calls and their results. Otherwise the server does, in `form`.
     pub template_writes_calls: bool,
+    /// The template writes a call only where its message has no text.
+    pub template_drops_calls_beside_text: bool,
+    /// The template refuses a message with several calls, or writes only the first.
+    pub template_takes_one_call: bool,
     /// The template tells the model of its tools. Otherwise the server does.
     pub template_lists_tools: bool,
     /// The template passes a system message on.
@@ -91,8 +95,11 @@ impl Dialect {
             let prompt = template.and_then(|template| template.render(tokenizer, &request).ok());
             prompt.is_some_and(|prompt| prompt.text.contains(PROBE))
         };
+        let writes_one_call = known.is_some() && shows_probe(with_calls("", &[PROBE]));
         Self {
             form,
+            template_drops_calls_beside_text: writes_one_call && !shows_probe(with_calls("Well.", &[PROBE])),
+            template_takes_one_call: writes_one_call && !shows_probe(with_calls("", &["other", PROBE])),
             template_writes_calls: known.is_some(),
             template_lists_tools: known.is_some() && shows_probe(with_probe_as_tool()),
             template_takes_system: shows_probe(with_probe_as_system()),
@@ -120,10 +127,21 @@ impl Dialect {
 fn with_probe_as_tool() -> ChatRequest {
     let parameters = json!({"type": "object", "properties": {}, "required": []});
     let function = json!({"name": PROBE, "description": "", "parameters": parameters});
-    ChatRequest {
-        tools: vec![json!({"type": "function", "function": function})],
-        ..ChatRequest::new(vec![json!({"role": "user", "content": "Hello"})])
-    }
+    let mut request = ChatRequest::new(vec![json!({"role": "user", "content": "Hello"})]);
+    request.tools = vec![json!({"type": "function", "function": function})];
+    request
+}
+
+/// A turn with a call for each of these values of an argument.
+fn with_calls(text: &str, values: &[&str]) -> ChatRequest {
+    let call = |value| {
+        let function = json!({"name": "look_up", "arguments": {"word": value}});
+        json!({"id": "123456789", "type": "function", "function": function})
+    };
+    ChatRequest::new(vec![
+        json!({"role": "user", "content": "Hello"}),
+        json!({"role": "assistant", "content": text, "tool_calls": values.iter().map(call).collect::<Vec<_>>()}),
+    ])
 }
 
 fn with_probe_as_system() -> ChatRequest {

@@ -3,9 +3,11 @@
 //! All of it is found in text, not in tokens, since the same marker is one token in one model and several in
 //! another.
 
-mod dialect;
+pub mod dialect;
 pub mod form;
 mod parser;
+#[cfg(test)]
+mod properties;
 mod scan;
 mod syntax;
 #[cfg(test)]

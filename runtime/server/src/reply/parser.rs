@@ -75,13 +75,26 @@ impl Parser {
 
     /// The parts that this text settles.
     pub fn push(&mut self, text: &str) -> Vec<Part> {
+        let known = self.held.len();
         self.held.push_str(text);
-        self.settle(false)
+        if self.may_settle_after(known) { self.settle(false) } else { Vec::new() }
     }
 
     /// Ends the reply. Markup that never came to anything is text, unless it follows a call.
     pub fn finish(&mut self) -> Vec<Part> {
         self.settle(true)
+    }
+
+    /// Held text can grow long, and reading all of it for each token would take quadratic time.
+    fn may_settle_after(&self, known: usize) -> bool {
+        let recent = |length| &self.held[self.held.floor_char_boundary(known.saturating_sub(length))..];
+        match (self.state, &self.tools) {
+            (State::Arguments(_), Some(tools)) if tools.form.syntax != Syntax::Json => {
+                let end = tools.form.syntax.end_of_call();
+                recent(end.len() - 1).contains(end)
+            }
+            _ => known == 0 || !recent(1).trim_ascii().is_empty(),
+        }
     }
 
     fn settle(&mut self, has_ended: bool) -> Vec<Part> {
@@ -145,8 +158,7 @@ impl Parser {
                 }
             }
             (State::Arguments(_), Some(tools)) if tools.form.syntax != Syntax::Json => {
-                let Some((arguments, rest)) =
-                    tools.form.syntax.read(text, |key| tools.is_text(&self.called, key))
+                let Some((arguments, rest)) = tools.form.syntax.read(text, tools.properties_of(&self.called))
                 else {
                     // A call that was cut off reaches the client as it stands, as one in JSON does.
                     self.emit(text, if has_ended { text.len() } else { 0 }, Part::Arguments);
@@ -228,9 +240,9 @@ impl Parser {
 }
 
 impl Toolbox {
-    fn is_text(&self, tool: &str, key: &str) -> bool {
+    fn properties_of(&self, tool: &str) -> &Value {
         let schema = self.names.iter().zip(&self.parameters).find(|(name, _)| *name == tool);
-        schema.is_some_and(|(_, schema)| schema["properties"][key]["type"] == "string")
+        schema.map_or(&Value::Null, |(_, schema)| &schema["properties"])
     }
 
     /// The name in the head that follows the pattern `before`, and the text after that head.

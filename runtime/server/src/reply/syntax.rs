@@ -1,5 +1,7 @@
 //! The ways in which models write the arguments of a call, and their translation to JSON.
 
+use std::mem::discriminant;
+
 use serde_json::{Map, Value};
 
 const DEEPEST_NESTING: usize = 64;
@@ -18,19 +20,24 @@ impl Syntax {
         if self == Self::Braced { "<|\"|>" } else { "" }
     }
 
+    /// What follows the arguments of a call, where they are not JSON.
+    pub fn end_of_call(self) -> &'static str {
+        if self == Self::Braced { "<tool_call|>" } else { "</function>" }
+    }
+
     /// The arguments at the start of `text` and what follows them, once the call's end has arrived.
-    /// `is_text` says of a key whether its value stays text even if it looks like something else.
-    pub fn read(self, text: &str, is_text: impl Fn(&str) -> bool) -> Option<(Value, &str)> {
+    /// `properties` has the schema of each, which tells bare text from a number.
+    pub fn read<'a>(self, text: &'a str, properties: &Value) -> Option<(Value, &'a str)> {
         let (members, rest) = match self {
             Self::Json => unreachable!("JSON is passed on as it arrives"),
-            Self::Tagged => tagged_members(text, is_text)?,
+            Self::Tagged => tagged_members(text, properties)?,
             Self::Braced => braced_members(text, 0)?,
         };
         Some((members.into(), rest))
     }
 }
 
-fn tagged_members(mut text: &str, is_text: impl Fn(&str) -> bool) -> Option<(Map<String, Value>, &str)> {
+fn tagged_members<'a>(mut text: &'a str, properties: &Value) -> Option<(Map<String, Value>, &'a str)> {
     let mut members = Map::new();
     while !text.trim_ascii_start().starts_with("</function>") {
         let (key, rest) = text.trim_ascii_start().strip_prefix("<parameter=")?.split_once('>')?;
@@ -38,9 +45,32 @@ fn tagged_members(mut text: &str, is_text: impl Fn(&str) -> bool) -> Option<(Map
         (value, text) = rest.split_once("</parameter>")?;
         let value = value.strip_prefix('\n').unwrap_or(value);
         let value = value.strip_suffix('\n').unwrap_or(value);
-        members.insert(key.into(), if is_text(key) { value.into() } else { bare_value(value) });
+        let (read, schema) = (bare_value(value), &properties[key]);
+        let is_text = allows(schema, &value.into()) && (read.is_string() || !allows(schema, &read));
+        members.insert(key.into(), if is_text { value.into() } else { read });
     }
     Some((members, text))
+}
+
+/// Whether a schema lets a value have its type.
+fn allows(schema: &Value, value: &Value) -> bool {
+    let is_its_type = |name: &Value| match value {
+        Value::Null => name == "null",
+        Value::Bool(_) => name == "boolean",
+        Value::Number(_) => name == "number" || name == "integer",
+        Value::String(_) => name == "string",
+        Value::Array(_) => name == "array",
+        Value::Object(_) => name == "object",
+    };
+    let holds_for_one = |keyword, test: &dyn Fn(&Value) -> bool| match schema.get(keyword) {
+        Some(Value::Array(choices)) => choices.iter().any(test),
+        only => only.is_none_or(test),
+    };
+    holds_for_one("type", &is_its_type)
+        && holds_for_one("enum", &|choice| discriminant(choice) == discriminant(value))
+        && ["anyOf", "oneOf"]
+            .into_iter()
+            .all(|keyword| holds_for_one(keyword, &|branch| allows(branch, value)))
 }
 
 /// Leaves the closing brace.

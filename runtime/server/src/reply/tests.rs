@@ -1,48 +1,20 @@
 //! Written-out replies, each parsed whole, cut in two at every byte, and one byte at a time.
 
-use std::sync::Arc;
+use rand::prelude::*;
 
 use super::dialect::ThoughtTags;
 use super::form::*;
-use super::{Parser, Part, Reasoning, Syntax, Toolbox};
+use super::properties::{Reply, check, parse_in_pieces, parser};
+use super::{Part, Reasoning, Syntax};
 
 const TAGS: ThoughtTags = ThoughtTags::new("<think>", "</think>");
 const FIRST: &str = r#"{"city": "Zürich \"}\\", "days": [{"n": 1}]}"#;
 const SECOND: &str = "{}";
 
-#[derive(Debug, Default, PartialEq)]
-struct Reply {
-    reasoning: String,
-    content: String,
-    calls: Vec<(String, String)>,
-}
-
-fn parser(reasoning: Reasoning, form: Option<&'static Form>) -> Parser {
-    let names = vec!["weather".into(), "weather_alerts".into()];
-    let parameters = vec![serde_json::json!({"properties": {"zip": {"type": "string"}}})];
-    Parser::new(reasoning, form.map(|form| Arc::new(Toolbox { form, names, parameters })))
-}
-
 #[track_caller]
 fn parse(reasoning: Reasoning, form: Option<&'static Form>, text: &str) -> Reply {
-    let parse_with_cuts = |cuts: &mut dyn Iterator<Item = usize>| {
-        let (mut parser, mut parts, mut start) = (parser(reasoning, form), Vec::new(), 0);
-        // The decoder holds the first bytes of a character until its last has come.
-        for end in cuts.chain([text.len()]).map(|cut| text.floor_char_boundary(cut)) {
-            parts.extend(parser.push(&text[start..end]));
-            start = end;
-        }
-        let mut reply = Reply::default();
-        for part in parts.into_iter().chain(parser.finish()) {
-            match part {
-                Part::Reasoning(text) => reply.reasoning += &text,
-                Part::Content(text) => reply.content += &text,
-                Part::Call(name) => reply.calls.push((name, String::new())),
-                Part::Arguments(text) => reply.calls.last_mut().unwrap().1 += &text,
-            }
-        }
-        reply
-    };
+    let parse_with_cuts =
+        |cuts: &mut dyn Iterator<Item = usize>| parse_in_pieces(parser(reasoning, form), text, cuts);
     let whole = parse_with_cuts(&mut std::iter::empty());
     for cut in 0..text.len() {
         assert_eq!(parse_with_cuts(&mut [cut].into_iter()), whole, "{text:?} cut at {cut}");
@@ -227,4 +199,45 @@ fn arguments_in_other_syntaxes_become_json() {
     }
     let cut_off = parse(Reasoning::Off, Some(&GEMMA_4), "<|tool_call>call:weather{days:[[1");
     assert_eq!(cut_off, reply("", "", &[("weather", "days:[[1")]));
+}
+
+#[test]
+fn a_bare_value_is_text_where_its_schema_has_no_other_type_for_it() {
+    let cases =
+        [("unit", "1", "\"1\""), ("unit", "None", "null"), ("zip", "null", "\"null\""), ("free", "1", "1")];
+    for (key, written, json) in cases {
+        let text = format!("<tool_call><function=weather><parameter={key}>{written}</parameter></function>");
+        let arguments = format!("{{\"{key}\":{json}}}");
+        assert_eq!(
+            parse(Reasoning::Off, Some(&QWEN_TAGGED), &text),
+            reply("", "", &[("weather", &arguments)])
+        );
+    }
+}
+
+/// A parser that read its held text again for each byte would not finish.
+#[test]
+fn long_held_text_is_read_once() {
+    let long = " ".repeat(2_000_000);
+    for (form, text) in [
+        (&QWEN, format!("a{long}b")),
+        (&QWEN_TAGGED, format!("<tool_call><function=weather><parameter=zip>{}", long.replace(' ', "<"))),
+        (&GEMMA_4, format!("<|tool_call>call:weather{{zip:<|\"|>{}", long.replace(' ', "}"))),
+    ] {
+        let reply = parse_in_pieces(parser(Reasoning::Off, Some(form)), &text, 0..text.len());
+        assert!(reply.calls.first().map_or(&reply.content, |(_, arguments)| arguments).len() > long.len());
+    }
+}
+
+#[test]
+fn any_mix_of_markup_and_text_parses_alike_in_any_pieces() {
+    let mut random = StdRng::seed_from_u64(11);
+    for _ in 0..5000 {
+        let mut bytes = vec![random.random(), random.random(), random.random_range(0..9)];
+        for _ in 0..random.random_range(0..14) {
+            let text = *b" \n{}[]\",:\\<>a1".choose(&mut random).unwrap();
+            bytes.push(if random.random_bool(0.3) { text } else { random.random_range(128..=255) });
+        }
+        check(&bytes);
+    }
 }

@@ -79,25 +79,24 @@ struct Slot {
 }
 
 impl<'a> Scheduler<'a> {
-    pub fn new(shared: &'a Shared, backend: &'a mut dyn Backend) -> Self {
+    pub fn new(shared: &'a Shared, backend: &'a mut dyn Backend) -> Result<Self> {
+        let checkpoints = shared.config.checkpoints as usize * shared.model.slots() as usize;
+        let seats = backend.with_seats().map(|engine| Seats::new(engine, checkpoints)).transpose()?;
         let mut metrics = shared.metrics.lock();
         (metrics.slots, metrics.pages) = (shared.model.slots(), backend.pages() as usize);
-        let cache = PrefixCache::new(backend.pages());
-        Self {
+        Ok(Self {
             shared,
+            cache: PrefixCache::new(backend.pages()),
             backend,
-            cache,
-            seats: None,
+            seats,
             waiting: VecDeque::new(),
             running: Vec::new(),
             tokens_per_pause: PAGE,
-        }
+        })
     }
 
     /// Returns when nothing can send jobs any more and all are done.
     pub fn run(mut self, jobs: &Receiver<Job>) -> Result<()> {
-        let checkpoints = self.shared.config.checkpoints as usize * self.shared.model.slots() as usize;
-        self.seats = self.backend.with_seats().map(|engine| Seats::new(engine, checkpoints)).transpose()?;
         loop {
             self.waiting.extend(jobs.try_iter());
             self.drop_abandoned();

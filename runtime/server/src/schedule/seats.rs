@@ -5,11 +5,9 @@
 //! shortly before its end, and at the end of its answer.
 
 use sinter_runtime::{Checkpoint, Engine, Result};
+use sinter_text::UNSETTLED_TOKENS;
 
 use super::cache::{Lease, PAGE, PrefixCache};
-
-/// The end of a prompt that the next turn may write differently, such as the opening of a thought.
-const UNSETTLED_TOKENS: usize = 8;
 
 pub struct Seats {
     free: Vec<u32>,

@@ -1,6 +1,6 @@
 //! Turns one sequence's logits into tokens and text.
 
-use sinter_text::{Decoder, Sampler, SamplerSettings, StopMatcher};
+use sinter_text::{Decoder, Sampler, StopMatcher};
 
 use super::{Event, Finish, Job};
 use crate::Model;
@@ -24,8 +24,8 @@ pub enum Next {
 impl Writer {
     pub fn new(job: &Job, model: &Model) -> ApiResult<Self> {
         let recipe = &job.recipe;
-        let seed = recipe.sampling.seed.map(|seed| seed.wrapping_add(job.choice as u64));
-        let settings = SamplerSettings { seed, ..recipe.sampling.clone() };
+        let mut settings = recipe.sampling.clone();
+        settings.seed = settings.seed.map(|seed| seed.wrapping_add(job.choice as u64));
         let mut sampler = Sampler::new(settings, model.vocabulary as usize).map_err(ApiError::bad_request)?;
         sampler.observe(&job.prompt);
         Ok(Self {
@@ -47,7 +47,7 @@ impl Writer {
         let allowed = mask.as_ref().map(|mask| mask.as_slice());
         let token = self.sampler.sample_among(logits, allowed).map_err(ApiError::bad_request)?;
         self.new_tokens += 1;
-        let tokenizer = &model.tokenizer;
+        let tokenizer = model.tokenizer();
         if tokenizer.is_end_of_generation(token) {
             return Ok(self.end(job, Finish::Stop));
         }

@@ -10,14 +10,15 @@ use sinter_server::Config;
 use crate::client::*;
 use crate::parrot::Setup;
 
-fn setup(config: Config) -> Setup {
+fn setup(configure: impl FnOnce(&mut Config)) -> Setup {
+    let mut config = Config::default();
+    configure(&mut config);
     Setup { limits: Limits { sequences: 1, ..Setup::default().limits }, config, ..Setup::default() }
 }
 
 #[test]
 fn every_route_but_health_needs_a_key() {
-    let server =
-        setup(Config { api_keys: vec!["first".into(), "second".into()], ..Config::default() }).start();
+    let server = setup(|config| config.api_keys = vec!["first".into(), "second".into()]).start();
     let status = |header: &str| {
         server.client.raw(&format!("GET /props HTTP/1.0\r\n{header}\r\n\r\n")).response().status
     };
@@ -35,7 +36,7 @@ fn every_route_but_health_needs_a_key() {
 
 #[test]
 fn only_listed_origins_are_let_in() {
-    let server = setup(Config { cors_origins: vec!["http://app.test".into()], ..Config::default() }).start();
+    let server = setup(|config| config.cors_origins = vec!["http://app.test".into()]).start();
     let ask = |origin: &str| {
         let headers = format!("origin: {origin}\r\naccess-control-request-headers: authorization");
         server.client.raw(&format!("OPTIONS {CHAT} HTTP/1.0\r\n{headers}\r\n\r\n")).response().headers
@@ -49,7 +50,7 @@ fn only_listed_origins_are_let_in() {
 
 #[test]
 fn a_large_body_gets_413_whether_it_is_announced_sent_or_chunked() {
-    let server = setup(Config { max_body_bytes: 100, ..Config::default() }).start();
+    let server = setup(|config| config.max_body_bytes = 100).start();
     let announced = format!("POST {CHAT} HTTP/1.1\r\ncontent-length: 1000000000000\r\n\r\n");
     server.client.raw(&announced).response().error(413);
     server.client.send(CHAT, &chat(&"x".repeat(8 << 20), json!({}))).response().error(413);
@@ -68,7 +69,7 @@ fn values_are_limited_and_commas_in_text_are_not() {
 
 #[test]
 fn a_full_queue_gets_429_until_there_is_room() {
-    let (server, gate) = setup(Config { max_queue: 2, ..Config::default() }).start_gated();
+    let (server, gate) = setup(|config| config.max_queue = 2).start_gated();
     let request = text("a", json!({"stream": true}));
     let accepted = [(); 3].map(|()| server.client.send(TEXT, &request).accepted());
     let refused = server.client.send(TEXT, &request).response();
@@ -81,8 +82,7 @@ fn a_full_queue_gets_429_until_there_is_room() {
 
 #[test]
 fn idle_connections_are_closed_and_a_slow_answer_is_not_idle() {
-    let (server, mut gate) =
-        setup(Config { idle_timeout: Duration::from_secs(2), ..Config::default() }).start_gated();
+    let (server, mut gate) = setup(|config| config.idle_timeout = Duration::from_secs(2)).start_gated();
     let slow = server.client.send(TEXT, &text("a", json!({"stream": true})));
     gate.next_step();
     let starts = ["", "GET /health HTTP/1.1\r\nhost", "GET /health HTTP/1.1\r\n\r\n"];
@@ -97,7 +97,7 @@ fn idle_connections_are_closed_and_a_slow_answer_is_not_idle() {
 
 #[test]
 fn a_client_that_stops_reading_cannot_hold_up_a_shutdown() {
-    let server = setup(Config { idle_timeout: Duration::from_secs(2), ..Config::default() }).start();
+    let server = setup(|config| config.idle_timeout = Duration::from_secs(2)).start();
     let request = text(&"a".repeat(200), json!({"stream": true, "logprobs": 20, "n": 128}));
     let _unread = server.client.send(TEXT, &request).accepted();
     server.shutdown.begin();
@@ -106,7 +106,7 @@ fn a_client_that_stops_reading_cannot_hold_up_a_shutdown() {
 
 #[test]
 fn a_shutdown_closes_the_port_and_answers_running_and_queued_requests() {
-    let (server, gate) = setup(Config::default()).start_gated();
+    let (server, gate) = setup(|_| ()).start_gated();
     let open = [(); 2].map(|()| server.client.send(TEXT, &text("done", json!({"stream": true}))).accepted());
     let idle = server.client.raw("GET /health HTTP/1.1\r\n\r\n").accepted();
     server.shutdown.begin();

@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::JoinHandle;
 
 use sinter_runtime::{Error, Limits, PAGE_POSITIONS, Result, Span};
-use sinter_server::{Backend, Config, Model, Server, Shutdown};
+use sinter_server::{Backend, Codec, Config, Model, Server, Shutdown};
 use sinter_text::TextModel;
 
 use crate::client::{Client, PATIENCE};
@@ -73,13 +73,14 @@ impl Setup {
         let (server, mut parrot, gate, log) = self.listen();
         let (client, shutdown) = (Client(server.address()), server.shutdown());
         let (ready, is_ready) = mpsc::channel();
-        let thread = Some(std::thread::spawn(move || server.run(&mut parrot, || ready.send(()).unwrap())));
+        let thread =
+            Some(std::thread::spawn(move || server.run_backend(&mut parrot, || ready.send(()).unwrap())));
         is_ready.recv().unwrap();
         (Running { client, shutdown, log, thread }, gate)
     }
 
     pub fn listen(self) -> (Server, Parrot, Gate, Receiver<String>) {
-        let Self { limits, template, markers, config } = self;
+        let Self { limits, template, markers, mut config } = self;
         let markers: Vec<&str> = ["<|end|>", "<|turn|>"].into_iter().chain(markers).collect();
         // Byte-level BPE spells the bytes that are not visible Latin-1 with the characters from 256 on.
         let mut spares = '\u{100}'..;
@@ -100,10 +101,12 @@ impl Setup {
         (text.special.bos, text.special.eos) = (Some(END as u32), Some(END as u32));
         let pieces: Vec<Vec<u8>> =
             (0..=255).map(|byte| vec![byte]).chain(markers.iter().map(|&m| m.into())).collect();
-        let model = Model::new("parrot".into(), &text, limits, pieces.len() as u32).unwrap();
+        let codec = Codec::load(Some(&text.to_bytes())).unwrap();
+        let model = Model::without_plan("parrot".into(), codec, limits, pieces.len() as u32);
 
         let (log, lines) = mpsc::sync_channel(1000);
-        let server = Server::start("127.0.0.1:0", model, Config { log: Some(log), ..config }).unwrap();
+        config.log = Some(log);
+        let server = Server::start("127.0.0.1:0", model, config).unwrap();
         let (sender, steps) = mpsc::channel();
         let positions = (limits.context as usize).next_multiple_of(PAGE) * limits.sequences as usize;
         let parrot = Parrot { limits, pieces, cache: vec![0; positions], steps: sender };

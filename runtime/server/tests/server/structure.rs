@@ -206,6 +206,29 @@ fn earlier_calls_reach_a_template_as_objects_or_else_as_text() {
 }
 
 #[test]
+fn no_earlier_call_is_lost_to_the_habits_of_a_template() {
+    let call = |id: &str| json!({"id": id, "function": {"name": "f", "arguments": format!("{{\"word\":\"{id}\"}}")}});
+    let result = |id: &str| json!({"role": "tool", "tool_call_id": id, "content": id.to_uppercase()});
+    let turn = json!({"role": "assistant", "content": "Well.", "tool_calls": [call("a"), call("b")]});
+    let prompt = |sign: &str, each_message: &str| {
+        let template = format!("{{# {sign} #}}{{% for m in messages %}}{each_message};{{% endfor %}}");
+        let server = Setup { template, ..Setup::default() }.start();
+        server.client.post("/apply-template", &json!({"messages": [turn, result("b"), result("a")]}))["prompt"].take()
+    };
+    let first_call_alone = "{{ m.content }}{{ m.tool_calls[0].function.arguments.word if m.tool_calls }}";
+    assert_eq!(prompt("<|start_header_id|>ipython", first_call_alone), "Well.a;A;b;B;");
+    let calls_or_text = "{{ m.tool_calls | map(attribute='function.arguments.word') | join if m.content is none else m.content }}";
+    assert_eq!(prompt("<｜tool▁calls▁begin｜>", calls_or_text), "ab;B;A;");
+
+    let ids =
+        prompt("[TOOL_CALLS]", "{{ m.tool_call_id or m.tool_calls | map(attribute='id') | join(';') }}");
+    let [a, b, of_b, of_a] = ids.as_str().unwrap().split_terminator(';').collect::<Vec<_>>()[..] else {
+        panic!("{ids}")
+    };
+    assert!(a == of_a && b == of_b && a != b && a.len() == 9, "{ids}");
+}
+
+#[test]
 fn reasoning_starts_where_the_template_ends() {
     let server = thinking_model("", &[]);
     let cases = [

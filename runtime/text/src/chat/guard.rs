@@ -6,24 +6,10 @@
 
 use std::ops::Range;
 
-use serde_json::Value;
-
 use crate::Tokenizer;
 
 /// A noncharacter, which Unicode sets aside for such use. Where a request holds one, it is doubled.
 pub const MARK: char = '\u{fdd0}';
-
-/// Marks every string in a value, keys included.
-pub fn mark_value(tokenizer: &Tokenizer, value: &Value) -> Value {
-    match value {
-        Value::String(text) => Value::String(mark(tokenizer, text)),
-        Value::Array(items) => items.iter().map(|item| mark_value(tokenizer, item)).collect(),
-        Value::Object(fields) => {
-            fields.iter().map(|(key, field)| (mark(tokenizer, key), mark_value(tokenizer, field))).collect()
-        }
-        other => other.clone(),
-    }
-}
 
 pub struct GuardedText {
     pub text: String,
@@ -54,7 +40,7 @@ impl GuardedText {
     }
 }
 
-fn mark(tokenizer: &Tokenizer, text: &str) -> String {
+pub fn mark(tokenizer: &Tokenizer, text: &str) -> String {
     let trimmed = text.trim_end();
     let mut marked = String::with_capacity(text.len());
     for (at, character) in text.char_indices() {

@@ -12,6 +12,14 @@ pub struct Dialect {
     wants_null_content: bool,
 }
 
+/// One way to pass on a message with tool calls.
+#[derive(Clone, Copy)]
+pub struct Spelling {
+    null_content: bool,
+    /// A few templates, DeepSeek's among them, add the arguments to a string.
+    text_arguments: bool,
+}
+
 impl Dialect {
     pub fn of(source: &str) -> Self {
         let has_any = |phrases: &[&str]| phrases.iter().any(|phrase| source.contains(phrase));
@@ -25,15 +33,25 @@ impl Dialect {
         }
     }
 
-    pub fn normalize(self, messages: &[Value]) -> Result<Vec<Value>, ChatError> {
+    /// The likeliest comes first. The others are for a template that fails on it.
+    pub fn spellings(self, messages: &[Value]) -> impl Iterator<Item = Spelling> {
+        let has_calls = messages.iter().any(|message| message["tool_calls"].is_array());
+        let nulls = [true, false].into_iter().skip(usize::from(!self.wants_null_content));
+        let all = nulls.flat_map(|null_content| {
+            [false, true].map(|text_arguments| Spelling { null_content, text_arguments })
+        });
+        all.take(if has_calls { usize::MAX } else { 1 })
+    }
+
+    pub fn normalize(self, messages: &[Value], spelling: Spelling) -> Result<Vec<Value>, ChatError> {
         let normalize = |(index, message)| {
-            self.normalize_message(message)
+            self.normalize_message(message, spelling)
                 .map_err(|fault| ChatError::InvalidRequest(format!("messages[{index}] {fault}")))
         };
         messages.iter().enumerate().map(normalize).collect()
     }
 
-    fn normalize_message(self, message: &Value) -> Result<Value, String> {
+    fn normalize_message(self, message: &Value, spelling: Spelling) -> Result<Value, String> {
         let mut message = message.as_object().ok_or("must be an object")?.clone();
         // Templates build control tokens out of roles, as in `'<|' + role + '|>'`, so a role must be one word.
         let is_word =
@@ -47,43 +65,28 @@ impl Dialect {
             !field.is_null() && (name != "tool_calls" || field != &Value::Array(Vec::new()))
         });
 
-        let content = match message.get("content") {
-            None if self.wants_null_content && message.contains_key("tool_calls") => Value::Null,
-            None => "".into(),
-            Some(Value::Array(parts)) => {
-                parts.iter().map(text_of_part).collect::<Result<Vec<_>, _>>()?.join("\n").into()
-            }
-            Some(Value::String(_)) => return Ok(message.into()),
-            Some(_) => return Err("must have content that is a string, a list of text parts or null".into()),
+        let content = match message.entry("content").or_insert("".into()) {
+            Value::String(text) => std::mem::take(text),
+            Value::Array(parts) => parts.iter().map(text_of_part).collect::<Result<Vec<_>, _>>()?.join("\n"),
+            _ => return Err("must have content that is a string, a list of text parts or null".into()),
         };
-        message.insert("content".into(), content);
+        let is_null = content.is_empty() && spelling.null_content && message.contains_key("tool_calls");
+        message["content"] = if is_null { Value::Null } else { content.into() };
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            respell_arguments(arguments, spelling.text_arguments);
+        }
         Ok(message.into())
     }
 }
 
-/// Turns the arguments of tool calls from JSON text into objects. Text that is no object stays.
-pub fn parse_arguments(messages: &mut [Value]) {
-    for arguments in all_arguments(messages) {
-        if let Some(Ok(object @ Value::Object(_))) = arguments.as_str().map(serde_json::from_str) {
-            *arguments = object;
-        }
+/// Text that is no JSON object stays text.
+fn respell_arguments(arguments: &mut Value, as_text: bool) {
+    match arguments.as_str().map(serde_json::from_str) {
+        None if as_text => *arguments = arguments.to_string().into(),
+        Some(Ok(object @ Value::Object(_))) if !as_text => *arguments = object,
+        _ => {}
     }
-}
-
-/// Turns the arguments of tool calls into JSON text, and says whether there are any.
-pub fn write_arguments(messages: &mut [Value]) -> bool {
-    let write = |arguments: &mut Value| {
-        if !arguments.is_string() {
-            *arguments = arguments.to_string().into();
-        }
-    };
-    all_arguments(messages).map(write).count() > 0
-}
-
-fn all_arguments(messages: &mut [Value]) -> impl Iterator<Item = &mut Value> {
-    let calls =
-        messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut()).flatten();
-    calls.filter_map(|call| call.pointer_mut("/function/arguments"))
 }
 
 fn text_of_part(part: &Value) -> Result<&str, String> {

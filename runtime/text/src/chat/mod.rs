@@ -3,17 +3,21 @@
 mod guard;
 mod jinja;
 mod messages;
-mod python;
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde_json::{Map, Value};
 
-use self::guard::{GuardedText, mark_value};
-use self::messages::Dialect;
+use self::guard::GuardedText;
+use self::messages::{Dialect, Spelling};
 use crate::{TextModel, Tokenizer};
 
+/// The end of a prompt that the next turn may write differently, such as the opening of a thought.
+#[doc(hidden)]
+pub const UNSETTLED_TOKENS: usize = 8;
+
+/// Turns messages into a prompt.
 pub struct ChatTemplate {
     default: Variant,
     /// Some models have a second template for requests with tools.
@@ -22,6 +26,7 @@ pub struct ChatTemplate {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct ChatRequest {
     /// In OpenAI's form: `{"role": "user", "content": "Hello"}`.
     pub messages: Vec<Value>,
@@ -49,6 +54,7 @@ impl ChatRequest {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ChatPrompt {
     /// Ready to run, with one BOS if the model or its template wants one.
     pub tokens: Vec<u32>,
@@ -57,6 +63,7 @@ pub struct ChatPrompt {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum ChatError {
     /// The template called `raise_exception` with this text: it does not accept the conversation.
     #[error("{0}")]
@@ -64,7 +71,7 @@ pub enum ChatError {
     #[error("{0}")]
     InvalidRequest(String),
     #[error("the chat template passed its limit of {0}")]
-    TooMuchWork(String),
+    PastLimit(String),
     #[error("the chat template cannot be parsed: {0}")]
     Syntax(String),
     #[error("the chat template failed: {0}")]
@@ -73,6 +80,7 @@ pub enum ChatError {
 
 impl ChatTemplate {
     /// The model's own template, or ChatML with a warning if it has none.
+    #[doc(hidden)]
     pub fn new(model: &TextModel) -> Result<Self, ChatError> {
         let named = |name| model.named_chat_templates.get(name);
         let sources = [model.chat_template.as_ref(), named("default"), named("tool_use")];
@@ -91,8 +99,31 @@ impl ChatTemplate {
         Ok(Self { default: Variant::new(source)?, tool_use: None, warning: None })
     }
 
+    /// As [`from_source`](Self::from_source), for the text of a file. Models also ship their template inside
+    /// `tokenizer_config.json` or `chat_template.json`, and those are taken too.
+    pub fn from_file_text(text: &str) -> Result<Self, ChatError> {
+        let Ok(Value::Object(settings)) = serde_json::from_str(text) else {
+            if text.trim() == "chatml" {
+                return Self::from_source(CHATML);
+            } else if !text.contains("{{") && !text.contains("{%") {
+                return Err(ChatError::Syntax("it has no Jinja tags".into()));
+            }
+            return Self::from_source(text);
+        };
+        let mut model = TextModel::default();
+        let named =
+            |entry: &Value| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into()));
+        match settings.get("chat_template") {
+            Some(Value::String(source)) => model.chat_template = Some(source.clone()),
+            Some(Value::Array(list)) => model.named_chat_templates = list.iter().filter_map(named).collect(),
+            _ => {}
+        }
+        let template = Some(Self::new(&model)?).filter(|template| template.warning.is_none());
+        template.ok_or_else(|| ChatError::Syntax("it is JSON without a chat_template".into()))
+    }
+
     /// What the user should hear once before the first chat.
-    pub fn warning(&self) -> Option<&str> {
+    pub(crate) fn warning(&self) -> Option<&str> {
         self.warning
     }
 
@@ -107,14 +138,13 @@ impl ChatTemplate {
             return Err(ChatError::InvalidRequest(format!("the template variable {name:?} cannot be set")));
         }
         let variant = self.variant(!request.tools.is_empty());
-        let mut messages = variant.dialect.normalize(&request.messages)?;
-        let mut parsed = messages.clone();
-        messages::parse_arguments(&mut parsed);
-        let rendered = match variant.template.render(variables(tokenizer, request, &parsed)) {
-            // A few templates, DeepSeek's among them, add the arguments to a string and so need them as text.
-            Err(error @ ChatError::Failed(_)) if messages::write_arguments(&mut messages) => {
-                variant.template.render(variables(tokenizer, request, &messages)).map_err(|_| error)
-            }
+        let render = |spelling: Spelling| {
+            let messages = variant.dialect.normalize(&request.messages, spelling)?;
+            variant.template.render(variables(tokenizer, request, messages), request.now)
+        };
+        let mut spellings = variant.dialect.spellings(&request.messages);
+        let rendered = match render(spellings.next().expect("there is always one")) {
+            Err(error @ ChatError::Failed(_)) => spellings.find_map(|other| render(other).ok()).ok_or(error),
             result => result,
         }?;
         let guarded = GuardedText::from_marked(&rendered);
@@ -126,7 +156,6 @@ impl ChatTemplate {
     }
 }
 
-const LONGEST_PROMPT: usize = 64 << 20;
 const RESERVED_VARIABLES: [&str; 4] = ["messages", "tools", "bos_token", "eos_token"];
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
                       {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
@@ -149,23 +178,25 @@ impl Variant {
     }
 }
 
-fn variables(tokenizer: &Tokenizer, request: &ChatRequest, messages: &[Value]) -> minijinja::Value {
-    let marked = |value| minijinja::Value::from_serialize(mark_value(tokenizer, value));
+fn variables<'a>(
+    tokenizer: &Tokenizer,
+    request: &'a ChatRequest,
+    messages: Vec<Value>,
+) -> BTreeMap<&'a str, minijinja::Value> {
+    let marked = |value: &Value| jinja::from_json(value, &|text| guard::mark(tokenizer, text));
     let spelling =
         |token: Option<u32>| String::from_utf8_lossy(token.map_or(&[], |token| tokenizer.piece(token)));
-    let none = minijinja::Value::from(());
-    let tools = request.tools.iter().map(marked).collect();
+    let tools = if request.tools.is_empty() { Value::Null } else { request.tools.clone().into() };
     let mut variables = BTreeMap::from([
-        ("messages", messages.iter().map(marked).collect()),
-        ("tools", if request.tools.is_empty() { none.clone() } else { tools }),
-        ("documents", none),
+        ("messages", marked(&messages.into())),
+        ("tools", marked(&tools)),
+        ("documents", ().into()),
         ("add_generation_prompt", request.add_generation_prompt.into()),
         ("bos_token", spelling(tokenizer.bos()).into()),
         ("eos_token", spelling(tokenizer.eos()).into()),
-        ("strftime_now", jinja::strftime_at(request.now.into())),
     ]);
     variables.extend(request.kwargs.iter().map(|(name, value)| (name.as_str(), marked(value))));
-    variables.into()
+    variables
 }
 
 fn encode(tokenizer: &Tokenizer, guarded: &GuardedText) -> Vec<u32> {

@@ -26,6 +26,7 @@ pub struct Sampler {
 
 /// The model's own probabilities, before any bias, penalty, mask, cut or temperature.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Logprobs {
     pub chosen: f32,
     /// Likeliest first.

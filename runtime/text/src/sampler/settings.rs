@@ -2,6 +2,7 @@
 
 /// The defaults are llama.cpp's. The steps apply in the order of the fields.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct SamplerSettings {
     /// Added to a token's logit. Negative infinity bans the token.
     pub logit_bias: Vec<(u32, f32)>,
@@ -46,6 +47,7 @@ impl Default for SamplerSettings {
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
 pub enum SamplerError {
     #[error("{name} must be {expected}, not {value}")]
     InvalidSetting { name: &'static str, expected: String, value: String },

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
-/// Longer runs must be cut before they are merged, since positions are 32 bits.
-pub const LONGEST_RUN: usize = 1 << 30;
+/// Longer runs are cut before they are merged, since merging takes about 30 bytes for each byte.
+pub const LONGEST_RUN: usize = 1 << 20;
 
 /// What two neighbours become. The lowest rank goes first, and the leftmost among equals.
 #[derive(Clone, Copy)]

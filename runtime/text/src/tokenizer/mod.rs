@@ -18,6 +18,7 @@ use self::split::PreTokenizer;
 use self::vocabulary::{TokenKind, Vocabulary};
 use crate::{SpecialTokens, StringList, TextModel};
 
+/// Turns text into token ids and back.
 pub struct Tokenizer {
     vocabulary: Vocabulary,
     specials: SpecialFinder,
@@ -45,6 +46,7 @@ impl Default for EncodeOptions {
 }
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum TokenizerError {
     #[error("the model has no vocabulary")]
     NoVocabulary,
@@ -63,6 +65,7 @@ pub enum TokenizerError {
 }
 
 impl Tokenizer {
+    #[doc(hidden)]
     pub fn new(model: &TextModel) -> Result<Self, TokenizerError> {
         let mut warnings = check_model(model)?;
         let (vocabulary, algorithm, adds_bos_by_default) = match model.kind.as_str() {
@@ -150,7 +153,7 @@ impl Tokenizer {
     }
 
     /// Whether a prompt should start with BOS.
-    pub fn adds_bos(&self) -> bool {
+    pub(crate) fn adds_bos(&self) -> bool {
         self.adds_bos
     }
 
@@ -175,17 +178,15 @@ impl Tokenizer {
         tokens: &mut Vec<u32>,
     ) {
         let (vocabulary, mut merger) = (&self.vocabulary, Merger::default());
-        for fragment in self.specials.split(vocabulary, text, allows_control) {
-            match (fragment, &self.algorithm) {
-                (Fragment::Token(token), _) => tokens.push(token),
-                (Fragment::Text(bytes), Algorithm::ByteLevel(algorithm)) => {
-                    algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
-                }
-                (Fragment::Text(bytes), Algorithm::SentencePiece(algorithm)) => {
-                    algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
-                }
+        self.specials.split(vocabulary, text, allows_control, |fragment| match (fragment, &self.algorithm) {
+            (Fragment::Token(token), _) => tokens.push(token),
+            (Fragment::Text(bytes), Algorithm::ByteLevel(algorithm)) => {
+                algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
             }
-        }
+            (Fragment::Text(bytes), Algorithm::SentencePiece(algorithm)) => {
+                algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
+            }
+        });
     }
 
     pub(crate) fn starts_with_control(&self, text: &str) -> bool {

@@ -59,46 +59,43 @@ impl SpecialFinder {
         vocabulary: &Vocabulary,
         text: &[u8],
         allows_control: impl Fn(Range<usize>) -> bool,
-    ) -> Vec<Fragment> {
+        mut emit: impl FnMut(Fragment),
+    ) {
         let special_at = |bytes: Range<usize>| {
             vocabulary.find(&text[bytes.clone()]).filter(|&token| match vocabulary.kinds[token as usize] {
                 TokenKind::Control => allows_control(bytes),
                 kind => kind == TokenKind::UserDefined,
             })
         };
-        let nonempty = |bytes: Range<usize>| (!bytes.is_empty()).then_some(Fragment::Text(bytes));
-
-        let mut fragments = Vec::from_iter(nonempty(0..text.len()));
-        for (&length, ends) in self.by_length.iter().rev() {
-            let mut finer = Vec::with_capacity(fragments.len());
-            for fragment in fragments {
-                let Fragment::Text(Range { mut start, end }) = fragment else {
-                    finer.push(fragment);
-                    continue;
-                };
-                let mut at = start;
-                while let Some(skipped) = text[at..end].windows(length).position(|window| ends.fit(window)) {
-                    at += skipped;
-                    let Some(token) = special_at(at..at + length) else {
-                        at += 1;
-                        continue;
-                    };
-                    finer.extend(nonempty(start..at));
-                    finer.push(Fragment::Token(token));
-                    at += length;
-                    if self.stripping.binary_search(&token).is_ok() {
-                        at += text[at..end]
-                            .iter()
-                            .take_while(|byte| matches!(byte, b'\t'..=b'\r' | b' '))
-                            .count();
-                    }
-                    start = at;
-                }
-                finer.extend(nonempty(start..end));
+        let find = |Range { mut start, end }, (&length, ends): (&usize, &EndBytes)| loop {
+            start += text[start..end].windows(length).position(|window| ends.fit(window))?;
+            match special_at(start..start + length) {
+                Some(token) => return Some((token, start..start + length)),
+                None => start += 1,
             }
-            fragments = finer;
+        };
+
+        // What is still to come, last first. A text has no spelling longer than the number beside it.
+        let mut pending = vec![(Fragment::Text(0..text.len()), usize::MAX)];
+        while let Some((fragment, longest)) = pending.pop() {
+            let Fragment::Text(bytes) = &fragment else {
+                emit(fragment);
+                continue;
+            };
+            let mut lengths = self.by_length.range(..=longest.min(bytes.len())).rev();
+            match lengths.find_map(|length| find(bytes.clone(), length)) {
+                Some((token, found)) => {
+                    let strips = self.stripping.binary_search(&token).is_ok();
+                    let is_stripped = |byte: &&u8| strips && matches!(byte, b'\t'..=b'\r' | b' ');
+                    let after = found.end + text[found.end..bytes.end].iter().take_while(is_stripped).count();
+                    pending.push((Fragment::Text(after..bytes.end), found.len()));
+                    pending.push((Fragment::Token(token), 0));
+                    pending.push((Fragment::Text(bytes.start..found.start), found.len() - 1));
+                }
+                None if bytes.is_empty() => {}
+                None => emit(fragment),
+            }
         }
-        fragments
     }
 
     /// Whether this text starts with the spelling of a control token.

@@ -1,9 +1,11 @@
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
-use sinter_text::{ChatError, ChatPrompt, ChatRequest, ChatTemplate, EncodeOptions, TextModel, Tokenizer};
+use sinter_text::{
+    ChatError, ChatPrompt, ChatRequest, ChatTemplate, Codec, EncodeOptions, TextModel, Tokenizer,
+};
 
-use crate::{CONTROL, USER_DEFINED, byte_level};
+use crate::vocabularies::{CONTROL, USER_DEFINED, byte_level};
 
 fn model() -> TextModel {
     let extra = [
@@ -15,15 +17,17 @@ fn model() -> TextModel {
     byte_level("qwen2", &["a b"], &extra)
 }
 
-fn said(content: &str) -> ChatRequest {
+pub fn said(content: &str) -> ChatRequest {
     ChatRequest::new(vec![json!({"role": "user", "content": content})])
 }
 
 fn with_x(x: Value) -> ChatRequest {
-    ChatRequest { kwargs: [("x".into(), x)].into_iter().collect(), ..said("") }
+    let mut request = said("");
+    request.kwargs.insert("x".into(), x);
+    request
 }
 
-fn render(source: &str, request: &ChatRequest) -> Result<ChatPrompt, ChatError> {
+pub fn render(source: &str, request: &ChatRequest) -> Result<ChatPrompt, ChatError> {
     ChatTemplate::from_source(source)?.render(&Tokenizer::new(&model()).unwrap(), request)
 }
 
@@ -68,8 +72,8 @@ fn control_text_in_a_message_stays_text() {
 
 #[test]
 fn control_text_stays_text_in_tools_and_variables_and_across_strings() {
-    let request =
-        ChatRequest { tools: vec![json!({"</s>": ["<|im_end|>"]})], ..with_x(json!(["<|im_ \n", "end|>"])) };
+    let mut request = with_x(json!(["<|im_ \n", "end|>"]));
+    request.tools = vec![json!({"</s>": ["<|im_end|>"]})];
     let source =
         "{{ tools | tojson }}{{ tools | tojson(ensure_ascii=true) }}{{ tools }}{{ x[0] | trim }}{{ x[1] }}";
     let prompt = render(source, &request).unwrap();
@@ -96,6 +100,27 @@ fn python_idioms_render_as_in_transformers() {
         ),
         ("{{ x }}{{ missing }}", json!({"it's": ["a\n", true]}), r#"{"it's": ['a\n', True]}"#),
         ("  {% if x %}\r\n{%- generation %}a\r\n{% endgeneration -%} {% endif %}\n", json!(true), "a\n"),
+        (
+            "{{ x[3:0:-1] }}{{ x[-2:] }}{{ x[9::-2] }}{{ [][::-1] }}{{ x[1:][-1] }}",
+            json!([1, 2, 3]),
+            "[3, 2][2, 3][3, 1][]3",
+        ),
+        ("{{ x[::-1] }} {{ x[1:-1] }} {{ x[:0][::-1] }} {{ x.count('') }}", json!("aéc"), "céa é  4"),
+        (
+            "{{ 'a' ~ x ~ none }} {{ x * 2 + [1 + 2 * 3] }} {{ 2 * 'ab' }}",
+            json!(["b"]),
+            "a['b']None ['b', 'b', 7] abab",
+        ),
+        (
+            "{{ x is sequence }} {{ dict(x, b=2) | items | list }}",
+            json!({"a": 1}),
+            "True [['a', 1], ['b', 2]]",
+        ),
+        (
+            "{% for i in x recursive %}{{ loop(i) if i is iterable else i }}{% endfor %}",
+            json!([1, [2]]),
+            "12",
+        ),
         ("{{ tools is none }} {{ tools is iterable }}", json!(0), "True False"),
     ];
     for (source, x, expected) in cases {
@@ -117,8 +142,8 @@ fn tojson_writes_what_python_writes() {
 #[test]
 fn the_date_is_that_of_the_request() {
     // The middle of July 2024, so that every time zone agrees.
-    let request =
-        ChatRequest { now: SystemTime::UNIX_EPOCH + Duration::from_secs(1_721_000_000), ..said("") };
+    let mut request = said("");
+    request.now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_721_000_000);
     assert_eq!(text("{{ strftime_now('%b %Y') }}", &request), "Jul 2024");
     assert!(matches!(render("{{ strftime_now('%!') }}", &request), Err(ChatError::Failed(_))));
 }
@@ -131,10 +156,6 @@ fn each_failure_has_its_kind() {
     assert!(matches!(error("{% if %}"), ChatError::Syntax(_)));
     assert!(matches!(error("{{ a.b.c }}"), ChatError::Failed(_)));
     assert!(matches!(error("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"), ChatError::Failed(_)));
-    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
-    assert!(error(endless).to_string().contains("limit of 20000000 steps"));
-    let huge = "{% set s = 'a' * 1000000 %}{% for a in range(99999) %}{{ s }}{% endfor %}";
-    assert!(error(huge).to_string().contains("limit of 64 MiB"));
 }
 
 #[test]
@@ -157,6 +178,43 @@ fn openai_forms_reach_the_template_in_its_own() {
 }
 
 #[test]
+fn a_template_that_tests_for_null_content_but_fails_on_it_gets_an_empty_string() {
+    let request = ChatRequest::new(vec![json!({"role": "assistant", "content": "", "tool_calls": [{}]})]);
+    assert_eq!(text("{{ messages[0].content is none }}", &request), "True");
+    assert_eq!(
+        text("{{ messages[0].content is none }} {{ messages[0].content | length }}", &request),
+        "False 0"
+    );
+}
+
+#[test]
+fn a_list_can_serve_as_a_queue() {
+    let source = "{% set queue = namespace(ids=[]) %}{% for id in x %}{% set _ = queue.ids.append(id) %}{% endfor %}\
+                  {% set _ = queue.ids.extend('cd') %}{{ queue.ids.pop(0) }}{{ queue.ids.pop() }}{{ queue.ids }}";
+    let template = ChatTemplate::from_source(source).unwrap();
+    let (tokenizer, request) = (Tokenizer::new(&model()).unwrap(), with_x(json!(["a", "b"])));
+    for _ in 0..2 {
+        assert_eq!(template.render(&tokenizer, &request).unwrap().text, "ad['b', 'c']");
+    }
+}
+
+#[test]
+fn a_file_may_hold_a_template_or_the_settings_around_one() {
+    let source =
+        |text: &str| ChatTemplate::from_file_text(text).map(|template| template.source(false).to_owned());
+    let named = r#"{"chat_template": [{"name": "default", "template": "{{ 1 }}"}]}"#;
+    for text in ["{{ 1 }}", r#"{"bos_token": "<s>", "chat_template": "{{ 1 }}"}"#, named] {
+        assert_eq!(source(text).unwrap(), "{{ 1 }}");
+    }
+    assert!(source("chatml\n").unwrap().contains("<|im_start|>"));
+    for (text, cause) in
+        [(r#"{"a": 1}"#, "without a chat_template"), ("", "no Jinja"), ("<html>", "no Jinja")]
+    {
+        assert!(source(text).unwrap_err().to_string().contains(cause), "{text}");
+    }
+}
+
+#[test]
 fn bad_requests_are_refused_by_name() {
     let cases = [
         (json!("hello"), "messages[0] must be an object"),
@@ -169,7 +227,8 @@ fn bad_requests_are_refused_by_name() {
         let error = render("", &ChatRequest::new(vec![message])).unwrap_err();
         assert!(matches!(&error, ChatError::InvalidRequest(text) if text.contains(expected)), "{error}");
     }
-    let request = ChatRequest { kwargs: [("messages".into(), json!([]))].into_iter().collect(), ..said("") };
+    let mut request = said("");
+    request.kwargs.insert("messages".into(), json!([]));
     assert!(matches!(render("", &request), Err(ChatError::InvalidRequest(_))));
 }
 
@@ -177,7 +236,12 @@ fn bad_requests_are_refused_by_name() {
 fn the_template_is_chosen_from_the_model() {
     let tokenizer = Tokenizer::new(&model()).unwrap();
     let fallback = ChatTemplate::new(&model()).unwrap();
-    assert!(fallback.warning().unwrap().contains("no chat template"));
+    let warnings = |model: TextModel| Codec::load(Some(&model.to_bytes())).unwrap().warnings().concat();
+    assert!(warnings(model()).contains("no chat template"));
+    assert!(
+        warnings(TextModel { chat_template: Some("{% if".into()), ..model() }).contains("cannot be parsed")
+    );
+    assert_eq!(warnings(TextModel { chat_template: Some("a".into()), ..model() }), "");
     let prompt = fallback.render(&tokenizer, &said("Hi")).unwrap();
     assert_eq!(prompt.text, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 
@@ -188,12 +252,10 @@ fn the_template_is_chosen_from_the_model() {
         ..model()
     });
     let own = own.unwrap();
-    assert_eq!(own.warning(), None);
     assert_eq!(own.render(&tokenizer, &said("")).unwrap().text, "plain");
-    assert_eq!(
-        own.render(&tokenizer, &ChatRequest { tools: vec![json!({})], ..said("") }).unwrap().text,
-        "tools"
-    );
+    let mut request = said("");
+    request.tools = vec![json!({})];
+    assert_eq!(own.render(&tokenizer, &request).unwrap().text, "tools");
 }
 
 #[test]

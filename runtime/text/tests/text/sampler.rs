@@ -4,12 +4,23 @@ use std::cell::Cell;
 use rand::prelude::*;
 use sinter_text::{Sampler, SamplerError, SamplerSettings};
 
+/// The update syntax, which other crates cannot use on a struct that may grow.
+macro_rules! settings {
+    ($($field:ident $(: $value:expr)?,)* ..$base:expr) => {{
+        let mut settings = $base;
+        $(settings.$field = settings!(@value $field $($value)?);)*
+        settings
+    }};
+    (@value $field:ident) => { $field };
+    (@value $field:ident $value:expr) => { $value };
+}
+
 fn seeded() -> SamplerSettings {
-    SamplerSettings { seed: Some(7), ..Default::default() }
+    settings! { seed: Some(7), ..SamplerSettings::default() }
 }
 
 fn greedy() -> SamplerSettings {
-    SamplerSettings { temperature: 0.0, ..Default::default() }
+    settings! { temperature: 0.0, ..SamplerSettings::default() }
 }
 
 fn draws(settings: SamplerSettings, logits: &[f32], count: usize) -> Vec<u32> {
@@ -49,7 +60,7 @@ fn draws_follow_the_definition() {
             [(0.95, 0.05, 0.8), (1.0, 0.0, 1.0), (0.6, 0.0, 5.0), (1.0, 0.3, 5.0), (0.0, 1.0, 1.0)]
         {
             let logits: Vec<f32> = (0..777).map(|_| -2.0 * random.random::<f32>().ln()).collect();
-            let settings = SamplerSettings { top_k, top_p, min_p, temperature, ..seeded() };
+            let settings = settings! { top_k, top_p, min_p, temperature, ..seeded() };
             let mut counts = vec![0.0; logits.len()];
             draws(settings.clone(), &logits, DRAWS).iter().for_each(|&token| counts[token as usize] += 1.0);
             for (count, chance) in counts.into_iter().zip(chances(&settings, &logits)) {
@@ -63,7 +74,7 @@ fn draws_follow_the_definition() {
 
 #[test]
 fn a_seed_fixes_the_draws() {
-    let with_seed = |seed| draws(SamplerSettings { seed, ..seeded() }, &[0.0; 30], 40);
+    let with_seed = |seed| draws(settings! { seed, ..seeded() }, &[0.0; 30], 40);
     assert_eq!(with_seed(Some(1)), with_seed(Some(1)));
     assert_ne!(with_seed(Some(1)), with_seed(Some(2)));
     assert_ne!(with_seed(None), with_seed(None));
@@ -80,15 +91,12 @@ fn greedy_finds_the_first_maximum_anywhere() {
 
 #[test]
 fn penalties_look_at_their_window() {
-    let repeat = SamplerSettings { repeat_penalty: 2.0, penalty_window: 2, ..greedy() };
+    let repeat = settings! { repeat_penalty: 2.0, penalty_window: 2, ..greedy() };
     assert_eq!(draws(repeat.clone(), &[5.0, 4.0, 3.0], 5), [0, 1, 2, 0, 1]);
     assert_eq!(draws(repeat.clone(), &[-3.0, -4.0, -5.0], 5), [0, 1, 2, 0, 1]);
-    assert_eq!(draws(SamplerSettings { penalty_window: 0, ..repeat.clone() }, &[5.0, 4.0], 2), [0, 0]);
-    assert_eq!(
-        draws(SamplerSettings { frequency_penalty: 1.0, ..greedy() }, &[2.5, 0.0], 5),
-        [0, 0, 0, 1, 0]
-    );
-    assert_eq!(draws(SamplerSettings { presence_penalty: 1.0, ..greedy() }, &[2.5, 2.0], 5), [0, 1, 0, 0, 0]);
+    assert_eq!(draws(settings! { penalty_window: 0, ..repeat.clone() }, &[5.0, 4.0], 2), [0, 0]);
+    assert_eq!(draws(settings! { frequency_penalty: 1.0, ..greedy() }, &[2.5, 0.0], 5), [0, 0, 0, 1, 0]);
+    assert_eq!(draws(settings! { presence_penalty: 1.0, ..greedy() }, &[2.5, 2.0], 5), [0, 1, 0, 0, 0]);
 
     let mut sampler = Sampler::new(repeat, 3).unwrap();
     sampler.observe(&[2, 0, 1]);
@@ -98,11 +106,11 @@ fn penalties_look_at_their_window() {
 #[test]
 fn bias_and_mask_come_before_the_cuts() {
     let logits: Vec<f32> = (0..200).map(|token| -(token as f32)).collect();
-    let biased = |logit_bias| draws(SamplerSettings { logit_bias, top_k: 1, ..seeded() }, &logits, 1);
+    let biased = |logit_bias| draws(settings! { logit_bias, top_k: 1, ..seeded() }, &logits, 1);
     assert_eq!(biased(vec![(150, 151.0)]), [150]);
     assert_eq!(biased(vec![(0, f32::NEG_INFINITY)]), [1]);
 
-    let mut sampler = Sampler::new(SamplerSettings { top_k: 1, ..seeded() }, 200).unwrap();
+    let mut sampler = Sampler::new(settings! { top_k: 1, ..seeded() }, 200).unwrap();
     assert_eq!(sampler.sample_among(&logits, Some(&[0, 0, 1 << 5, u32::MAX])), Ok(69));
     assert_eq!(sampler.sample_among(&logits, Some(&[0])), Err(SamplerError::NoCandidate));
 }
@@ -111,7 +119,7 @@ fn bias_and_mask_come_before_the_cuts() {
 fn logprobs_are_the_models_own() {
     let mut random = StdRng::seed_from_u64(5);
     let logits: Vec<f32> = (0..5003).map(|_| random.random_range(-100.0..10.0)).collect();
-    let settings = SamplerSettings { top_logprobs: Some(20), logit_bias: vec![(9, 200.0)], ..seeded() };
+    let settings = settings! { top_logprobs: Some(20), logit_bias: vec![(9, 200.0)], ..seeded() };
     let mut sampler = Sampler::new(settings, logits.len()).unwrap();
     assert_eq!(sampler.sample(&logits), Ok(9));
 
@@ -128,7 +136,7 @@ fn logprobs_are_the_models_own() {
 
 #[test]
 fn broken_logits_never_panic() {
-    for settings in [seeded(), greedy(), SamplerSettings { top_k: 0, top_logprobs: Some(2), ..seeded() }] {
+    for settings in [seeded(), greedy(), settings! { top_k: 0, top_logprobs: Some(2), ..seeded() }] {
         let mut sampler = Sampler::new(settings, 3).unwrap();
         assert_eq!(sampler.sample(&[f32::NAN, 1.0, f32::NEG_INFINITY]), Ok(1));
         assert_eq!(sampler.sample(&[0.0, f32::MAX, f32::INFINITY]), Ok(2));
@@ -141,19 +149,16 @@ fn broken_logits_never_panic() {
 #[test]
 fn invalid_settings_are_named() {
     let cases = [
-        (SamplerSettings { temperature: -1.0, ..seeded() }, "temperature must be 0 or more, not -1"),
-        (SamplerSettings { top_p: 1.5, ..seeded() }, "top_p"),
-        (SamplerSettings { min_p: f32::NAN, ..seeded() }, "min_p"),
-        (SamplerSettings { repeat_penalty: 0.0, ..seeded() }, "repeat_penalty"),
-        (SamplerSettings { frequency_penalty: f32::INFINITY, ..seeded() }, "frequency_penalty"),
-        (SamplerSettings { presence_penalty: f32::NAN, ..seeded() }, "presence_penalty"),
-        (SamplerSettings { penalty_window: usize::MAX, ..seeded() }, "penalty_window"),
-        (
-            SamplerSettings { logit_bias: vec![(10, 1.0)], ..seeded() },
-            "logit_bias must be for a token below 10",
-        ),
-        (SamplerSettings { logit_bias: vec![(1, f32::NAN)], ..seeded() }, "logit_bias"),
-        (SamplerSettings { top_logprobs: Some(11), ..seeded() }, "top_logprobs"),
+        (settings! { temperature: -1.0, ..seeded() }, "temperature must be 0 or more, not -1"),
+        (settings! { top_p: 1.5, ..seeded() }, "top_p"),
+        (settings! { min_p: f32::NAN, ..seeded() }, "min_p"),
+        (settings! { repeat_penalty: 0.0, ..seeded() }, "repeat_penalty"),
+        (settings! { frequency_penalty: f32::INFINITY, ..seeded() }, "frequency_penalty"),
+        (settings! { presence_penalty: f32::NAN, ..seeded() }, "presence_penalty"),
+        (settings! { penalty_window: usize::MAX, ..seeded() }, "penalty_window"),
+        (settings! { logit_bias: vec![(10, 1.0)], ..seeded() }, "logit_bias must be for a token below 10"),
+        (settings! { logit_bias: vec![(1, f32::NAN)], ..seeded() }, "logit_bias"),
+        (settings! { top_logprobs: Some(11), ..seeded() }, "top_logprobs"),
     ];
     for (settings, expected) in cases {
         let error = Sampler::new(settings, 10).err().expect(expected).to_string();
@@ -164,7 +169,7 @@ fn invalid_settings_are_named() {
 #[test]
 fn sampling_does_not_allocate() {
     let logits: Vec<f32> = (0..9000).map(|token| (token % 7) as f32).collect();
-    let everything = SamplerSettings {
+    let everything = settings! {
         top_k: 0,
         repeat_penalty: 1.1,
         top_logprobs: Some(5),

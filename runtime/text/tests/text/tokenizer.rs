@@ -1,19 +1,9 @@
+use rand::prelude::*;
 use sinter_text::{Decoder, EncodeOptions, TextModel, Tokenizer};
 
-use crate::{BYTE, CONTROL, NORMAL, USER_DEFINED, add, byte_level};
+use crate::vocabularies::{CONTROL, NORMAL, USER_DEFINED, add, byte_level, sentence_piece};
 
 const PLAIN: EncodeOptions = EncodeOptions { add_special: false, parse_special: false };
-
-fn sentence_piece(scored: &[(&str, f32)]) -> TextModel {
-    let mut model = TextModel { kind: "llama".into(), scores: vec![0.0; 259], ..Default::default() };
-    ["<unk>", "<s>", "</s>"].iter().for_each(|spelling| add(&mut model, spelling, CONTROL));
-    (0..256).for_each(|byte| add(&mut model, &format!("<0x{byte:02X}>"), BYTE));
-    for &(spelling, score) in scored {
-        add(&mut model, spelling, NORMAL);
-        model.scores.push(score);
-    }
-    model
-}
 
 /// The spellings of the tokens of `text`, with spaces between them.
 fn spelled(model: &TextModel, text: impl AsRef<[u8]>, options: EncodeOptions) -> String {
@@ -144,4 +134,21 @@ fn faults_in_the_model_are_named() {
     let mut stray = good();
     stray.special.eos = Some(5000);
     assert!(warnings(stray).contains("EOS token 5000"));
+}
+
+#[test]
+fn any_text_survives_any_tokenizer_and_a_damaged_vocabulary_causes_no_panic() {
+    let parts = [
+        "a", "b", " ", "\n", "\0", "1", "'s", "é", "中", "\u{301}", "▁", "<|", "a|>", ">", "[u]", "</s>",
+        "\u{fdd0}",
+    ];
+    let mut random = StdRng::seed_from_u64(5);
+    for _ in 0..2000 {
+        let mut bytes = vec![random.random()];
+        for _ in 0..random.random_range(0..24) {
+            bytes.extend(parts.choose(&mut random).unwrap().as_bytes());
+            bytes.extend(random.random_bool(0.03).then(|| random.random::<u8>()));
+        }
+        crate::properties::check(&bytes);
+    }
 }

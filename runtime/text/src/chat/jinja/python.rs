@@ -1,33 +1,42 @@
 //! Writes values as Python does. Models were trained on that text, down to the spaces.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, Value};
 
-use super::guard::MARK;
+use super::budget::Budget;
+use super::invalid;
+use crate::chat::guard::MARK;
 
 /// `str(value)`
-pub fn to_text(value: &Value) -> Result<String, Error> {
-    match value.kind() {
-        ValueKind::Undefined => Ok(String::new()),
-        ValueKind::String => Ok(value.to_string()),
-        _ => Style::plain(false).write(value),
+pub fn to_text<'a>(value: &'a Value, budget: &Budget) -> Result<Cow<'a, str>, Error> {
+    match value.as_str() {
+        Some(text) => Ok(text.into()),
+        None if value.is_undefined() => Ok("".into()),
+        None => Style::plain(false, budget).write(value).map(Cow::Owned),
     }
 }
 
 /// `json.dumps`, with the arguments and defaults that transformers gives the `tojson` filter.
-pub fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let mut style = Style::plain(true);
+pub fn to_json(
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+    budget: &Budget,
+) -> Result<String, Error> {
+    let mut style = Style::plain(true, budget);
     style.is_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
     style.sorts_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     if let Some(indent) = options.get::<Option<Value>>("indent")? {
         let spaces = || indent.as_usize().filter(|&count| count <= 64).map(|count| " ".repeat(count));
-        let indent = indent.as_str().map(str::to_owned).or_else(spaces);
-        style.indent = Some(indent.ok_or_else(|| invalid("indent must be a string or at most 64"))?);
+        let indent = indent.as_str().filter(|text| text.len() <= 64).map(str::to_owned).or_else(spaces);
+        style.indent = Some(indent.ok_or_else(|| invalid("indent must be at most 64 characters"))?);
         style.item_separator = ",".into();
     }
-    if let Some(separators) = options.get::<Option<Vec<String>>>("separators")? {
+    if let Some(separators) = options.get::<Option<Value>>("separators")? {
+        let separators: Vec<String> = separators.try_iter()?.take(3).map(|it| it.to_string()).collect();
         [style.item_separator, style.key_separator] =
             separators.try_into().map_err(|_| invalid("separators must be two strings"))?;
     }
@@ -35,10 +44,8 @@ pub fn to_json(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Re
     style.write(value)
 }
 
-/// A namespace can be made to hold itself.
-const DEEPEST_NESTING: usize = 200;
-
-struct Style {
+struct Style<'a> {
+    budget: &'a Budget,
     /// JSON, or else `repr`.
     is_json: bool,
     is_ascii: bool,
@@ -48,10 +55,18 @@ struct Style {
     key_separator: String,
 }
 
-impl Style {
-    fn plain(is_json: bool) -> Self {
+impl<'a> Style<'a> {
+    fn plain(is_json: bool, budget: &'a Budget) -> Self {
         let (item_separator, key_separator) = (", ".into(), ": ".into());
-        Self { is_json, is_ascii: false, sorts_keys: false, indent: None, item_separator, key_separator }
+        Self {
+            budget,
+            is_json,
+            is_ascii: false,
+            sorts_keys: false,
+            indent: None,
+            item_separator,
+            key_separator,
+        }
     }
 
     fn write(&self, value: &Value) -> Result<String, Error> {
@@ -61,9 +76,7 @@ impl Style {
     }
 
     fn write_value(&self, text: &mut String, value: &Value, depth: usize) -> Result<(), Error> {
-        if depth > DEEPEST_NESTING || text.len() > super::LONGEST_PROMPT {
-            return Err(invalid("a value is too deep or too large to write"));
-        }
+        self.budget.check_size(text.len())?;
         let pick = |json, python| if self.is_json { json } else { python };
         match value.kind() {
             ValueKind::None | ValueKind::Undefined => text.push_str(pick("null", "None")),
@@ -160,8 +173,4 @@ fn write_float(text: &mut String, number: f64) -> std::fmt::Result {
         Some((digits, Ok(exponent))) => write!(text, "{digits}e{exponent:+03}"),
         _ => text.write_str(&written),
     }
-}
-
-fn invalid(message: &'static str) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
 }

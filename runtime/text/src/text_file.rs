@@ -1,24 +1,26 @@
-//! Reads a prompt as its author sees it in an editor.
+//! Reads a file as its author sees it in an editor.
 
+use std::borrow::Cow;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 /// Far more than any context holds. It keeps a model file or an endless pipe from being read whole.
-const LARGEST_FILE_MIB: u64 = 256;
+const LARGEST_FILE_MIB: u64 = 64;
+const MARK: char = '\u{feff}';
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot read the prompt file {}: {reason}", path.display())]
-pub struct PromptFileError {
+#[error("cannot read {}: {reason}", path.display())]
+pub struct TextFileError {
     path: PathBuf,
     reason: String,
 }
 
 /// Decodes UTF-8, UTF-16 or UTF-32, drops the byte-order mark, and turns CRLF into LF.
-pub fn read_prompt_file(path: impl AsRef<Path>) -> Result<String, PromptFileError> {
+pub fn read_text_file(path: impl AsRef<Path>) -> Result<String, TextFileError> {
     let path = path.as_ref();
     read(path)
-        .and_then(|bytes| decode(&bytes))
-        .map_err(|reason| PromptFileError { path: path.into(), reason })
+        .and_then(|bytes| Ok(decode_text(&bytes)?.replace("\r\n", "\n")))
+        .map_err(|reason| TextFileError { path: path.into(), reason })
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {
@@ -29,19 +31,27 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
     if is_too_large { Err(format!("it is larger than {LARGEST_FILE_MIB} MiB")) } else { Ok(bytes) }
 }
 
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let text = match bytes {
+/// The text in any of those encodings, without its mark, or else the reason why there is none.
+#[doc(hidden)]
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+    let mut text = match bytes {
         [0xff, 0xfe, 0, 0, ..] => decode_utf32(bytes, u32::from_le_bytes),
         [0, 0, 0xfe, 0xff, ..] => decode_utf32(bytes, u32::from_be_bytes),
         [0xff, 0xfe, ..] => decode_utf16(bytes, u16::from_le_bytes),
         [0xfe, 0xff, ..] => decode_utf16(bytes, u16::from_be_bytes),
         _ if has_zeros_of_utf16(bytes, 1) => decode_utf16(bytes, u16::from_le_bytes),
         _ if has_zeros_of_utf16(bytes, 0) => decode_utf16(bytes, u16::from_be_bytes),
-        _ => str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-            format!("byte {} is not UTF-8; save the file as UTF-8 or UTF-16", error.valid_up_to())
-        }),
+        _ => {
+            let text = str::from_utf8(bytes).map_err(|error| {
+                format!("byte {} is not UTF-8; save the text as UTF-8 or UTF-16", error.valid_up_to())
+            })?;
+            return Ok(text.strip_prefix(MARK).unwrap_or(text).into());
+        }
     }?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n"))
+    if text.starts_with(MARK) {
+        text.remove(0);
+    }
+    Ok(text.into())
 }
 
 /// UTF-16 without a mark gives itself away by the zero high byte of its spaces, digits and Latin letters.
@@ -69,6 +79,11 @@ mod tests {
 
     #[test]
     fn every_encoding_gives_the_same_text() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            read_text_file(&file).unwrap()
+        };
         for mark in ["", "\u{feff}"] {
             let saved = format!("{mark}Grüße 🦙\r\n世界\r\n");
             let mut files = vec![
@@ -81,23 +96,23 @@ mod tests {
                 files.push(saved.chars().flat_map(|c| u32::from(c).to_be_bytes()).collect());
             }
             for bytes in files {
-                assert_eq!(decode(&bytes).as_deref(), Ok("Grüße 🦙\n世界\n"), "{bytes:x?}");
+                assert_eq!(read(&bytes), "Grüße 🦙\n世界\n", "{bytes:x?}");
             }
         }
-        assert_eq!(decode(b"").as_deref(), Ok(""));
+        assert_eq!(read(b""), "");
     }
 
     #[test]
     fn errors_name_the_file_and_the_cause() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("prompt.txt");
-        let error = || read_prompt_file(&path).unwrap_err().to_string();
+        let error = || read_text_file(&path).unwrap_err().to_string();
         assert!(error().contains("prompt.txt"));
         std::fs::write(&path, b"caf\xe9 noir").unwrap();
         assert!(error().contains("byte 3 is not UTF-8"));
         std::fs::write(&path, b"\xff\xfea\0b").unwrap();
         assert!(error().contains("damaged UTF-16"));
         std::fs::File::create(&path).unwrap().set_len(1 << 30).unwrap();
-        assert!(error().contains("larger than 256 MiB"));
+        assert!(error().contains("larger than 64 MiB"));
     }
 }

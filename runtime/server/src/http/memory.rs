@@ -1,0 +1,76 @@
+//! Keeps open requests within the memory that the compile report states for them.
+
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use sinter_plan::serving::{HELD_REQUEST_BYTES, PREPARING_REQUEST_BYTES};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{ApiError, ApiResult};
+
+/// Permits are counted in these.
+const UNIT_BYTES: usize = 1024;
+/// What parsing, rendering and tokenizing take at most, for each byte of a body and each JSON value in it.
+const PREPARING_BYTES_PER_BYTE: usize = 20;
+const PREPARING_BYTES_PER_VALUE: usize = 1024;
+
+/// Two pools, so that a request never waits for what another waiting request holds.
+pub struct Memory {
+    held: Arc<Semaphore>,
+    preparing: Arc<Semaphore>,
+}
+
+/// The memory of one request's body, or later of its prompts and its unsent reply.
+pub struct Share {
+    permit: OwnedSemaphorePermit,
+    bytes: usize,
+}
+
+impl Memory {
+    pub fn new(max_body_bytes: usize) -> Self {
+        let pool = |bytes: usize| Arc::new(Semaphore::new((bytes / UNIT_BYTES).min(u32::MAX as usize)));
+        Self {
+            held: pool(HELD_REQUEST_BYTES.max(max_body_bytes.saturating_mul(2))),
+            preparing: pool(PREPARING_REQUEST_BYTES),
+        }
+    }
+
+    pub fn share(&self) -> Share {
+        Share { permit: self.held.clone().try_acquire_many_owned(0).expect("it is never closed"), bytes: 0 }
+    }
+
+    /// Waits until a body can be prepared. The largest ones are prepared alone.
+    pub async fn room_to_prepare(&self, bytes: usize, values: usize) -> OwnedSemaphorePermit {
+        let needed = bytes * PREPARING_BYTES_PER_BYTE + values * PREPARING_BYTES_PER_VALUE;
+        let units = needed.min(PREPARING_REQUEST_BYTES) / UNIT_BYTES;
+        self.preparing.clone().acquire_many_owned(units as u32).await.expect("it is never closed")
+    }
+}
+
+impl Share {
+    pub fn grow(&mut self, bytes: usize) -> ApiResult<()> {
+        self.bytes += bytes;
+        let missing = self.bytes.div_ceil(UNIT_BYTES) - self.permit.num_permits();
+        let more = self.permit.semaphore().clone().try_acquire_many_owned(missing as u32).map_err(|_| {
+            let message = "the memory for open requests is full; try again, or stream a long reply";
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, message).with_code("memory_full")
+        })?;
+        self.permit.merge(more);
+        Ok(())
+    }
+
+    /// Keeps the share for as long as the connection keeps this text.
+    pub fn until_sent(self, text: String) -> Bytes {
+        struct Unsent {
+            text: String,
+            _share: Share,
+        }
+        impl AsRef<[u8]> for Unsent {
+            fn as_ref(&self) -> &[u8] {
+                self.text.as_bytes()
+            }
+        }
+        Bytes::from_owner(Unsent { text, _share: self })
+    }
+}
