@@ -11,6 +11,7 @@ use crate::reply::Syntax;
 const TAGGED: &str = r#"
 tagged_text[lazy]: ANY "</parameter>"
 TAGGED_END: GAP? "</parameter>"
+TAGGED_BOOLEAN: "true" | "false" | "True" | "False"
 TAGGED_KEY: /\n<parameter=[^>\n]{1,128}>\n/"#;
 
 const BRACED: &str = r#"
@@ -56,11 +57,13 @@ pub fn is_structural(schema: &Value) -> bool {
     schema.as_object().is_some_and(|keywords| keywords.iter().all(is_kept))
 }
 
+/// Required ones come in the order of the schema, and the others anywhere.
 fn tagged_members(parameters: &Value, rules: &mut Vec<String>) -> String {
     let Some(listed) = properties(parameters) else { return "(TAGGED_KEY tagged_text)*".into() };
     let member = |(key, schema, is_required): (&String, &Value, bool)| {
         let value = match choices(schema, "") {
             Some(choices) => format!("{choices} TAGGED_END"),
+            None if schema["type"] == "boolean" => "TAGGED_BOOLEAN TAGGED_END".into(),
             None if schema["type"] == "string" || !schema["type"].is_string() => "tagged_text".into(),
             None => {
                 let plain = json!({"type": schema["type"]});
@@ -68,13 +71,13 @@ fn tagged_members(parameters: &Value, rules: &mut Vec<String>) -> String {
                 format!("{} TAGGED_END", define(rules, &format!("%json {json}")))
             }
         };
-        format!(
-            "({} {value}){}",
-            quote(&format!("\n<parameter={key}>\n")),
-            if is_required { "" } else { "?" }
-        )
+        (format!("{} {value}", quote(&format!("\n<parameter={key}>\n"))), is_required)
     };
-    listed.into_iter().map(member).collect::<Vec<_>>().join(" ")
+    let (required, optional): (Vec<_>, Vec<_>) = listed.into_iter().map(member).partition(|member| member.1);
+    let optional: Vec<String> = optional.into_iter().map(|(rule, _)| rule).collect();
+    let between =
+        if optional.is_empty() { String::new() } else { define(rules, &optional.join(" | ")) + "*" };
+    required.into_iter().fold(between.clone(), |rules, (rule, _)| format!("{rules} {rule} {between}"))
 }
 
 /// In order of their keys, as the template writes them.

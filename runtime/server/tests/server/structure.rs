@@ -318,6 +318,18 @@ fn arguments_that_are_not_json_pass_their_grammar() {
 }
 
 #[test]
+fn tagged_arguments_may_have_pythons_booleans_and_optional_ones_in_any_order() {
+    let properties =
+        json!({"a": {"type": "boolean"}, "b": {"type": "boolean"}, "c": {"type": ["string", "null"]}});
+    let function = json!({"name": "f", "parameters": {"properties": properties, "required": ["b"]}});
+    let script = "<tool_call>\n<function=f>\n<parameter=c>\n1\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n\
+                  <parameter=a>\nfalse\n</parameter>\n</function>\n</tool_call>";
+    let server = thinking_model("<tool_call><function=<parameter=", &[]);
+    let choice = answer(&server, script, json!({"tools": [{"type": "function", "function": function}]}));
+    assert_eq!(calls(&choice), json!([["f", r#"{"c":"1","b":true,"a":false}"#]]));
+}
+
+#[test]
 fn channels_separate_reasoning_answers_and_calls() {
     let template = format!("{{# <|channel|>analysis<|message|> <|channel|>commentary <|call|> #}}{TURNS}");
     let markers = vec!["<|channel|>", "<|message|>", "<|start|>", "<|constrain|>", "<|call|>", "<|return|>"];
