@@ -1,0 +1,11 @@
+//! The parser of reasoning and tool calls, in every form.
+
+#![no_main]
+
+#[path = "../../runtime/server/src/reply/properties.rs"]
+mod properties;
+#[path = "../../runtime/server/src/reply/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the rest of the server is left out")]
+mod reply;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| properties::check(bytes));
