@@ -172,8 +172,8 @@ SCALE_FIELDS = {
     T.IQ4_XS: (0,),
 }
 SIGNED_SCALE = (T.Q4_0, T.Q5_0, T.Q3_K, T.Q6_K, T.IQ4_NL, T.IQ4_XS)
-FROM_FLOATS = (T.F32, T.F16, T.BF16, T.MXFP4, T.TQ1_0, T.TQ2_0)
-TYPES = {t.name: t for t in (*FROM_FLOATS, *SCALE_FIELDS, T.IQ1_M)}
+FROM_FLOATS = (T.F32, T.F16, T.BF16, T.TQ1_0, T.TQ2_0)
+TYPES = {t.name: t for t in (*FROM_FLOATS, *SCALE_FIELDS, T.IQ1_M, T.MXFP4)}
 
 
 def shrink(m: Model) -> Model:
@@ -330,6 +330,10 @@ def random_blocks(rng: np.random.Generator, kind: T, count: int, std: float) -> 
         set_scales(probe, kind, np.ones(len(probe)), minimum)
         return gguf.dequantize(probe, kind)
 
+    if kind == T.MXFP4:  # the scale is a power of two, and the values' spread is 5.85 times it
+        blocks = draw(count)
+        blocks[:, 0] = 128 + np.rint(np.log2(std / 5.85 * (0.5 + rng.random(count, np.float32))))
+        return blocks
     probe = draw(1024)
     at_zero, at_one = float(values(0).mean()), float(values(1).mean())
     minimum = at_zero / (at_zero - at_one) if at_zero != at_one else 0.0
