@@ -27,7 +27,11 @@ const WEIGHT_GAIN: f32 = 64.0;
 
 /// The rows of a block's batch, given how many there are to share.
 pub(super) fn row_tile(rows: u32, gpu: Gpu) -> u32 {
-    rows.next_power_of_two().clamp(32, if gpu.local_bytes >= 96 << 10 { 128 } else { 64 })
+    rows.next_power_of_two().clamp(32, longest_tile(gpu))
+}
+
+fn longest_tile(gpu: Gpu) -> u32 {
+    if gpu.local_bytes >= 96 << 10 { 128 } else { 64 }
 }
 
 /// The columns that a block computes of each matrix.
@@ -41,12 +45,11 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
     let blocks = |segment: &Segment| segment.width.div_ceil(columns(segment));
     let all_blocks: u32 = product.segments.iter().map(blocks).sum();
     let shape = Shape::choose(product, gpu, all_blocks);
-    let Shape { rows, stages, splits } = shape;
+    let Shape { rows, resident, stages, splits } = shape;
     let grid = product.grid(all_blocks * splits, rows);
 
     Frame::trace(&product.name("matmul"), (product.task, product.context), THREADS, grid, |frame| {
-        // Where shared memory allows no longer tile, a second block would only cost registers.
-        gpu::keep_resident(if rows < row_tile(u32::MAX / 2, gpu) { 2 } else { 1 });
+        gpu::keep_resident(resident);
         let memory = local((stages * rows * STAGE_ROW_BYTES).max(rows * result_stride()));
         if product.choice.is_some() {
             frame.await_inputs();
@@ -78,6 +81,8 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
 #[derive(Clone, Copy)]
 struct Shape {
     rows: u32,
+    /// Blocks that share a processor.
+    resident: u32,
     stages: u32,
     splits: u32,
 }
@@ -91,17 +96,17 @@ impl Shape {
         if gpu.wide_products && product.choice.is_none() && waves(256) * 2 * 85 < waves(128) * 100 {
             rows = 256;
         }
-        let budget = if rows <= 64 { gpu.local_bytes / 2 } else { gpu.local_bytes } - 1024;
-        let stages = (budget / (rows * STAGE_ROW_BYTES)).clamp(3, 4);
-        let slots = gpu.processors * if rows <= 64 { 2 } else { 1 };
+        // Where shared memory allows no longer tile, a second block would only cost registers.
+        let resident = if rows < longest_tile(gpu) { 2 } else { 1 };
+        let stages = ((gpu.local_bytes / resident - 1024) / (rows * STAGE_ROW_BYTES)).clamp(3, 4);
         let splits = match product.choice {
             Some(_) => 1,
-            None => (slots / (blocks * product.max_rows().div_ceil(rows)))
+            None => (gpu.processors * resident / (blocks * product.max_rows().div_ceil(rows)))
                 .clamp(1, 8)
                 .min(product.columns / 512)
                 .max(1),
         };
-        Self { rows, stages, splits }
+        Self { rows, resident, stages, splits }
     }
 }
 
