@@ -21,6 +21,8 @@ use self::simulated::Simulated;
 use crate::machine::{Loading, SLACK_BYTES, total_bytes};
 use crate::{Error, Options, Result};
 
+const BOUNCE_BYTES: usize = 1 << 20;
+
 pub(crate) struct Gpu {
     driver: Box<dyn Driver>,
     /// Its place in the plan's devices.
@@ -29,6 +31,8 @@ pub(crate) struct Gpu {
     kernels: Vec<sinter_plan::Kernel>,
     /// The address of each region, at [`Region::index`].
     regions: Vec<u64>,
+    /// Pinned memory through which [`read`](Self::read) and [`write`](Self::write) pass.
+    bounce: *mut u8,
     /// Marks the end of the latest work that uses host memory which other devices use too.
     fence: Event,
     fence_is_set: bool,
@@ -65,6 +69,7 @@ impl Gpu {
             name: device.name.clone(),
             kernels: device.kernels.clone(),
             regions: Vec::new(),
+            bounce: std::ptr::null_mut(),
             fence_is_set: false,
             stamps: Vec::new(),
         })
@@ -89,6 +94,7 @@ impl Gpu {
             let cache = total_bytes(loading.cache_bytes(device));
             return Err(Error::Memory { device: self.name.clone(), needed, free, cache });
         }
+        self.bounce = self.allocate_pinned(BOUNCE_BYTES as u64)?;
         self.check_copies()?;
         self.regions = self.call(|driver| driver.allocate(&sizes))?;
         for (index, &bytes) in sizes.iter().enumerate().filter(|&(index, _)| index != Region::Scratch.index())
@@ -119,18 +125,30 @@ impl Gpu {
 
     /// Returns when the bytes have arrived.
     pub fn read(&mut self, from: Address, to: &mut [u8]) -> Result<()> {
-        let from = self.address(from);
-        // SAFETY: the slice stays borrowed until the queue is idle.
-        let queued = self.call(|driver| unsafe { driver.download(to.as_mut_ptr(), from, to.len() as u64) });
-        queued.and(self.synchronize())
+        let (start, bounce) = (self.address(from), self.bounce);
+        for (from, to) in (start..).step_by(BOUNCE_BYTES).zip(to.chunks_mut(BOUNCE_BYTES)) {
+            // SAFETY: the buffer holds a chunk, and is read once the queue is idle.
+            unsafe {
+                self.call(|driver| driver.download(bounce, from, to.len() as u64))?;
+                self.synchronize()?;
+                bounce.copy_to_nonoverlapping(to.as_mut_ptr(), to.len());
+            }
+        }
+        Ok(())
     }
 
     /// Returns when the bytes have arrived.
     pub fn write(&mut self, to: Address, from: &[u8]) -> Result<()> {
-        let to = self.address(to);
-        // SAFETY: the slice stays borrowed until the queue is idle.
-        let queued = self.call(|driver| unsafe { driver.upload(to, from.as_ptr(), from.len() as u64) });
-        queued.and(self.synchronize())
+        let (start, bounce) = (self.address(to), self.bounce);
+        for (to, from) in (start..).step_by(BOUNCE_BYTES).zip(from.chunks(BOUNCE_BYTES)) {
+            // SAFETY: the buffer holds a chunk, and is not touched again before the queue is idle.
+            unsafe {
+                bounce.copy_from_nonoverlapping(from.as_ptr(), from.len());
+                self.call(|driver| driver.upload(to, bounce, from.len() as u64))?;
+            }
+            self.synchronize()?;
+        }
+        Ok(())
     }
 
     pub fn set_fence(&mut self) -> Result<()> {
@@ -175,17 +193,16 @@ impl Gpu {
     fn check_copies(&mut self) -> Result<()> {
         const BYTES: usize = 64 << 10;
         let pattern = |index: usize| (index % 251) as u8 + 1;
-        let host = self.allocate_pinned(2 * BYTES as u64)?;
+        let host = self.bounce;
         let intact = self.call(|driver| {
             let device = driver.allocate(&[BYTES as u64])?[0];
-            // SAFETY: each half of the buffer is used by one copy, and read once the queue is idle.
+            // SAFETY: each copy has its own range of the buffer, which is read once the queue is idle.
             unsafe {
                 (0..BYTES).for_each(|index| host.add(index).write(pattern(index)));
                 driver.upload(device, host, BYTES as u64)?;
                 driver.download(host.add(BYTES), device, BYTES as u64)?;
                 driver.synchronize()?;
                 let intact = (0..BYTES).all(|index| host.add(BYTES + index).read() == pattern(index));
-                driver.free_pinned(host)?;
                 driver.free(device).map(|()| intact)
             }
         })?;
