@@ -31,11 +31,26 @@ const BANDWIDTHS: [(&str, f64); 12] = [
 
 const OTHER_GPU_BANDWIDTH: f64 = 500.0;
 
+/// GB/s that kernels read on a typical host of each kind. The figure for eight channels of DDR5 is
+/// measured, on 16 Emerald Rapids cores; the others scale it by their memory's peak.
+const SERVER_BANDWIDTHS: [(&str, f64); 4] = [
+    ("skylake-avx512 skx cascadelake cooperlake", 65.0),
+    ("icelake-server", 90.0),
+    ("sapphirerapids emeraldrapids sierraforest", 160.0),
+    ("graniterapids diamondrapids clearwaterforest", 270.0),
+];
+
 impl Speed {
     pub fn of(machine: &Machine) -> Self {
         let (gigabytes, launch, shortest) = match machine.target() {
-            // Wide vectors are the best sign of a server's many memory channels.
-            Target::Cpu(cpu) => (if cpu.lanes >= 16 { 100.0 } else { 50.0 }, 2.0, 0.0),
+            Target::Cpu(cpu) => {
+                let name = machine.name().trim_start_matches("cpu:");
+                let known =
+                    SERVER_BANDWIDTHS.iter().find(|(names, _)| names.split(' ').any(|known| known == name));
+                // Without a name, wide vectors are the best sign of a server's many memory channels.
+                let guess = if cpu.lanes >= 16 { 100.0 } else { 50.0 };
+                (known.map_or(guess, |&(_, gigabytes)| gigabytes), 2.0, 0.0)
+            }
             Target::Gpu(gpu) => {
                 let name = machine.name().trim_end_matches('a');
                 let known = BANDWIDTHS.iter().find(|(architecture, _)| name.ends_with(architecture));
