@@ -93,7 +93,7 @@ fn build_programs(
     let targets = busy.into_iter().map(|device| placement.devices[device as usize].machine.target());
     let classes: BTreeSet<u32> =
         targets.flat_map(|target| sinter_kernels::step_classes(&target, limits)).collect();
-    let mut devices: Vec<_> = placement.devices.iter().cloned().map(DeviceContents::new).collect();
+    let mut devices = DeviceContents::of_all(&placement.devices);
     let programs = classes
         .into_iter()
         .map(|max_tokens| Program::build(graph.clone(), limits, max_tokens, no_fuse, &mut devices));

@@ -1,5 +1,6 @@
 //! Lowers a blueprint to code and writes the plan.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -43,14 +44,14 @@ pub fn write_plan(
 /// Writes a blueprint's code, and its weights unless it shares those and the attachments of a manifest.
 fn write_devices(
     plan: &mut PlanWriter,
-    mut blueprint: Blueprint,
+    blueprint: Blueprint,
     shared: Option<&Manifest>,
     model: &Model,
     options: &Options,
 ) -> Result<Manifest> {
     let external = match options.weights {
         Weights::Embed => None,
-        Weights::External => Some(external_weights(&mut blueprint.devices, model)?),
+        Weights::External => Some(external_weights(&blueprint.devices, model)?),
     };
 
     let mut stretches = Vec::new();
@@ -63,16 +64,25 @@ fn write_devices(
         })
         .collect();
 
-    let mut devices = Vec::new();
+    let mut devices: Vec<sinter_plan::Device> = Vec::new();
     for (index, contents) in (0..).zip(&blueprint.devices) {
-        let stretches = if index == HOST { &stretches[..] } else { &[] };
-        let (mut device, stretch_entries) = write_code(plan, contents, stretches, options)?;
-        for command in
-            programs.iter_mut().flat_map(|program| program.body.iter_mut().chain(&mut program.head))
-        {
-            if let (HOST, Command::Host { entry, .. }) = (index, command) {
-                *entry = stretch_entries[*entry as usize];
+        let mut device = without_blobs(contents);
+        let is_twin = |(_, earlier): &(_, &DeviceContents)| Rc::ptr_eq(&earlier.kernels, &contents.kernels);
+        if let Some((twin, _)) = devices.iter().zip(&blueprint.devices).find(is_twin) {
+            device.code.clone_from(&twin.code);
+            device.kernels.clone_from(&twin.kernels);
+            device.self_test.clone_from(&twin.self_test);
+        } else if index == HOST {
+            let entries = write_code(plan, &mut device, contents, &stretches, options)?;
+            for command in
+                programs.iter_mut().flat_map(|program| program.body.iter_mut().chain(&mut program.head))
+            {
+                if let Command::Host { entry, .. } = command {
+                    *entry = entries[*entry as usize];
+                }
             }
+        } else {
+            write_code(plan, &mut device, contents, &[], options)?;
         }
         if let Some(shared) = shared {
             device.weights.clone_from(&shared.devices[index as usize].weights);
@@ -123,17 +133,11 @@ fn commands(actions: &[Action], stretches: &mut Vec<Vec<Launch>>) -> Vec<Command
     runs.map(command).collect()
 }
 
-/// A device's part of the manifest, without its weights, and the entry of each stretch.
-fn write_code(
-    plan: &mut PlanWriter,
-    contents: &DeviceContents,
-    stretches: &[Vec<Launch>],
-    options: &Options,
-) -> Result<(sinter_plan::Device, Vec<u64>)> {
-    let (machine, mut kernels) = (&contents.device.machine, contents.kernels.kernels().to_vec());
-    let mut device = sinter_plan::Device {
+/// A device's part of the manifest, before it has code or weights.
+fn without_blobs(contents: &DeviceContents) -> sinter_plan::Device {
+    sinter_plan::Device {
         name: contents.device.name.clone(),
-        target: machine.name().to_owned(),
+        target: contents.device.machine.name().to_owned(),
         kind: contents.device.kind(),
         code: None,
         kernels: Vec::new(),
@@ -143,9 +147,20 @@ fn write_code(
         counters_bytes: contents.counters_bytes,
         caches: contents.caches.clone(),
         self_test: None,
-    };
+    }
+}
+
+/// Gives a device its code, and returns the entry of each stretch.
+fn write_code(
+    plan: &mut PlanWriter,
+    device: &mut sinter_plan::Device,
+    contents: &DeviceContents,
+    stretches: &[Vec<Launch>],
+    options: &Options,
+) -> Result<Vec<u64>> {
+    let (machine, mut kernels) = (&contents.device.machine, contents.kernels.borrow().kernels().to_vec());
     if kernels.is_empty() {
-        return Ok((device, Vec::new()));
+        return Ok(Vec::new());
     }
 
     let message = format!("Compiling {} kernels for {machine} with {}", kernels.len(), machine.generator());
@@ -168,15 +183,15 @@ fn write_code(
     };
     device.kernels = kernels.iter().zip(code.kernel_entries).map(describe).collect();
     device.code = Some(plan.blob(&code.bytes)?);
-    Ok((device, code.program_entries))
+    Ok(code.program_entries)
 }
 
 /// Adds to each device the kernels that repack its weights at load.
-fn external_weights(devices: &mut [DeviceContents], model: &Model) -> Result<ExternalWeights> {
+fn external_weights(devices: &[DeviceContents], model: &Model) -> Result<ExternalWeights> {
     let mut steps = Vec::new();
     for (device, contents) in (0..).zip(devices) {
-        let pieces =
-            contents.weights.pieces(model, &contents.device.machine.target(), &mut contents.kernels)?;
+        let target = contents.device.machine.target();
+        let pieces = contents.weights.pieces(model, &target, &mut contents.kernels.borrow_mut())?;
         steps.extend(pieces.into_iter().map(|piece| LoadStep {
             device,
             kernel: piece.kernel,

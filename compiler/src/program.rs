@@ -1,7 +1,9 @@
 //! Turns a fused graph into launches and copies, with an address for each argument.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 use sinter_ir::{Graph, NodeId, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context};
@@ -18,7 +20,8 @@ use crate::{Error, Result};
 /// A device, with the kernels and the memory that all programs share on it.
 pub struct DeviceContents {
     pub device: Device,
-    pub kernels: KernelSet,
+    /// Cards of one kind have one set, which is compiled and stored once.
+    pub kernels: Rc<RefCell<KernelSet>>,
     pub weights: WeightLayout,
     pub caches: Vec<Cache>,
     pub scratch_bytes: u64,
@@ -74,13 +77,23 @@ impl DeviceContents {
         Self {
             weights: WeightLayout::new(device.machine.target()),
             device,
-            kernels: KernelSet::default(),
+            kernels: Rc::default(),
             caches: Vec::new(),
             scratch_bytes: 0,
             live_peak_bytes: 0,
             counters_bytes: 0,
             cache_indexes: HashMap::new(),
         }
+    }
+
+    pub fn of_all(devices: &[Device]) -> Vec<Self> {
+        let mut all: Vec<Self> = Vec::new();
+        for device in devices {
+            let twin = all.iter().find(|earlier| earlier.device.machine == device.machine);
+            let kernels = twin.map_or_else(Rc::default, |twin| Rc::clone(&twin.kernels));
+            all.push(Self { kernels, ..Self::new(device.clone()) });
+        }
+        all
     }
 
     pub fn cache_bytes(&self, limits: Limits) -> u64 {
@@ -224,7 +237,8 @@ impl<'a> Binder<'a> {
         let graph = self.graph;
         let name = &graph.value(graph.node(node).operations[0].result).name;
         let (task, originals) = canonical_task(graph, &[node]);
-        let call = self.contents.kernels.call(task, &self.context).map_err(Error::unsupported(name))?;
+        let call =
+            self.contents.kernels.borrow_mut().call(task, &self.context).map_err(Error::unsupported(name))?;
 
         let mut access = Access::default();
         let mut addresses = HashMap::new();

@@ -130,7 +130,7 @@ impl DeviceReport {
             name: device.name.clone(),
             target: device.machine.name().to_owned(),
             generator: device.machine.generator().to_owned(),
-            kernels: contents.kernels.kernels().len(),
+            kernels: contents.kernels.borrow().kernels().len(),
             budget_bytes: device.budget_bytes.unwrap_or(0),
             driver_bytes: device.driver_bytes,
             weights_bytes: contents.weights.bytes(),

@@ -43,7 +43,7 @@ pub(crate) fn record(blueprint: &Blueprint, report: &Report) -> Inspection {
     let fingerprints = blueprint
         .devices
         .iter()
-        .map(|contents| contents.kernels.kernels().iter().map(code::fingerprint).collect());
+        .map(|contents| contents.kernels.borrow().kernels().iter().map(code::fingerprint).collect());
     let recorder = Recorder { blueprint, fingerprints: fingerprints.collect() };
     Inspection {
         model_name: blueprint.model.name.clone(),
@@ -121,13 +121,13 @@ impl Recorder<'_> {
                     contents.weights.extent(weight).map_or(0, |extent| extent.bytes)
                 }
                 (Some(ty), _) => sinter_kernels::value_bytes(ty, &context),
-                (None, _) => contents.kernels.private_bytes(launch.kernel, max_tokens, position),
+                (None, _) => contents.kernels.borrow().private_bytes(launch.kernel, max_tokens, position),
             };
             Argument { value: value.map(|value| value.name.clone()), device: *device, address, bytes }
         };
         Launch {
             device: contents.device.name.clone(),
-            kernel: Some(contents.kernels.kernels()[launch.kernel as usize].name.clone()),
+            kernel: Some(contents.kernels.borrow().kernels()[launch.kernel as usize].name.clone()),
             fingerprint: self.fingerprints[*device as usize][launch.kernel as usize].clone(),
             grid: Some(launch.grid),
             arguments: launch.arguments.iter().enumerate().map(argument).collect(),
