@@ -176,15 +176,18 @@ impl<'a> Frame<'a> {
     /// Counts this block among `expected` that share a counter, and tells its threads whether it is
     /// the last. That one sees the others' writes through coherent loads.
     pub fn arrives_last(&self, counters: u32, index: Val, expected: Val) -> Val {
-        let counter = self.argument(Argument::Counters { bytes: 4 * u64::from(counters) }).at(index, 4);
-        let arrived = local(4);
-        gpu::barrier();
-        when(gpu::thread().equals(0), || {
-            let count = gpu::atomic_add(counter, int(1)) + 1;
+        // A CPU's counters have a cache line each.
+        let stride = if self.is_gpu() { 4 } else { 64 };
+        let counters = self.argument(Argument::Counters { bytes: u64::from(stride * counters) });
+        let (counter, arrived) = (counters.at(index, stride), local(4));
+        self.barrier();
+        when(self.thread().equals(0), || {
+            let count =
+                if self.is_gpu() { gpu::atomic_add(counter, int(1)) } else { counter.atomic_add(1) } + 1;
             arrived.store(I32, count);
             when(count.equals(expected), || counter.store(I32, 0));
         });
-        gpu::barrier();
+        self.barrier();
         arrived.load_int().equals(expected)
     }
 }

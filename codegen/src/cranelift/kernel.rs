@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::immediates::Ieee32;
 use cranelift_codegen::ir::types::{F32, F32X4, I8, I32, I32X4, I64};
-use cranelift_codegen::ir::{InstBuilder, Type, Value};
+use cranelift_codegen::ir::{AtomicRmwOp, InstBuilder, Type, Value};
 use cranelift_codegen::isa::CallConv;
 use cranelift_frontend::Variable;
 use sinter_kernels::lang::ir::{self, CpuOp, Element, GpuOp, Kernel, Op, Scalar, Statement, ValueId};
 use sinter_plan::simulated::MAX_ARGUMENTS;
 
-use super::emitter::{Emitter, build};
+use super::emitter::{Emitter, MEMORY, build};
 use super::isa::Isa;
 use super::link::{Object, Symbol};
 use super::memory::Address;
@@ -232,6 +232,9 @@ impl<'a> Lowering<'a, '_> {
                 Some(e.dot_pairs(sums, unsigned, signed))
             }
             (Op::Cpu(CpuOp::AddHalves), &[sums], Runner::Cpu { .. }) => Some(e.add_halves(sums)),
+            (Op::Cpu(CpuOp::AtomicAdd), &[pointer, value], Runner::Cpu { .. }) => {
+                Some(e.ins().atomic_rmw(I32, MEMORY, AtomicRmwOp::Add, pointer, value))
+            }
             (Op::Cpu(CpuOp::FirstBlock), [], &Runner::Cpu { first }) => {
                 Some(e.ins().icmp_imm_u(IntCC::NotEqual, first, 0))
             }

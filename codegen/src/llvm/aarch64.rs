@@ -35,9 +35,10 @@ impl Primitives for Aarch64<'_> {
         Ok(cpu::begin(b, kernel, &[]))
     }
 
-    fn special<'c>(&self, b: &Builder<'c>, op: &Op, _: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
+    fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
         match op {
             Op::Cpu(CpuOp::FirstBlock) => Ok(vec![cpu::first_block(b)]),
+            Op::Cpu(CpuOp::AtomicAdd) => Ok(vec![cpu::atomic_add(b, x[0], x[1])]),
             _ => Err(format!("an Arm processor has no {op:?}")),
         }
     }

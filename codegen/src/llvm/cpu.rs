@@ -28,6 +28,11 @@ pub fn first_block<'c>(b: &Builder<'c>) -> Value<'c> {
     b.compare_integers(IntPredicate::NE, first, b.word(0))
 }
 
+pub fn atomic_add<'c>(b: &Builder<'c>, address: Value<'c>, word: Value<'c>) -> Value<'c> {
+    // The scope without a name is the whole system.
+    b.atomic_add(address, word, "")
+}
+
 pub fn prefetch<'c>(b: &Builder<'c>, address: Value<'c>, near: bool) {
     let [read, locality, data] = [0, if near { 3 } else { 2 }, 1].map(|word| b.word(word));
     b.call("llvm.prefetch.p0", None, &[address, read, locality, data]);

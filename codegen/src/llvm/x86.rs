@@ -67,6 +67,7 @@ impl Primitives for X86 {
         let Op::Cpu(op) = op else { return Err(format!("a CPU has no {op:?}")) };
         Ok(vec![match op {
             CpuOp::FirstBlock => cpu::first_block(b),
+            CpuOp::AtomicAdd => cpu::atomic_add(b, x[0], x[1]),
             CpuOp::DotPairs => in_registers(b, [x[0], x[1], x[2]], |[sums, unsigned, signed]| {
                 let products = packed(
                     b,

@@ -2,6 +2,7 @@
 
 mod on_cpu;
 mod on_gpu;
+mod partial;
 mod results;
 mod without_tiles;
 

@@ -2,32 +2,46 @@
 //!
 //! A page's keys are staged as floats and transposed, so that scores are a small matrix product
 //! whose lanes are positions. Mixing the values is the same product with lanes along the head.
-//! Every sum runs in order of column or of position, and a page that a row cannot see changes
-//! nothing, so a row's result does not depend on the rows beside it.
+//!
+//! Each *segment* of absolute positions is gathered by itself, and the segments are merged in order.
+//! With a single token several blocks share them out, and the last to finish merges. Every sum runs
+//! in order of column or of position, and a page that a row cannot see changes nothing, so a row's
+//! result depends neither on the rows beside it nor on that sharing.
 
 use sinter_plan::PAGE_POSITIONS;
 
-use super::{Attention, NO_SCORE, Queries};
+use super::partial::{Partial, Shape, Softmax};
+use super::{Attention, Queries};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::CacheRows;
-use crate::{Cpu, Generated};
+use crate::{Argument, Cpu, Generated};
 
 /// The most rows of a register tile.
 const TILE_ROWS: u32 = 6;
 const SCORE_ROW_BYTES: u32 = 4 * PAGE_POSITIONS;
+const SEGMENT_POSITIONS: u32 = 4 * PAGE_POSITIONS;
+/// The blocks that a single token's attention aims at, to keep that many cores busy.
+const WANTED_BLOCKS: u32 = 64;
 
 pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
     let (key_size, value_size) = (attention.key_size(), attention.value_size());
-    let decodes = attention.decodes(8);
     let heads = attention.heads_per_block(32);
-    let tokens = if decodes { 1 } else { (120 / heads).max(1) };
+    let tokens = if attention.decodes(8) { 1 } else { (120 / heads).max(1) };
     let tile_rows = (heads * tokens).div_ceil((heads * tokens).div_ceil(TILE_ROWS));
     let rows = (heads * tokens).next_multiple_of(tile_rows);
+    let shape = Shape { rows, value_size, lanes: cpu.lanes };
+    let teams = attention.cache_heads * attention.group / heads;
+    let splits = if attention.max_tokens() == 1 {
+        (WANTED_BLOCKS / teams).clamp(1, most_segments(attention))
+    } else {
+        1
+    };
 
-    let grid = attention.grid(heads, 1, tokens);
+    let grid = attention.grid(heads, splits, tokens);
     Frame::trace("attention", (attention.task, attention.context), 1, grid, |frame| {
-        attention.with_queries(frame, (block_x(), block_y()), (heads, tokens), |queries| {
+        let (team, split) = (block_x() / splits, block_x() % splits);
+        attention.with_queries(frame, (team, block_y()), (heads, tokens), |queries| {
             let block = Block {
                 attention,
                 frame,
@@ -38,22 +52,22 @@ pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
                 scaled_queries: local(rows * 4 * key_size),
                 staged: local(key_size.max(value_size) * SCORE_ROW_BYTES),
                 scores: local(rows * SCORE_ROW_BYTES),
-                mixed: local(rows * 4 * value_size),
-                softmax: local(rows * 128),
+                total: shape.at(local(shape.bytes())),
             };
-            block.start();
-            repeat_range(0, queries.positions(), PAGE_POSITIONS, |first| block.add_page(first));
-            repeat(block.rows, |row| {
-                let Softmax { sums, maximum, .. } = block.softmax(row);
-                let softmax = (sums.load(F32, cpu.lanes).reduce(|a, b| a + b), maximum.load_float());
-                sums.store(F32, float(1.0) / attention.denominator(frame, queries, row, softmax));
-            });
-            attention.finish(frame, queries, &|row, column| {
-                block.mixed.at(row * value_size + column, 4).load(F32, cpu.lanes)
-                    * block.softmax(row).sums.load_float()
-            });
+            if splits == 1 {
+                block.run_alone(shape);
+            } else {
+                block.run_shared(shape, (team, teams), (split, splits));
+            }
         });
     })
+}
+
+/// The most segments that one token sees.
+fn most_segments(attention: &Attention) -> u32 {
+    let all = attention.context.limits.context.div_ceil(SEGMENT_POSITIONS);
+    let window = attention.task.cache(attention.values).window;
+    window.map_or(all, |window| all.min(window.div_ceil(SEGMENT_POSITIONS) + 1))
 }
 
 struct Block<'a> {
@@ -68,28 +82,51 @@ struct Block<'a> {
     /// A page's transposed keys, and then its values.
     staged: Ptr,
     scores: Ptr,
-    mixed: Ptr,
-    softmax: Ptr,
-}
-
-/// A row's running softmax.
-struct Softmax {
-    /// A vector of partial sums.
-    sums: Ptr,
-    maximum: Ptr,
-    /// What the latest page's maximum did to the earlier pages' weights.
-    decay: Ptr,
+    total: Partial,
 }
 
 impl Block<'_> {
-    fn softmax(&self, row: Val) -> Softmax {
-        let sums = self.softmax.at(row, 128);
-        Softmax { sums, maximum: sums.plus(64), decay: sums.plus(68) }
+    fn run_alone(&self, shape: Shape) {
+        let part = shape.at(local(shape.bytes()));
+        self.scale_queries();
+        self.total.clear(self.rows);
+        repeat(self.segments(), |segment| {
+            self.gather(segment, part);
+            self.total.merge(part, self.rows);
+        });
+        self.finish();
     }
 
-    fn start(&self) {
-        let Self { attention, frame, .. } = *self;
-        let (lanes, value_size) = (self.cpu.lanes, attention.value_size());
+    /// A *team* of blocks has the same queries.
+    fn run_shared(&self, shape: Shape, (team, teams): (Val, u32), (split, splits): (Val, u32)) {
+        let team_bytes = u64::from(most_segments(self.attention)) * u64::from(shape.bytes());
+        let parts = self.frame.argument(Argument::Temporary { bytes: u64::from(teams) * team_bytes });
+        let part = |segment: Val| shape.at(parts.at_far(team, team_bytes).at(segment, shape.bytes()));
+        let segments = self.segments();
+        let active = segments.min(splits);
+        when(split.lt(active), || {
+            self.scale_queries();
+            let (first, end) = (segments * split / active, segments * (split + 1) / active);
+            repeat_range(first, end, 1, |segment| self.gather(segment, part(segment)));
+            when(self.frame.arrives_last(teams, team, active), || {
+                self.total.clear(self.rows);
+                repeat(segments, |segment| self.total.merge(part(segment), self.rows));
+                self.finish();
+            });
+        });
+    }
+
+    /// The positions of the first segment that lie before the queries' start.
+    fn skipped(&self) -> Val {
+        self.queries.start % SEGMENT_POSITIONS
+    }
+
+    fn segments(&self) -> Val {
+        (self.skipped() + self.queries.positions()).div_ceil(SEGMENT_POSITIONS)
+    }
+
+    fn scale_queries(&self) {
+        let Self { attention, frame, cpu: Cpu { lanes, .. }, .. } = *self;
         repeat(self.rows, |row| {
             for (queries, _, cache, first) in attention.key_parts() {
                 let from = self.queries.head_of(frame, queries, cache.head_size, row);
@@ -98,14 +135,30 @@ impl Block<'_> {
                     to.at(i, 4).store(F32, from.at(i, 4).load(F32, lanes) * attention.scale)
                 });
             }
-            let zeros = float(0.0).splat(lanes);
-            repeat_range(0, value_size, lanes, |i| self.mixed.at(row * value_size + i, 4).store(F32, zeros));
-            self.softmax(row).sums.store(F32, zeros);
-            self.softmax(row).maximum.store(F32, NO_SCORE);
         });
     }
 
-    fn add_page(&self, first: Val) {
+    fn gather(&self, segment: Val, part: Partial) {
+        let first = segment * SEGMENT_POSITIONS - self.skipped();
+        let end = (first + SEGMENT_POSITIONS).min(self.queries.positions());
+        part.clear(self.rows);
+        repeat_range(first.max(0), end, PAGE_POSITIONS, |first| self.add_page(first, part));
+    }
+
+    fn finish(&self) {
+        let Self { attention, frame, queries, total, cpu: Cpu { lanes, .. }, .. } = *self;
+        repeat(self.rows, |row| {
+            let Softmax { sums, maximum, .. } = total.softmax(row);
+            let softmax = (sums.load(F32, lanes).reduce(|a, b| a + b), maximum.load_float());
+            sums.store(F32, float(1.0) / attention.denominator(frame, queries, row, softmax));
+        });
+        attention.finish(frame, queries, &|row, column| {
+            let mixed = total.mixed().at(row * attention.value_size() + column, 4);
+            mixed.load(F32, lanes) * total.softmax(row).sums.load_float()
+        });
+    }
+
+    fn add_page(&self, first: Val, part: Partial) {
         let Self { attention, frame, queries, .. } = *self;
         let (key_size, value_size, lanes) = (attention.key_size(), attention.value_size(), self.cpu.lanes);
         let page = queries.page(frame, first);
@@ -115,7 +168,7 @@ impl Block<'_> {
             self.stage_keys(now, next, self.staged.plus(column * SCORE_ROW_BYTES));
         }
         self.multiply((self.scaled_queries, key_size), int(key_size), (self.scores, PAGE_POSITIONS), None);
-        repeat(self.rows, |row| self.weigh(row, first));
+        repeat(self.rows, |row| self.weigh(row, first, part.softmax(row)));
 
         let [values, next] = [page, next_page].map(|page| queries.cache_rows(frame, attention.values, page));
         let seen = (queries.positions() - first).min(PAGE_POSITIONS);
@@ -133,8 +186,8 @@ impl Block<'_> {
         self.multiply(
             (self.scores, PAGE_POSITIONS),
             seen,
-            (self.mixed, value_size),
-            Some(&|row| self.softmax(row).decay.load_float()),
+            (part.mixed(), value_size),
+            Some(&|row| part.softmax(row).decay.load_float()),
         );
     }
 
@@ -155,8 +208,8 @@ impl Block<'_> {
     }
 
     /// Turns a row's scores into weights. `first` is the page's first position.
-    fn weigh(&self, row: Val, first: Val) {
-        let (lanes, softmax) = (self.cpu.lanes, self.softmax(row));
+    fn weigh(&self, row: Val, first: Val, softmax: Softmax) {
+        let lanes = self.cpu.lanes;
         let places: Vec<Ptr> = (0..PAGE_POSITIONS / lanes)
             .map(|i| self.scores.at(row, SCORE_ROW_BYTES).plus(4 * lanes * i))
             .collect();

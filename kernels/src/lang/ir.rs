@@ -210,6 +210,8 @@ pub enum Op {
 pub enum CpuOp {
     /// True in the first block that a thread runs in a launch.
     FirstBlock,
+    /// `(global pointer, value)`: gives the earlier integer. Acquires and releases.
+    AtomicAdd,
     /// `(sums, unsigned, signed)`: adds two products of bytes to each 16-bit half. Nothing
     /// overflows. Only for [`Dot::Pairs`](crate::Dot::Pairs).
     DotPairs,

@@ -1,6 +1,6 @@
 //! Pointers, loads and stores.
 
-use super::ir::{Access, Element, Op, Space, Type};
+use super::ir::{Access, CpuOp, Element, Op, Space, Type};
 use super::trace::{effect, emit, intern_table, with_kernel};
 use super::{Operand, Val, int};
 
@@ -81,6 +81,11 @@ impl Ptr {
         let value = value.val();
         assert_eq!(value.ty.scalar, element.scalar(), "a store of {element:?}");
         effect(Op::Store { element, offset: self.offset }, &[self.base, value]);
+    }
+
+    /// See [`CpuOp::AtomicAdd`].
+    pub fn atomic_add(self, value: impl Operand) -> Val {
+        emit(Op::Cpu(CpuOp::AtomicAdd), &[self.address(), value.val()], Type::I32)
     }
 
     /// Hints that the line will be read at once.
