@@ -9,7 +9,7 @@
 
 use sinter_ir::Encoding;
 
-use super::gpu_matmul::{RESULTS, block_columns, block_order, result_stride};
+use super::gpu_matmul::{RESULTS, block_columns, block_order, finish, result_stride};
 use super::integer::{Activations, Prepared, Unscaled};
 use super::{Batch, Product, Segment};
 use crate::format::{Decoder, GROUP, Group, Integers, Layout, PANEL_ROWS};
@@ -25,7 +25,7 @@ const SKIPPED_TOGETHER: u32 = 8;
 const THREADS: u32 = 256;
 
 pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
-    let blocks = |segment: &Segment| segment.width.div_ceil(block_columns(product, segment));
+    let blocks = |segment: &Segment| segment.width.div_ceil(block_columns(segment));
     let all_blocks: u32 = product.segments.iter().map(blocks).sum();
     let grid = product.grid(all_blocks, ROWS);
     let stage = |segment: &Segment| Stage::new(product.encoding, segment.matrices[0].layout);
@@ -38,15 +38,12 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
         let slot = if product.grid_slots() == 1 { int(0) } else { across / all_blocks };
         product.with_batch(frame, (slot, down), ROWS, |batch| {
             product.each_segment(across % all_blocks, blocks, |segment, index| {
-                let columns = block_columns(product, segment);
+                let columns = block_columns(segment);
                 let crews = if product.encoding == Encoding::F32 { 1 } else { 2 };
                 let block =
                     Block { product, frame, gpu, segment, batch, memory, crews, stage: stage(segment) };
                 block.add_up(&block.multiply(index * (columns / PANEL_ROWS)));
-                segment.finish(frame, batch, (index * columns, columns), &|matrix, row, column| {
-                    let offset = 4 * matrix * RESULTS / segment.matrices.len() as u32;
-                    memory.at(row, result_stride()).at(column, 4).plus(offset).load(F32, 4)
-                });
+                finish(product, frame, (segment, index), batch, memory);
             });
         });
     })

@@ -35,14 +35,32 @@ fn longest_tile(gpu: Gpu) -> u32 {
 }
 
 /// The columns that a block computes of each matrix.
-pub(super) fn block_columns(product: &Product, segment: &Segment) -> u32 {
-    let columns = RESULTS / segment.matrices.len() as u32;
-    if product.slots > 1 { columns.min(1 << segment.width.trailing_zeros()) } else { columns }
+pub(super) fn block_columns(segment: &Segment) -> u32 {
+    RESULTS / segment.matrices.len() as u32
+}
+
+/// Runs the epilogue on a block's results in local memory. The last block of a slot may pass its
+/// end, so it goes by pieces that divide the slot.
+pub(super) fn finish(
+    product: &Product,
+    frame: &Frame,
+    (segment, index): (&Segment, Val),
+    batch: &Batch,
+    memory: Ptr,
+) {
+    let columns = block_columns(segment);
+    let piece = if product.slots > 1 { columns.min(1 << segment.width.trailing_zeros()) } else { columns };
+    let first = index * columns;
+    let end = if piece == columns { int(columns) } else { (int(segment.width) - first).min(columns) };
+    repeat_range(0, end, piece, |done| {
+        segment.finish(frame, batch, (first + done, piece), &|matrix, row, column| {
+            memory.at(row, result_stride()).at(done + column, 4).plus(4 * matrix * columns).load(F32, 4)
+        });
+    });
 }
 
 pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
-    let columns = |segment: &Segment| block_columns(product, segment);
-    let blocks = |segment: &Segment| segment.width.div_ceil(columns(segment));
+    let blocks = |segment: &Segment| segment.width.div_ceil(block_columns(segment));
     let all_blocks: u32 = product.segments.iter().map(blocks).sum();
     let shape = Shape::choose(product, gpu, all_blocks);
     let Shape { rows, resident, stages, splits } = shape;
@@ -59,15 +77,10 @@ pub(super) fn generate(product: &Product, gpu: Gpu) -> Generated {
         let slot = if product.grid_slots() == 1 { int(0) } else { block / all_blocks };
         product.with_batch(frame, (slot, down), rows, |batch| {
             product.each_segment(block % all_blocks, blocks, |segment, index| {
-                let columns = columns(segment);
+                let columns = block_columns(segment);
                 let work = Block { product, frame, gpu, shape, segment, batch, memory };
                 work.store_sums(&work.multiply(index * (columns / PANEL_ROWS), split));
-                let finish = || {
-                    segment.finish(frame, batch, (index * columns, columns), &|matrix, row, column| {
-                        let offset = 4 * matrix * RESULTS / segment.matrices.len() as u32;
-                        memory.at(row, result_stride()).at(column, 4).plus(offset).load(F32, 4)
-                    });
-                };
+                let finish = || finish(product, frame, (segment, index), batch, memory);
                 if splits == 1 {
                     return finish();
                 }
