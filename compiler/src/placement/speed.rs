@@ -31,13 +31,13 @@ const BANDWIDTHS: [(&str, f64); 12] = [
 
 const OTHER_GPU_BANDWIDTH: f64 = 500.0;
 
-/// GB/s that kernels read on a typical host of each kind. The figure for eight channels of DDR5 is
-/// measured, on 16 Emerald Rapids cores; the others scale it by their memory's peak.
+/// GB/s that kernels read on a typical host of each kind. Sixteen Emerald Rapids cores read from 105
+/// to 170, and the other figures scale the middle of that by their memory's peak.
 const SERVER_BANDWIDTHS: [(&str, f64); 4] = [
-    ("skylake-avx512 skx cascadelake cooperlake", 65.0),
-    ("icelake-server", 90.0),
-    ("sapphirerapids emeraldrapids sierraforest", 160.0),
-    ("graniterapids diamondrapids clearwaterforest", 270.0),
+    ("skylake-avx512 skx cascadelake cooperlake", 50.0),
+    ("icelake-server", 75.0),
+    ("sapphirerapids emeraldrapids sierraforest", 130.0),
+    ("graniterapids diamondrapids clearwaterforest", 220.0),
 ];
 
 impl Speed {
