@@ -9,6 +9,7 @@ mod experts;
 mod format;
 mod frame;
 pub mod lang;
+mod lookahead;
 mod product;
 mod readback;
 mod recurrent;
@@ -24,7 +25,7 @@ pub use readback::{decode_routing, decode_row};
 pub use self_test::{SelfTest, self_test};
 use sinter_ir::{Op, Operation};
 pub use storage::{page_bytes, routing_row_bytes, row_bytes, value_bytes};
-pub use target::{Cpu, Dot, Gpu, Target};
+pub use target::{Cpu, Dot, Gpu, Memory, Target};
 pub use task::{Argument, Context, Generated, Task, Unsupported};
 
 use crate::attention::Attention;

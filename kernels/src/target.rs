@@ -15,6 +15,16 @@ pub struct Cpu {
     pub dot: Dot,
     /// It can look up bytes in tables of 128 that it holds in registers.
     pub byte_tables: bool,
+    pub memory: Memory,
+}
+
+/// What suits a processor's caches and prefetchers. It changes no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Memory {
+    /// The streams that a core reads fastest side by side.
+    pub streams: u32,
+    /// The decoded weights that a core can read as fast as it multiplies them.
+    pub staging_bytes: u32,
 }
 
 /// The processor's best product of bytes.

@@ -52,7 +52,7 @@ impl Primitives for X86 {
             // `instcombine` takes seconds on long chains of vector sums.
             peephole_passes: "instsimplify",
             output: Output::File(FileType::Object),
-            lanes: self.features.cpu().lanes,
+            lanes: self.features.lanes(),
             global_space: AddressSpace::default(),
             local_space: AddressSpace::default(),
             aligned_accesses: false,

@@ -8,11 +8,13 @@ pub(crate) mod x86;
 
 use std::fmt;
 
-use sinter_kernels::{Cpu, Dot, Gpu, Target};
+use sinter_kernels::{Cpu, Dot, Gpu, Memory, Target};
 use sinter_plan::{DeviceKind, HostCode};
 
 use crate::{Error, Result};
 use nvidia::Card;
+
+const USUAL_MEMORY: Memory = Memory { streams: 1, staging_bytes: 160 << 10 };
 
 /// One device's processor, and the code generator that serves it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -113,11 +115,17 @@ impl Machine {
         match &self.backend {
             Backend::Cranelift(host) => {
                 let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
-                Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false })
+                Target::Cpu(Cpu {
+                    lanes: 4,
+                    registers: 16,
+                    dot,
+                    byte_tables: false,
+                    memory: x86::memory(host),
+                })
             }
             Backend::Simulated { gpu, .. } => Target::Gpu(*gpu),
             #[cfg(feature = "llvm")]
-            Backend::Llvm(host) => Target::Cpu(x86::Features::of(host).cpu()),
+            Backend::Llvm(host) => Target::Cpu(x86::Features::of(host).cpu(x86::memory(host))),
             #[cfg(feature = "llvm")]
             Backend::Cuda(card) => Target::Gpu(card.gpu()),
             #[cfg(feature = "llvm")]

@@ -1,7 +1,10 @@
 //! x86-64 processors. One is known only by the features that Sinter's code can use, so a plan asks
-//! for nothing more, and processors with the same features get the same code.
+//! for nothing more, and by whether Intel made it.
 
+use sinter_kernels::Memory;
 use sinter_plan::HostCode;
+
+const INTEL: &str = "intel";
 
 /// The features that choose between lowerings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,27 +66,43 @@ impl Features {
         self.avx_vnni || self.avx512_vnni
     }
 
+    #[cfg(feature = "llvm")]
+    pub fn lanes(self) -> u32 {
+        match self {
+            Self { avx512: true, .. } => 16,
+            Self { avx2: true, .. } => 8,
+            _ => 4,
+        }
+    }
+
     /// The processor at its full vector width.
     #[cfg(feature = "llvm")]
-    pub fn cpu(self) -> sinter_kernels::Cpu {
+    pub fn cpu(self, memory: Memory) -> sinter_kernels::Cpu {
         use sinter_kernels::{Cpu, Dot};
-        let (lanes, registers, quads) = match self {
-            Self { avx512: true, .. } => (16, 32, self.avx512_vnni),
-            Self { avx2: true, .. } => (8, 16, self.avx_vnni),
-            _ => (4, 16, false),
-        };
+        let (registers, quads) = if self.avx512 { (32, self.avx512_vnni) } else { (16, self.avx_vnni) };
         Cpu {
-            lanes,
+            lanes: self.lanes(),
             registers,
             dot: if quads { Dot::Quads } else { Dot::Pairs },
             byte_tables: self.avx512_vbmi,
+            memory,
         }
+    }
+}
+
+/// An Intel core has few requests to memory in flight unless several of its stream prefetchers run,
+/// and its second cache level is slower than its multipliers. Neither holds for AMD's.
+pub(super) fn memory(host: &HostCode) -> Memory {
+    match host.tuned_for.as_deref() {
+        Some(INTEL) => Memory { streams: 8, staging_bytes: 24 << 10 },
+        _ => super::USUAL_MEMORY,
     }
 }
 
 pub(super) fn named(name: &str) -> Option<HostCode> {
     let found = PROCESSORS.iter().find(|(_, names)| names.split(' ').any(|known| known == name));
-    found.map(|(sets, _)| host_code(sets))
+    let intel = !["x86-64", "btver", "bdver", "znver"].iter().any(|family| name.starts_with(family));
+    found.map(|(sets, _)| host_code(sets, intel))
 }
 
 /// The best supported set of features that this machine has.
@@ -97,7 +116,9 @@ pub(super) fn detect() -> Option<HostCode> {
         "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avxvnni" "avx512vnni" "avx512vbmi"
     );
     let present = |sets: &[FeatureSet]| sets.concat().iter().all(|&name| detected.contains(&(name, true)));
-    PROCESSORS.iter().rev().find(|(sets, _)| present(sets)).map(|(sets, _)| host_code(sets))
+    let maker = std::arch::x86_64::__cpuid(0);
+    let intel = [maker.ebx, maker.edx, maker.ecx].map(u32::to_le_bytes).concat() == b"GenuineIntel";
+    PROCESSORS.iter().rev().find(|(sets, _)| present(sets)).map(|(sets, _)| host_code(sets, intel))
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -105,9 +126,10 @@ pub(super) fn detect() -> Option<HostCode> {
     None
 }
 
-fn host_code(sets: &[FeatureSet]) -> HostCode {
+fn host_code(sets: &[FeatureSet], intel: bool) -> HostCode {
     HostCode {
         architecture: "x86_64".to_owned(),
         features: sets.concat().into_iter().map(String::from).collect(),
+        tuned_for: intel.then(|| INTEL.to_owned()),
     }
 }

@@ -1,7 +1,7 @@
 //! What target names mean, and how bad ones are refused.
 
 use sinter_codegen::{CpuCodegen, Machine};
-use sinter_kernels::{Cpu, Dot, Target};
+use sinter_kernels::{Cpu, Dot, Memory, Target};
 
 use crate::harness::features;
 
@@ -18,9 +18,13 @@ fn processors_have_their_width_and_product() {
         ("x86-64-v4", 16, 32, Dot::Pairs),
         ("emeraldrapids", 16, 32, Dot::Quads),
     ] {
-        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false });
+        let memory = match name.starts_with("x86-64") {
+            true => Memory { streams: 1, staging_bytes: 160 << 10 },
+            false => Memory { streams: 8, staging_bytes: 24 << 10 },
+        };
+        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false, memory });
         let widest = if cfg!(feature = "llvm") {
-            Target::Cpu(Cpu { lanes, registers, dot, byte_tables: name == "emeraldrapids" })
+            Target::Cpu(Cpu { lanes, registers, dot, byte_tables: name == "emeraldrapids", memory })
         } else {
             narrow
         };

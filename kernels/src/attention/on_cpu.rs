@@ -14,6 +14,7 @@ use super::partial::{Partial, Shape, Softmax};
 use super::{Attention, Queries};
 use crate::frame::Frame;
 use crate::lang::*;
+use crate::lookahead::Lookahead;
 use crate::storage::CacheRows;
 use crate::{Argument, Cpu, Generated};
 
@@ -48,6 +49,7 @@ pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
                 cpu,
                 queries,
                 tile_rows,
+                most_rows: rows,
                 rows: queries.rows().div_ceil(tile_rows) * tile_rows,
                 scaled_queries: local(rows * 4 * key_size),
                 staged: local(key_size.max(value_size) * SCORE_ROW_BYTES),
@@ -76,10 +78,11 @@ struct Block<'a> {
     cpu: Cpu,
     queries: &'a Queries,
     tile_rows: u32,
+    most_rows: u32,
     /// The queries' rows, filled up to whole tiles.
     rows: Val,
     scaled_queries: Ptr,
-    /// A page's transposed keys, and then its values.
+    /// A page's transposed keys, and then its values if several tiles read them.
     staged: Ptr,
     scores: Ptr,
     total: Partial,
@@ -159,43 +162,71 @@ impl Block<'_> {
     }
 
     fn add_page(&self, first: Val, part: Partial) {
-        let Self { attention, frame, queries, .. } = *self;
-        let (key_size, value_size, lanes) = (attention.key_size(), attention.value_size(), self.cpu.lanes);
+        let Self { attention, frame, queries, cpu: Cpu { lanes, .. }, .. } = *self;
+        let (key_size, value_size) = (attention.key_size(), attention.value_size());
         let page = queries.page(frame, first);
-        let next_page = queries.page(frame, (first + PAGE_POSITIONS).min(queries.positions() - 1));
-        for (_, keys, _, column) in attention.key_parts() {
-            let [now, next] = [page, next_page].map(|page| queries.cache_rows(frame, keys, page));
-            self.stage_keys(now, next, self.staged.plus(column * SCORE_ROW_BYTES));
+        let next = self.next_page(first);
+        // With one tile of rows, the keys' transposition is half of the work.
+        let [transposing, scoring, mixing] = if self.has_one_tile() {
+            [0.0..0.5, 0.5..0.75, 0.75..1.0]
+        } else {
+            [0.0..0.0, 0.0..0.5, 0.5..1.0]
         }
-        self.multiply((self.scaled_queries, key_size), int(key_size), (self.scores, PAGE_POSITIONS), None);
+        .map(|share| next.part(share));
+
+        for (_, keys, cache, column) in attention.key_parts() {
+            let share = [column, column + cache.head_size].map(|end| end as f32 / key_size as f32);
+            let to = self.staged.plus(column * SCORE_ROW_BYTES);
+            self.stage_keys(queries.cache_rows(frame, keys, page), to, &transposing.part(share[0]..share[1]));
+        }
+        let keys =
+            |k: Val, position: Val| self.staged.at(k, SCORE_ROW_BYTES).at(position, 4).load(F32, lanes);
+        let scores = (self.scores, PAGE_POSITIONS);
+        self.multiply((self.scaled_queries, key_size), (int(key_size), &keys), scores, None, &scoring);
         repeat(self.rows, |row| self.weigh(row, first, part.softmax(row)));
 
-        let [values, next] = [page, next_page].map(|page| queries.cache_rows(frame, attention.values, page));
+        let values = queries.cache_rows(frame, attention.values, page);
+        let cached = |position: Val, column: Val| values.skip(position).load(column, lanes);
+        let staged = |position: Val, column: Val| self.staged.at(position, 4 * value_size).at(column, 4);
         let seen = (queries.positions() - first).min(PAGE_POSITIONS);
-        repeat(seen, |position| {
-            for column in (0..value_size).step_by(lanes as usize) {
-                if column.is_multiple_of(32) {
-                    next.skip(position).number(int(column)).prefetch_far();
+        if !self.has_one_tile() {
+            repeat(seen, |position| {
+                for column in (0..value_size).step_by(lanes as usize).map(int) {
+                    staged(position, column).store(F32, cached(position, column));
                 }
-                self.staged
-                    .at(position, 4 * value_size)
-                    .plus(4 * column)
-                    .store(F32, values.skip(position).load(int(column), lanes));
-            }
-        });
-        self.multiply(
-            (self.scores, PAGE_POSITIONS),
-            seen,
-            (part.mixed(), value_size),
-            Some(&|row| part.softmax(row).decay.load_float()),
-        );
+            });
+        }
+        let values = |position, column| match self.has_one_tile() {
+            true => cached(position, column),
+            false => staged(position, column).load(F32, lanes),
+        };
+        let decay = |row| part.softmax(row).decay.load_float();
+        self.multiply(scores, (seen, &values), (part.mixed(), value_size), Some(&decay), &mixing);
     }
 
-    fn stage_keys(&self, keys: CacheRows, next: CacheRows, to: Ptr) {
+    fn has_one_tile(&self) -> bool {
+        self.most_rows == self.tile_rows
+    }
+
+    /// The keys and values of the page after the one that starts at a position.
+    fn next_page(&self, first: Val) -> Lookahead {
+        let Self { attention, frame, queries, .. } = *self;
+        let page = queries.page(frame, (first + PAGE_POSITIONS).min(queries.positions() - 1));
+        let mut caches: Vec<_> = attention.key_parts().map(|(_, keys, ..)| keys).collect();
+        if !caches.contains(&attention.values) {
+            caches.push(attention.values);
+        }
+        let rows = caches.into_iter().map(|cache| queries.cache_rows(frame, cache, page));
+        Lookahead::new(rows.map(|rows| (rows.number(int(0)), CacheRows::bytes(rows.cache))))
+    }
+
+    fn stage_keys(&self, keys: CacheRows, to: Ptr, ahead: &Lookahead) {
         let lanes = self.cpu.lanes;
-        repeat_range(0, PAGE_POSITIONS, lanes, |position| {
-            repeat_range(0, keys.cache.head_size, lanes, |column| {
-                (0..lanes).step_by(1).for_each(|i| next.skip(position).skip(i).number(column).prefetch_far());
+        let (down, across) = (PAGE_POSITIONS / lanes, keys.cache.head_size / lanes);
+        repeat(down, |y| {
+            repeat(across, |x| {
+                ahead.step(y * across + x, down * across);
+                let (position, column) = (y * lanes, x * lanes);
                 let square = (0..lanes).map(|i| keys.skip(position).skip(i).load(column, lanes)).collect();
                 for (i, vector) in (0..).zip(transposed(square)) {
                     to.at(column, SCORE_ROW_BYTES)
@@ -246,20 +277,27 @@ impl Block<'_> {
         softmax.decay.store(F32, decay);
     }
 
-    /// Multiplies the first `depth` columns of `left` with the staged matrix, and adds the result to
-    /// `out` times `keep` of its row, if given. Matrices come with their number of columns.
+    /// Multiplies the first `depth` columns of `left` with `right`, which reads a vector at a row and
+    /// a column, and adds the result to `out` times `keep` of its row, if given. The other matrices
+    /// come with their number of columns.
     fn multiply(
         &self,
         (left, left_columns): (Ptr, u32),
-        depth: Val,
+        (depth, right): (Val, &dyn Fn(Val, Val) -> Val),
         (out, columns): (Ptr, u32),
         keep: Option<&dyn Fn(Val) -> Val>,
+        ahead: &Lookahead,
     ) {
         let lanes = self.cpu.lanes;
         let most = ((self.cpu.registers - 2) / (self.tile_rows + 1)).min(8);
         let vectors = (1..=most).rfind(|vectors| columns.is_multiple_of(vectors * lanes)).unwrap_or(1);
-        repeat_range(0, columns, vectors * lanes, |column| {
+        let (passes, tiles) = (columns / vectors / lanes, self.most_rows / self.tile_rows);
+        repeat(passes, |pass| {
+            let column = pass * (vectors * lanes);
             repeat_range(0, self.rows, self.tile_rows, |first| {
+                if tiles > 1 {
+                    ahead.step(pass * tiles + first / self.tile_rows, passes * tiles);
+                }
                 let place = |row: u32, vector: u32| {
                     out.at(first * columns + column, 4).plus(4 * (row * columns + vector * lanes))
                 };
@@ -270,11 +308,12 @@ impl Block<'_> {
                 let sums: Vec<Vec<Var>> = (0..self.tile_rows)
                     .map(|row| (0..vectors).map(|v| Var::new(start(row, v))).collect())
                     .collect();
-                let (left, right) = (left.at(first, 4 * left_columns), self.staged.at(column, 4));
+                let left = left.at(first, 4 * left_columns);
                 repeat(depth, |k| {
-                    let right: Vec<Val> = (0..vectors)
-                        .map(|v| right.at(k, 4 * columns).plus(4 * lanes * v).load(F32, lanes))
-                        .collect();
+                    if tiles == 1 {
+                        ahead.step(pass * left_columns + k, passes * left_columns);
+                    }
+                    let right: Vec<Val> = (0..vectors).map(|v| right(k, column + lanes * v)).collect();
                     for (row, sums) in (0..).zip(&sums) {
                         let factor = left.at(k, 4).plus(4 * row * left_columns).load_float();
                         sums.iter()

@@ -4,6 +4,9 @@ use super::ir::{Access, CpuOp, Element, Op, Space, Type};
 use super::trace::{effect, emit, intern_table, with_kernel};
 use super::{Operand, Val, int};
 
+/// A CPU's cache line.
+pub const LINE_BYTES: u32 = 64;
+
 /// An address: a computed base, and a constant that folds into the instructions that use it.
 #[derive(Clone, Copy, Debug)]
 pub struct Ptr {

@@ -130,6 +130,15 @@ impl<'a> Unscaled<'a> {
         Self { integers, dot, sums: vec![vec![None; activations]; weights] }
     }
 
+    /// Goes on from earlier sums.
+    pub fn resume(integers: &'a Integers, dot: Dot, sums: &[Vec<Var>]) -> Self {
+        Self {
+            integers,
+            dot,
+            sums: sums.iter().map(|sums| sums.iter().map(|sum| Some(sum.get())).collect()).collect(),
+        }
+    }
+
     pub fn get(&self, weights: usize, activations: usize) -> Val {
         self.sums[weights][activations].expect("a group was added")
     }

@@ -159,7 +159,7 @@ impl<'a> Product<'a> {
         }
         let columns = match self.has_many_rows() {
             _ if !on_gpu => cpu::WIDEST_TILE,
-            true => gpu_matmul::block_columns(self, segment),
+            true => gpu_matmul::block_columns(segment),
             false => GROUP,
         };
         let granule = segment.epilogue.granule;
@@ -285,7 +285,7 @@ impl Segment<'_> {
         self.width.div_ceil(PANEL_ROWS)
     }
 
-    /// The start of the first or second matrix, which have one format.
+    /// The start of the first or second matrix.
     fn start_for(&self, frame: &Frame, batch: &Batch, columns: u32, index: Val) -> Ptr {
         let starts = self.matrices.iter().map(|matrix| matrix.start(frame, batch, self.width, columns));
         starts.reduce(|first, second| first.if_else(index.equals(0), second)).expect("a segment has a matrix")

@@ -36,8 +36,11 @@ fn folder_with_plan(gpu: Option<DeviceKind>) -> TempDir {
         self_test: None,
         caches: Vec::new(),
     };
-    let host =
-        DeviceKind::Cpu(HostCode { architecture: std::env::consts::ARCH.into(), features: Vec::new() });
+    let host = DeviceKind::Cpu(HostCode {
+        architecture: std::env::consts::ARCH.into(),
+        features: Vec::new(),
+        tuned_for: None,
+    });
     let logits = Logits { device: 0, offset: 0, row_bytes: 16 };
     let manifest = Manifest {
         producer: "test".into(),

@@ -126,6 +126,9 @@ pub struct HostCode {
     pub architecture: String,
     /// As `is_x86_feature_detected!` spells them.
     pub features: Vec<String>,
+    /// The maker of the processors that it is tuned for, if any. Others run it too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tuned_for: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

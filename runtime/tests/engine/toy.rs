@@ -204,7 +204,7 @@ impl Toy {
 }
 
 fn host_code() -> HostCode {
-    HostCode { architecture: std::env::consts::ARCH.into(), features: Vec::new() }
+    HostCode { architecture: std::env::consts::ARCH.into(), features: Vec::new(), tuned_for: None }
 }
 
 /// A header, and then a jump to each address.

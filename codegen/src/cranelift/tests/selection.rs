@@ -19,7 +19,11 @@ fn instructions(host: &HostCode, operation: impl Fn([Val; 3]) -> Val) -> Vec<Str
 }
 
 fn arm() -> HostCode {
-    HostCode { architecture: "aarch64".into(), features: vec!["dotprod".into(), "i8mm".into()] }
+    HostCode {
+        architecture: "aarch64".into(),
+        features: vec!["dotprod".into(), "i8mm".into()],
+        tuned_for: None,
+    }
 }
 
 #[test]

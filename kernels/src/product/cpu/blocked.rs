@@ -3,15 +3,14 @@
 //! A stretch of the strip's columns is decoded to bytes and float scales that fit the core's own
 //! caches. Register tiles of activations then sweep over it.
 
-use super::Strip;
 use super::tile::Tile;
+use super::{Strip, Strips};
 use crate::Cpu;
-use crate::format::{Decoder, GROUP, Integers};
+use crate::format::{Decoder, GROUP, Integers, PANEL_ROWS};
 use crate::lang::*;
 use crate::product::integer::{Decoded, Weights};
 use crate::storage::column_bytes;
 
-pub(super) const STAGING_BYTES: u32 = 160 << 10;
 /// An expert has few rows to repay a trip through the second cache level, so its stretch fits the first.
 const EXPERT_STAGING_BYTES: u32 = 24 << 10;
 
@@ -30,18 +29,31 @@ struct Staged {
     spans: u32,
 }
 
-pub(super) fn multiply(strip: &Strip, staging: Ptr) {
+pub(super) fn multiply(strips: &Strips, staging: Ptr) {
+    repeat_range(0, strips.all_columns(), strips.width(), |column| {
+        multiply_strip(&strips.at(column), staging, strips.weights_ahead(column + strips.width()));
+    });
+}
+
+/// `following` is the first of the panels that the thread will likely need next.
+fn multiply_strip(strip: &Strip, staging: Ptr, following: Ptr) {
     let (layout, columns) = (strip.layout, strip.product.columns);
     let entries = layout
         .format
         .integers()
         .map_or(GROUP, |integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some())));
     let group_bytes = entries * strip.vectors() * 4 * strip.cpu.lanes;
-    let budget = if strip.product.choice.is_some() { EXPERT_STAGING_BYTES } else { STAGING_BYTES };
-    let stretch = (budget / group_bytes / layout.groups).max(1) * layout.columns();
+    let budget =
+        if strip.product.choice.is_some() { EXPERT_STAGING_BYTES } else { strip.cpu.memory.staging_bytes };
+    assert!(
+        group_bytes * layout.groups <= budget,
+        "a unit of {} does not fit its staging",
+        layout.format.name
+    );
+    let stretch = budget / group_bytes / layout.groups * layout.columns();
     let stretch = columns.div_ceil(columns.div_ceil(stretch)).next_multiple_of(layout.columns());
     let run = |index: Val, columns: u32| {
-        let stretch = Stretch { strip, staging, group_bytes, first: index * stretch, columns };
+        let stretch = Stretch { strip, staging, group_bytes, first: index * stretch, columns, following };
         stretch.decode();
         stretch.sweep();
     };
@@ -57,6 +69,7 @@ struct Stretch<'a> {
     group_bytes: u32,
     first: Val,
     columns: u32,
+    following: Ptr,
 }
 
 impl Stretch<'_> {
@@ -105,35 +118,36 @@ impl Stretch<'_> {
     fn sweep(&self) {
         let (cpu, count) = (self.strip.cpu, self.strip.batch.count);
         let rows = tile_shape(cpu).1;
-        let row = Var::new(0);
+        let (row, lookahead) = (Var::new(0), self.lookahead(count.div_ceil(rows)));
         // Full tiles, then single rows where a full one would be mostly waste.
         for (rows, least) in [(rows, rows - 1), (1, 1)] {
             repeat_while(
                 || (row.get() + least).le(count),
                 || {
-                    self.prefetch_weights(row.get(), rows);
-                    self.multiply_tile(row.get(), rows);
+                    self.multiply_tile(row.get(), rows, &lookahead);
                     row.update(|row| row + rows);
                 },
             );
         }
     }
 
-    /// Fetches the next stretch's packed weights a little at a time.
-    fn prefetch_weights(&self, row: Val, rows: u32) {
-        let layout = self.strip.layout;
-        let bytes = layout.panel_bytes(self.columns);
-        let expected_rows = if self.strip.product.choice.is_some() { 9 } else { 192 };
-        let lines_per_row = (bytes / 64).div_ceil(expected_rows);
-        when(row.lt(expected_rows), || {
-            for vector in (0..self.strip.weights.len()).step_by((16 / self.strip.cpu.lanes) as usize) {
-                let start = self.packed(vector).plus(bytes).at(row, 64 * lines_per_row);
-                (0..rows * lines_per_row).for_each(|line| start.plus(64 * line).prefetch_far());
-            }
-        });
+    /// Prefetches the next stretch's packed weights, a piece for each group of each of `tiles` tiles.
+    fn lookahead(&self, tiles: Val) -> impl Fn() {
+        let (strip, layout) = (self.strip, self.strip.layout);
+        let (bytes, panel_bytes) =
+            (layout.panel_bytes(self.columns), layout.panel_bytes(strip.product.columns));
+        let is_last = (self.first + self.columns).ge(strip.product.columns);
+        let start = self.following.if_else(is_last, self.packed(0).plus(bytes));
+        let stride = (int(bytes - 1) / (tiles * (self.columns / GROUP)) + 1).min(LINE_BYTES);
+        let (panels, fetched) = ((strip.vectors() * strip.cpu.lanes).div_ceil(PANEL_ROWS), Var::new(0));
+        move || {
+            let place = start.at(fetched.get(), 1);
+            (0..panels).for_each(|panel| place.plus(panel * panel_bytes).prefetch_far());
+            fetched.update(|fetched| fetched + stride);
+        }
     }
 
-    fn multiply_tile(&self, row: Val, rows: u32) {
+    fn multiply_tile(&self, row: Val, rows: u32, lookahead: &impl Fn()) {
         let (strip, format) = (self.strip, self.strip.layout.format);
         let block_bytes = column_bytes(strip.product.encoding, format.block);
         let at_stretch = |input: Ptr| input.at(self.first / format.block, block_bytes);
@@ -142,20 +156,24 @@ impl Stretch<'_> {
         repeat(self.columns / format.block, |block| {
             let blocks: Vec<Ptr> = inputs.iter().map(|input| input.at(block, block_bytes)).collect();
             let first = self.staged(block * (format.block / GROUP), 0);
-            let staged = |group: u32| -> Vec<Staged> {
-                let start = |vector| first.start.plus(group * self.group_bytes + 4 * first.lanes * vector);
+            let staged = |group: Val| -> Vec<Staged> {
+                let start = |vector| first.start.at(group, self.group_bytes).plus(4 * first.lanes * vector);
                 (0..first.vectors).map(|vector| Staged { start: start(vector), ..first }).collect()
             };
-            match format.integers() {
-                Some(integers) => tile.add_block(strip, integers, &blocks, |sums, group, activations| {
-                    sums.add(0, &staged(group), activations);
-                }),
-                None => (0..GROUP).for_each(|column| {
-                    let weights: Vec<Val> =
-                        staged(0).iter().map(|staged| staged.entry(column).load(F32, first.lanes)).collect();
+            let Some(integers) = format.integers() else {
+                lookahead();
+                return (0..GROUP).for_each(|column| {
+                    let weights: Vec<Val> = staged(int(0))
+                        .iter()
+                        .map(|staged| staged.entry(column).load(F32, first.lanes))
+                        .collect();
                     tile.add_column(&weights, blocks.iter().map(|block| block.plus(4 * column)));
-                }),
-            }
+                });
+            };
+            tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
+                lookahead();
+                sums.add(0, &staged(group), activations);
+            });
         });
         tile.close();
     }

@@ -63,6 +63,43 @@ impl Tile {
         }
     }
 
+    /// As [`Self::add_block`], with a loop over the groups. Unrolled, a tile's code for a long
+    /// block would pass a core's cache of decoded instructions.
+    pub fn add_block_in_loop(
+        &self,
+        strip: &Strip,
+        integers: &Integers,
+        blocks: &[Ptr],
+        add_group: impl Fn(&mut Unscaled, Val, &[Activations]),
+    ) {
+        let block = Int8Block(strip.layout.format.block);
+        if block.0 == GROUP {
+            return self.add_block(strip, integers, blocks, |sums, _, activations| {
+                add_group(sums, int(0), activations)
+            });
+        }
+        let zeros = || blocks.iter().map(|_| Var::new(float(0.0).splat(self.lanes))).collect();
+        let sums: Vec<Vec<Var>> = self.places.iter().map(|_| zeros()).collect();
+        repeat(block.0 / GROUP, |group| {
+            let read = |&start: &Ptr| {
+                // From one group to the next, its bytes are further apart than its sums.
+                let stride =
+                    move |word: u32| if word < block.scale() { GROUP } else { 4 * GROUP / integers.span };
+                let word = Box::new(move |word| start.at(group, stride(word)).plus(4 * word).load_int());
+                Activations { block, group: 0, word }
+            };
+            let mut unscaled = Unscaled::resume(integers, strip.cpu.dot, &sums);
+            add_group(&mut unscaled, group, &blocks.iter().map(read).collect::<Vec<_>>());
+            for (vector, sums) in sums.iter().enumerate() {
+                sums.iter().enumerate().for_each(|(row, sum)| sum.set(unscaled.get(vector, row)));
+            }
+        });
+        for (row, start) in blocks.iter().enumerate() {
+            let scale = start.plus(4 * block.scale()).load_float();
+            sums.iter().enumerate().for_each(|(vector, sums)| self.add(vector, row, sums[row].get(), scale));
+        }
+    }
+
     /// Adds one column: a vector of float weights times a float from each input.
     pub fn add_column(&self, weights: &[Val], inputs: impl Iterator<Item = Ptr>) {
         for (row, input) in inputs.enumerate() {

@@ -21,8 +21,11 @@ fn a_reader_takes_the_first_manifest_that_its_processor_can_run() {
         let level = |&(name, features): &(&str, &[&str])| {
             let mut manifest = plain.clone();
             let features = features.iter().map(|&feature| feature.into()).collect();
-            manifest.devices[0].kind =
-                DeviceKind::Cpu(HostCode { architecture: std::env::consts::ARCH.into(), features });
+            manifest.devices[0].kind = DeviceKind::Cpu(HostCode {
+                architecture: std::env::consts::ARCH.into(),
+                features,
+                tuned_for: None,
+            });
             Manifest { producer: name.into(), ..manifest }
         };
         let manifests: Vec<Manifest> = levels.iter().map(level).collect();

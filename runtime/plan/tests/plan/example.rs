@@ -21,7 +21,11 @@ pub fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> R
     let host = Device {
         name: "CPU".into(),
         target: "cpu".into(),
-        kind: DeviceKind::Cpu(HostCode { architecture: "x86_64".into(), features: Vec::new() }),
+        kind: DeviceKind::Cpu(HostCode {
+            architecture: "x86_64".into(),
+            features: Vec::new(),
+            tuned_for: None,
+        }),
         code: Some(code),
         kernels: vec![Kernel {
             name: "only".into(),
