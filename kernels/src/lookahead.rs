@@ -26,7 +26,7 @@ impl Lookahead {
         for &(start, bytes) in self.0.iter().filter(|&&(_, bytes)| bytes > 0) {
             let piece = bytes.div_ceil(steps);
             let start = start.at(index, piece);
-            (0..piece).step_by(LINE_BYTES as usize).for_each(|line| start.plus(line).prefetch_far());
+            (0..piece).step_by(LINE_BYTES as usize).for_each(|line| start.plus(line).prefetch());
         }
     }
 }

@@ -8,11 +8,14 @@ use super::{Strip, Strips};
 use crate::Cpu;
 use crate::format::{Decoder, GROUP, Integers, PANEL_ROWS};
 use crate::lang::*;
+use crate::lookahead::Lookahead;
 use crate::product::integer::{Decoded, Weights};
 use crate::storage::column_bytes;
 
 /// An expert has few rows to repay a trip through the second cache level, so its stretch fits the first.
 const EXPERT_STAGING_BYTES: u32 = 24 << 10;
+
+const SHORT_STRETCH_BYTES: u32 = 512;
 
 /// The vectors and the rows of a register tile. A wide one reads the activations less often.
 pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
@@ -152,6 +155,16 @@ impl Stretch<'_> {
         let block_bytes = column_bytes(strip.product.encoding, format.block);
         let at_stretch = |input: Ptr| input.at(self.first / format.block, block_bytes);
         let inputs: Vec<Ptr> = strip.inputs(row, rows).into_iter().map(at_stretch).collect();
+        // A short stretch of each row is too little for the hardware to prefetch.
+        let stretch_bytes = column_bytes(strip.product.encoding, self.columns);
+        let upcoming = if rows > 1 && stretch_bytes <= SHORT_STRETCH_BYTES {
+            strip.inputs(row + rows, rows)
+        } else {
+            Vec::new()
+        };
+        let upcoming = Lookahead::new(
+            upcoming.into_iter().map(|input| (at_stretch(input), stretch_bytes + LINE_BYTES - 4)),
+        );
         let tile = Tile::open(strip, row, rows, self.first.equals(0));
         repeat(self.columns / format.block, |block| {
             let blocks: Vec<Ptr> = inputs.iter().map(|input| input.at(block, block_bytes)).collect();
@@ -172,6 +185,7 @@ impl Stretch<'_> {
             };
             tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
                 lookahead();
+                upcoming.step(block * (format.block / GROUP) + group, self.columns / GROUP);
                 sums.add(0, &staged(group), activations);
             });
         });
