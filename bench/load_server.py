@@ -9,6 +9,7 @@ Compile the plan with `-np 8 -c 1024` or more.
 
 import argparse
 import http.client
+import json
 import random
 import shutil
 import socket
@@ -87,16 +88,22 @@ def eventually(holds: Callable[[], bool]) -> bool:
 def load_one_server(arguments: argparse.Namespace) -> list[str]:
     with serving.serve(arguments.commands, arguments.plan, "-t", arguments.t) as server:
         memory: list[float] = []
-        faults = run_load(server.port, arguments, lambda _: memory.append(server.resident_mib()))
+        faults = run_load(server.port, arguments, lambda _: memory.append(server.memory_mib("RssAnon")))
         busy = ("sequences_running", "sequences_waiting", "cache_pages_held")
         if not eventually(lambda: not any(server.metrics()[name] for name in busy)):
             faults.append("a slot or a page is still held")
-        memory.append(server.resident_mib())
-        metrics = server.metrics()
+        memory.append(server.memory_mib("RssAnon"))
+        metrics, peak = server.metrics(), server.memory_mib("VmHWM")
+    print(f"peak resident memory: {peak:.1f} MiB")
     print("private memory at each tenth, MiB:", *(f"{mib:.1f}" for mib in memory))
     print({name: int(value) for name, value in metrics.items() if "first_token" not in name})
     faults += [name for name in metrics if 'status="5' in name]
-    # The first requests build the index for schemas and fill the allocator's pools.
+    if arguments.report:
+        host = json.loads(arguments.report.read_bytes())["devices"][0]
+        total = sum(host[f"{part}_bytes"] for part in ("weights", "kv", "scratch", "runner")) / (1 << 20)
+        print(f"the host's total in the report: {total:.1f} MiB")
+        faults += ["memory passed the report's total"] * (peak > total)
+    # The first requests fill the allocator's pools.
     if max(memory[2:]) - memory[2] > ALLOWED_GROWTH_MIB:
         faults.append(f"memory grew by more than {ALLOWED_GROWTH_MIB} MiB")
     return faults
@@ -153,6 +160,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("plan", type=Path)
     parser.add_argument("--replicas", action="store_true", help="stop one of two servers behind nginx")
+    parser.add_argument("--report", type=Path, help="from `sinter compile --json`, to hold memory against")
     parser.add_argument("--clients", type=int, default=64, help="at once (default 64)")
     parser.add_argument("--requests", type=int, default=2000, help="in all (default 2000)")
     parser.add_argument("-t", type=int, default=0, help="threads of each server (default: all)")

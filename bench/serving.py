@@ -32,10 +32,10 @@ class Server:
         lines = (line.split() for line in self.get("/metrics").splitlines() if not line.startswith("#"))
         return {name.removeprefix("sinter_"): float(value) for name, value in lines}
 
-    def resident_mib(self) -> float:
-        """Private memory. Mapped weights come and go with the page cache."""
+    def memory_mib(self, kind: str) -> float:
+        """`RssAnon` is private memory, and `VmHWM` the peak of all, mapped weights included."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("RssAnon:")[2].split()[0]) / 1024
+        return int(status.partition(f"{kind}:")[2].split()[0]) / 1024
 
 
 def add_commands_flag(parser: argparse.ArgumentParser) -> None:

@@ -14,10 +14,6 @@ from string import Template
 from typing import Any
 
 MIB = 1 << 20
-# Beside the plan's total: the program, the tokenizer and its index for schemas, and open requests.
-SERVER_BYTES = 256 * MIB
-# Each running sequence has a sampler, with a few arrays of the vocabulary's length.
-SAMPLER_BYTES_PER_TOKEN = 20
 # The driver's own memory on the host, and the buffers through which weights are uploaded.
 CARD_BYTES = 1024 * MIB
 CARD_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "musa": "mthreads.com/gpu"}
@@ -27,14 +23,13 @@ PROBE_PERIOD_SECONDS = 5
 
 def limits(report: dict[str, Any], cpus: int) -> dict[str, object]:
     cards: dict[str, int] = {}
-    memory = SERVER_BYTES
-    memory += SAMPLER_BYTES_PER_TOKEN * report["model"]["vocabulary"] * report["limits"]["sequences"]
+    memory = 0
     for device in report["devices"]:
         if resource := CARD_RESOURCES.get(device["target"].partition(":")[0]):
             cards[resource] = cards.get(resource, 0) + 1
             memory += CARD_BYTES
         else:
-            memory += device["weights_bytes"] + device["kv_bytes"] + device["scratch_bytes"]
+            memory += sum(device[f"{part}_bytes"] for part in ("weights", "kv", "scratch", "runner"))
     return {"cpu": cpus, "memory": f"{math.ceil(memory / MIB)}Mi", **cards}
 
 
@@ -52,7 +47,7 @@ def main() -> None:
     parser.add_argument("--cpus", type=int, default=4, help="for each replica (default 4)")
     arguments = parser.parse_args()
     try:
-        report = json.loads(arguments.report.read_text())
+        report = json.loads(arguments.report.read_bytes())
         values = {"limits": limits(report, arguments.cpus), "startup_periods": startup_periods(report)}
     except (OSError, ValueError, LookupError, TypeError) as error:
         sys.exit(f"error: cannot read a compile report from {arguments.report}: {error!r}")

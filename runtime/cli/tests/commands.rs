@@ -97,6 +97,27 @@ fn generate_prints_only_new_text_and_stops_for_each_reason() {
 }
 
 #[test]
+fn files_as_editors_save_them_give_the_clean_files_result() {
+    let folder = folder_with_plan(None);
+    let encodings: [fn(&str) -> Vec<u8>; 4] = [
+        |text| text.into(),
+        |text| format!("{text}\n").into(),
+        |text| format!("\u{feff}{text}\r\n").into(),
+        |text| format!("\u{feff}{text}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    ];
+    for encode in encodings {
+        let template = "{{ raise_exception(messages | map(attribute='content') | list) }}";
+        for (name, text) in [("prompt", "a b"), ("template", template), ("ids", "[1, 2]")] {
+            fs::write(folder.path().join(name), encode(text)).unwrap();
+        }
+        let seen = run(&folder, "generate plan -f prompt --chat --chat-template-file template", 1).1;
+        assert_eq!(seen, "error: ['a b']\n");
+        run(&folder, "logits plan --ids ids -o out.npy", 0);
+        assert_eq!(fs::metadata(folder.path().join("out.npy")).unwrap().len(), 128 + 2 * 16);
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_a_command_quietly() {
     let folder = folder_with_plan(None);
     for line in ["generate plan -p ab --temp 0", "bench plan -p 8 -n 2", "profile plan -p 8 -n 2 --json"] {

@@ -2,7 +2,9 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::os::unix::net::UnixDatagram;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use sinter_tests::{Random, talking_model};
@@ -98,6 +100,18 @@ fn chat_keeps_its_cache_between_turns_and_can_take_one_back() {
         notes.contains("prefill 29 tokens (0 cached)") && notes.contains("prefill 21 tokens (38 cached)"),
         "{notes}"
     );
+}
+
+#[test]
+fn a_server_tells_systemd_when_it_is_ready() {
+    let (folder, sockets) = (folder_with_plan(), tempfile::tempdir().unwrap());
+    let path = sockets.path().join("notify");
+    let (manager, mut message) = (UnixDatagram::bind(&path).unwrap(), [0; 16]);
+    manager.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    let server = Server::start(folder.command(SERVE).env("NOTIFY_SOCKET", path));
+    let length = manager.recv(&mut message).unwrap();
+    assert_eq!(&message[..length], b"READY=1");
+    body(server.post(&json!({"prompt": "a", "max_tokens": 1}), ""));
 }
 
 const SERVE: &str = "sinter-run serve model.plan --port 0 -t 2 --log-disable";

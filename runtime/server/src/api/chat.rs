@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::{Map, json};
 use sinter_text::{ChatPrompt, ChatRequest};
 
+use super::fields::{count_values, limit_values};
 use super::options::{self, MOST_LOGPROBS};
 use super::tools::Offer;
 use super::{Fields, Prepared, Style, history};
@@ -72,8 +73,11 @@ impl Conversation {
         if let Some(index) = request.messages.iter().position(|message| !message.is_object()) {
             return Err(ApiError::invalid("messages", format!("messages[{index}] must be an object")));
         }
-        let earlier_calls = request.messages.iter().filter_map(|message| message["tool_calls"].as_array());
-        let earlier_calls = earlier_calls.map(Vec::len).sum();
+        let calls =
+            || request.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+        let arguments = calls().filter_map(|call| call["function"]["arguments"].as_str());
+        limit_values("the arguments of calls have", arguments.map(count_values).sum(), 0)?;
+        let earlier_calls = calls().count();
 
         let offer = Offer::read(fields, dialect.form)?;
         history::fit_calls(&mut request.messages, dialect)?;

@@ -18,11 +18,7 @@ impl Fields {
         // A body is often a file, which an editor may have saved with a byte-order mark or as UTF-16.
         let body = decode_text(body)
             .map_err(|reason| ApiError::bad_request(format!("the body is not text: {reason}")))?;
-        let most = MOST_VALUES + context as usize;
-        if count_values(body.as_bytes()) > most {
-            let message = format!("the body has more than {most} JSON values");
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
+        limit_values("the body has", count_values(&body), context)?;
         match serde_json::from_str(&body) {
             Ok(Value::Object(fields)) => Ok(Self(fields)),
             Ok(_) => Err(ApiError::bad_request("the body must be a JSON object")),
@@ -65,9 +61,19 @@ pub fn convert<T: DeserializeOwned>(name: &'static str, value: Value) -> ApiResu
     serde_json::from_value(value).map_err(|error| ApiError::invalid(name, format!("{name}: {error}")))
 }
 
+/// `subject` is the start of the message.
+pub fn limit_values(subject: &str, count: usize, context: u32) -> ApiResult<()> {
+    let most = MOST_VALUES + context as usize;
+    if count > most {
+        let message = format!("{subject} more than {most} JSON values");
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(())
+}
+
 /// Each value but the outermost follows a bracket or a comma of its own.
-pub fn count_values(json: &[u8]) -> usize {
-    let (mut count, mut in_string, mut bytes) = (0, false, json.iter());
+pub fn count_values(json: &str) -> usize {
+    let (mut count, mut in_string, mut bytes) = (0, false, json.bytes());
     while let Some(byte) = bytes.next() {
         match byte {
             b'\\' => _ = bytes.next(),

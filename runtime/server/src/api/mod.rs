@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 pub use self::chat::{apply_template, prepare_chat};
 pub use self::completion::prepare_completion;
-pub use self::fields::{Fields, count_values};
+pub use self::fields::Fields;
 pub use self::options::Delivery;
 pub use self::response::{Document, Responder, Style};
 use crate::grammar::Constraint;

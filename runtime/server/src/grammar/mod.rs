@@ -2,6 +2,7 @@
 
 mod arguments;
 mod lark;
+mod limits;
 mod schema;
 
 use std::sync::Arc;
@@ -16,10 +17,8 @@ use crate::error::{ApiError, ApiResult};
 use crate::reply::form::Form;
 use crate::reply::{Reasoning, Syntax};
 
-/// For all schemas of a request together, as compact JSON.
-const MOST_SCHEMA_BYTES: usize = 512 << 10;
 /// About what a compiled grammar holds, for each byte of its source.
-const BYTES_PER_SOURCE_BYTE: usize = 32;
+const BYTES_PER_SOURCE_BYTE: usize = 64;
 
 /// An index of one vocabulary, from which constraints are compiled.
 pub struct Grammars(ParserFactory);
@@ -85,13 +84,7 @@ impl Grammars {
     pub fn compile(&self, shape: &Shape) -> ApiResult<Constraint> {
         let tools = shape.calls.as_ref().map_or(&[][..], |calls| calls.tools);
         let answer_schema = if let Answer::Json(schema) = shape.answer { Some(schema) } else { None };
-        let schemas = tools.iter().map(|tool| &tool.parameters).chain(answer_schema);
-        let source_bytes = schemas.map(|schema| schema.to_string().len()).sum();
-        if source_bytes > MOST_SCHEMA_BYTES {
-            let message =
-                format!("the schemas have {source_bytes} bytes, over the limit of {MOST_SCHEMA_BYTES}");
-            return Err(ApiError::bad_request(message));
-        }
+        let source_bytes = limits::check(tools.iter().map(|tool| &tool.parameters).chain(answer_schema))?;
         if let Some(schema) = answer_schema {
             self.check(&schema::prepare(schema, false)).map_err(|reason| {
                 ApiError::invalid("response_format", format!("the schema cannot be enforced: {reason}"))

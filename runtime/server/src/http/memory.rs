@@ -27,6 +27,9 @@ pub struct Share {
     bytes: usize,
 }
 
+/// The memory of one preparation.
+pub struct Room(OwnedSemaphorePermit);
+
 impl Memory {
     pub fn new(max_body_bytes: usize) -> Self {
         let pool = |bytes: usize| Arc::new(Semaphore::new((bytes / UNIT_BYTES).min(u32::MAX as usize)));
@@ -41,10 +44,25 @@ impl Memory {
     }
 
     /// Waits until a body can be prepared. The largest ones are prepared alone.
-    pub async fn room_to_prepare(&self, bytes: usize, values: usize) -> OwnedSemaphorePermit {
-        let needed = bytes * PREPARING_BYTES_PER_BYTE + values * PREPARING_BYTES_PER_VALUE;
+    pub async fn room_to_prepare(&self, body: &[u8]) -> Room {
+        // Those inside strings count too, since the arguments of calls are parsed in turn.
+        let values = body.iter().filter(|byte| matches!(byte, b'[' | b'{' | b',')).count();
+        let needed = body.len() * PREPARING_BYTES_PER_BYTE + values * PREPARING_BYTES_PER_VALUE;
         let units = needed.min(PREPARING_REQUEST_BYTES) / UNIT_BYTES;
-        self.preparing.clone().acquire_many_owned(units as u32).await.expect("it is never closed")
+        Room(self.preparing.clone().acquire_many_owned(units as u32).await.expect("it is never closed"))
+    }
+}
+
+impl Drop for Room {
+    /// glibc would keep what each thread has freed for that thread alone.
+    fn drop(&mut self) {
+        if self.0.num_permits() * UNIT_BYTES > PREPARING_REQUEST_BYTES / 16 {
+            #[cfg(target_env = "gnu")]
+            // SAFETY: it touches only memory that is free.
+            unsafe {
+                libc::malloc_trim(0);
+            }
+        }
     }
 }
 

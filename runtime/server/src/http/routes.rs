@@ -17,7 +17,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::guard::{HEALTH_PATHS, guard};
 use super::memory::Share;
 use super::{generate, json, json_text};
-use crate::api::{self, Fields, Prepared, count_values, info};
+use crate::api::{self, Fields, Prepared, info};
 use crate::error::{ApiError, ApiResult};
 use crate::schedule::Job;
 use crate::server::Shared;
@@ -91,7 +91,7 @@ async fn read<T: Send + 'static>(
         tokio::time::timeout(patience, read_body(shared, body, &mut share)).await.map_err(|_| {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?}"))
         })??;
-    let room = shared.memory.room_to_prepare(bytes.len(), count_values(&bytes)).await;
+    let room = shared.memory.room_to_prepare(&bytes).await;
     let shared = shared.clone();
     let work = tokio::task::spawn_blocking(move || {
         let _room = room;

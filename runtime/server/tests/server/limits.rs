@@ -1,9 +1,10 @@
 //! Keys, limits, the log, starting and stopping.
 
-use std::net::TcpStream;
+use std::io::Write;
+use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use sinter_runtime::Limits;
 use sinter_server::Config;
 
@@ -64,7 +65,65 @@ fn a_large_body_gets_413_whether_it_is_announced_sent_or_chunked() {
 fn values_are_limited_and_commas_in_text_are_not() {
     let server = Setup::default().start();
     server.client.send("/detokenize", &json!({"tokens": vec![0; 300_000]})).response().error(413);
+    let call = json!({"function": {"name": "f", "arguments": json!({"a": vec![0; 300_000]}).to_string()}});
+    server
+        .client
+        .send(CHAT, &json!({"messages": [{"role": "assistant", "tool_calls": [call]}]}))
+        .response()
+        .error(413);
     server.client.post(TEXT, &text("a", json!({"user": "\",".repeat(600_000)})));
+}
+
+#[test]
+fn schemas_past_a_limit_are_refused_and_the_longest_chain_of_references_is_not() {
+    let server = Setup::default().start();
+    let numbered = |count: usize, value: &dyn Fn(usize) -> Value| -> Value {
+        (0..count).map(|number| (format!("p{number}"), value(number))).collect()
+    };
+    let chain = |count| {
+        let link = |number| json!({"type": "array", "items": {"$ref": format!("#/$defs/p{}", (number + 1) % count)}});
+        json!({"$ref": "#/$defs/p0", "$defs": numbered(count, &link)})
+    };
+    let object = |count| json!({"properties": numbered(count, &|_| json!({}))});
+    for (schema, cause) in [
+        (json!({"const": "a".repeat(600_000)}), "bytes, over"),
+        (object(1001), "1001 properties in one object"),
+        (json!({"anyOf": vec![object(1000); 11]}), "11000 properties"),
+        (json!({"patternProperties": numbered(65, &|_| json!({}))}), "65 patternProperties"),
+        (json!({"pattern": "a".repeat(40_000)}), "bytes of patterns"),
+        (chain(1001), "levels of references"),
+    ] {
+        let error = server.client.refusal(TEXT, &text("[]", json!({"json_schema": schema})));
+        assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
+    }
+    server.client.post(TEXT, &text("[[]]", json!({"json_schema": chain(1000)})));
+}
+
+#[test]
+fn bodies_that_fill_the_memory_for_requests_get_429_until_it_is_free() {
+    let server = setup(|config| config.max_body_bytes = 32 << 20).start();
+    let start =
+        format!("POST /tokenize HTTP/1.0\r\ncontent-length: {}\r\n\r\n{}", 32 << 20, " ".repeat(31 << 20));
+    let unfinished = [(); 2].map(|()| server.client.raw(&start));
+    let request = text("a", json!({"user": "a".repeat(16 << 20)}));
+    assert_eq!(server.client.send(TEXT, &request).response().error(429)["code"], "memory_full");
+    for pending in unfinished {
+        pending.0.shutdown(Shutdown::Write).unwrap();
+        pending.read_to_end();
+    }
+    server.client.post(TEXT, &request);
+}
+
+#[test]
+fn a_body_may_be_a_file_as_an_editor_saved_it() {
+    let server = Setup::default().start();
+    let saved = "\u{feff}{\r\n  \"content\": \"é\"\r\n}\r\n";
+    for body in [saved.as_bytes().to_vec(), saved.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        let mut pending =
+            server.client.raw(&format!("POST /tokenize HTTP/1.0\r\ncontent-length: {}\r\n\r\n", body.len()));
+        pending.0.write_all(&body).unwrap();
+        assert_eq!(pending.response().json()["tokens"], json!([0xc3, 0xa9]));
+    }
 }
 
 #[test]
