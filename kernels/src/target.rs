@@ -15,6 +15,8 @@ pub struct Cpu {
     pub dot: Dot,
     /// It can look up bytes in tables of 128 that it holds in registers.
     pub byte_tables: bool,
+    /// It has [`MatrixOp`](crate::lang::ir::MatrixOp).
+    pub matrix_unit: bool,
     pub memory: Memory,
 }
 

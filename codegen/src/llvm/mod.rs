@@ -5,6 +5,7 @@
 
 mod aarch64;
 mod amdgcn;
+mod amx;
 mod builder;
 mod cpu;
 mod gpu;

@@ -8,8 +8,8 @@ use sinter_plan::HostCode;
 
 use super::builder::{Builder, Lane, Value, lanes, mangled};
 use super::cpu::{self, in_registers};
-use super::portable;
 use super::primitives::{Frame, Output, Primitives, Refusal, Setup, Table};
+use super::{amx, portable};
 use crate::machine::x86::Features;
 
 /// The intrinsics of one instruction on 128, 256 and 512 bits.
@@ -36,13 +36,16 @@ impl X86 {
 
 impl Primitives for X86 {
     fn setup(&self) -> Setup {
-        let Features { avx2, avx512, avx_vnni, avx512_vnni, avx512_vbmi } = self.features;
+        let Features { avx2, avx512, avx_vnni, avx512_vnni, avx512_vbmi, amx } = self.features;
         let level = 2 + u32::from(avx2) + u32::from(avx512);
         // Each level implies a few instructions that plans do not ask the processor for.
         let mut features = String::from("-cx16,-sahf,-movbe");
-        for (present, name) in
-            [(avx_vnni, ",+avxvnni"), (avx512_vnni, ",+avx512vnni"), (avx512_vbmi, ",+avx512vbmi")]
-        {
+        for (present, name) in [
+            (avx_vnni, ",+avxvnni"),
+            (avx512_vnni, ",+avx512vnni"),
+            (avx512_vbmi, ",+avx512vbmi"),
+            (amx, ",+amx-tile,+amx-int8"),
+        ] {
             features.extend(present.then_some(name));
         }
         Setup {
@@ -68,6 +71,10 @@ impl Primitives for X86 {
         Ok(vec![match op {
             CpuOp::FirstBlock => cpu::first_block(b),
             CpuOp::AtomicAdd => cpu::atomic_add(b, x[0], x[1]),
+            &CpuOp::Matrix(op) => {
+                amx::operation(b, op, x);
+                return Ok(Vec::new());
+            }
             CpuOp::DotPairs => in_registers(b, [x[0], x[1], x[2]], |[sums, unsigned, signed]| {
                 let products = packed(
                     b,

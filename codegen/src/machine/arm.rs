@@ -27,7 +27,7 @@ pub(crate) fn has(host: &HostCode, feature: &str) -> bool {
 
 pub(super) fn cpu(host: &HostCode) -> Cpu {
     let dot = if has(host, "i8mm") { Dot::Quads } else { Dot::SignedQuads };
-    Cpu { lanes: 4, registers: 32, dot, byte_tables: false, memory: super::USUAL_MEMORY }
+    Cpu { lanes: 4, registers: 32, dot, byte_tables: false, matrix_unit: false, memory: super::USUAL_MEMORY }
 }
 
 pub(super) fn named(name: &str) -> Option<HostCode> {

@@ -120,6 +120,7 @@ impl Machine {
                     registers: 16,
                     dot,
                     byte_tables: false,
+                    matrix_unit: false,
                     memory: x86::memory(host),
                 })
             }

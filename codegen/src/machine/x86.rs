@@ -16,6 +16,7 @@ pub(crate) struct Features {
     pub avx_vnni: bool,
     pub avx512_vnni: bool,
     pub avx512_vbmi: bool,
+    pub amx: bool,
 }
 
 type FeatureSet = &'static [&'static str];
@@ -26,9 +27,10 @@ const V4: FeatureSet = &["avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512v
 const AVX_VNNI: FeatureSet = &["avxvnni"];
 const AVX512_VNNI: FeatureSet = &["avx512vnni"];
 const AVX512_VBMI: FeatureSet = &["avx512vbmi"];
+const AMX: FeatureSet = &["amx-tile", "amx-int8"];
 
 /// LLVM's processor names, by their features.
-const PROCESSORS: [(&[FeatureSet], &str); 7] = [
+const PROCESSORS: [(&[FeatureSet], &str); 8] = [
     (
         &[V2],
         "x86-64-v2 nehalem corei7 westmere sandybridge corei7-avx ivybridge core-avx-i silvermont slm goldmont \
@@ -43,9 +45,10 @@ const PROCESSORS: [(&[FeatureSet], &str); 7] = [
     (&[V2, V3, V4], "x86-64-v4 skylake-avx512 skx cannonlake"),
     (&[V2, V3, V4, AVX512_VNNI], "cascadelake cooperlake"),
     (&[V2, V3, V4, AVX512_VNNI, AVX512_VBMI], "icelake-client icelake-server tigerlake rocketlake znver4"),
+    (&[V2, V3, V4, AVX_VNNI, AVX512_VNNI, AVX512_VBMI], "novalake znver5"),
     (
-        &[V2, V3, V4, AVX_VNNI, AVX512_VNNI, AVX512_VBMI],
-        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids novalake znver5",
+        &[V2, V3, V4, AVX_VNNI, AVX512_VNNI, AVX512_VBMI, AMX],
+        "sapphirerapids emeraldrapids graniterapids graniterapids-d diamondrapids",
     ),
 ];
 
@@ -59,6 +62,7 @@ impl Features {
             avx_vnni: has(AVX_VNNI),
             avx512_vnni: has(AVX512_VNNI),
             avx512_vbmi: has(AVX512_VBMI),
+            amx: has(AMX),
         }
     }
 
@@ -85,6 +89,7 @@ impl Features {
             registers,
             dot: if quads { Dot::Quads } else { Dot::Pairs },
             byte_tables: self.avx512_vbmi,
+            matrix_unit: self.amx,
             memory,
         }
     }
@@ -108,14 +113,8 @@ pub(super) fn named(name: &str) -> Option<HostCode> {
 /// The best supported set of features that this machine has.
 #[cfg(target_arch = "x86_64")]
 pub(super) fn detect() -> Option<HostCode> {
-    macro_rules! detected {
-        ($($name:tt)*) => { [$(($name, is_x86_feature_detected!($name))),*] };
-    }
-    let detected = detected!(
-        "sse3" "ssse3" "sse4.1" "sse4.2" "popcnt" "avx" "avx2" "fma" "f16c" "bmi1" "bmi2" "lzcnt"
-        "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl" "avxvnni" "avx512vnni" "avx512vbmi"
-    );
-    let present = |sets: &[FeatureSet]| sets.concat().iter().all(|&name| detected.contains(&(name, true)));
+    let present =
+        |sets: &[FeatureSet]| sets.concat().iter().all(|name| sinter_plan::has_feature(name) == Some(true));
     let maker = std::arch::x86_64::__cpuid(0);
     let intel = [maker.ebx, maker.edx, maker.ecx].map(u32::to_le_bytes).concat() == b"GenuineIntel";
     PROCESSORS.iter().rev().find(|(sets, _)| present(sets)).map(|(sets, _)| host_code(sets, intel))

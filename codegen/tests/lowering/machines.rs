@@ -22,9 +22,17 @@ fn processors_have_their_width_and_product() {
             true => Memory { streams: 1, staging_bytes: 160 << 10 },
             false => Memory { streams: 8, staging_bytes: 24 << 10 },
         };
-        let narrow = Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false, memory });
+        let narrow =
+            Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false, matrix_unit: false, memory });
         let widest = if cfg!(feature = "llvm") {
-            Target::Cpu(Cpu { lanes, registers, dot, byte_tables: name == "emeraldrapids", memory })
+            Target::Cpu(Cpu {
+                lanes,
+                registers,
+                dot,
+                byte_tables: name == "emeraldrapids",
+                matrix_unit: name == "emeraldrapids",
+                memory,
+            })
         } else {
             narrow
         };

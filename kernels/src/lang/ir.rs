@@ -222,9 +222,33 @@ pub enum CpuOp {
     /// [`Cpu::byte_tables`](crate::Cpu::byte_tables).
     ByteTable,
     /// `(selector, set, clear)`: each byte from `set` or `clear`, by this bit of the selector's byte.
-    SelectBytes { bit: u32 },
+    SelectBytes {
+        bit: u32,
+    },
     /// `(word)`: byte `i` is the eight bits from bit `first + i * step`. Bits outside the word are anything.
-    SpreadBits { first: i32, step: u32 },
+    SpreadBits {
+        first: i32,
+        step: u32,
+    },
+    Matrix(MatrixOp),
+}
+
+/// Only with [`Cpu::matrix_unit`](crate::Cpu::matrix_unit). A *tile* is 16 vectors of 16 integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MatrixOp {
+    /// Comes before the others. Each sum of a product will have `depth` terms, a multiple of 4 up to 64.
+    Open { depth: u32 },
+    /// `(rows, quads)`: sets a tile's vector `r` to the products of row `r` with each lane's quads.
+    /// All bytes are signed, and the strides lead from one row, and one vector of quads, to the next.
+    Product { tile: u32, strides: [u32; 2] },
+    /// `(pointer)`: a tile's vectors, back to back.
+    Store { tile: u32 },
+    /// Lets the unit sleep.
+    Close,
+}
+
+impl MatrixOp {
+    pub const TILES: u32 = 4;
 }
 
 /// All operands and results are scalars. A *tile* is 8 by 8 half floats spread over 32 threads:

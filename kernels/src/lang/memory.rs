@@ -1,6 +1,6 @@
 //! Pointers, loads and stores.
 
-use super::ir::{Access, CpuOp, Element, Op, Space, Type};
+use super::ir::{Access, CpuOp, Element, MatrixOp, Op, Space, Type};
 use super::trace::{effect, emit, intern_table, with_kernel};
 use super::{Operand, Val, int};
 
@@ -32,6 +32,10 @@ pub fn local(bytes: u32) -> Ptr {
 /// Constant words in the kernel's code.
 pub fn table(words: &[u32]) -> Ptr {
     Ptr { base: emit(Op::Table(intern_table(words)), &[], Type::pointer(Space::Global)), offset: 0 }
+}
+
+pub fn matrix_operation(op: MatrixOp, operands: &[Ptr]) {
+    effect(Op::Cpu(CpuOp::Matrix(op)), &operands.iter().map(|operand| operand.address()).collect::<Vec<_>>());
 }
 
 impl Ptr {

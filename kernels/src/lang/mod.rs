@@ -27,6 +27,6 @@ mod value;
 
 pub use control::{Var, branch, repeat, repeat_range, repeat_while, when};
 pub use ir::Element::{self, F16, F32, I8, I32, U8, U16};
-pub use memory::{LINE_BYTES, Ptr, argument, local, table};
+pub use memory::{LINE_BYTES, Ptr, argument, local, matrix_operation, table};
 pub use trace::trace;
 pub use value::{Operand, Val, block_x, block_y, first_block, float, int, vector};

@@ -145,24 +145,37 @@ impl<'a> Unscaled<'a> {
 
     /// Adds a group's products to the rows of the tile from `first` on.
     pub fn add(&mut self, first: usize, weights: &[impl Weights], activations: &[Activations]) {
-        let Integers { span, offset, .. } = *self.integers;
-        for index in 0..GROUP / span {
+        for index in 0..GROUP / self.integers.span {
             let dots = self.dots(weights, activations, index);
-            for ((weights, dots), sums) in weights.iter().zip(dots).zip(&mut self.sums[first..]) {
-                let scale = weights.scale(index);
-                for (dot, sum) in dots.into_iter().zip(sums.iter_mut()) {
-                    *sum = Some(
-                        sum.map_or_else(|| dot.to_float() * scale, |sum| dot.to_float().mul_add(scale, sum)),
-                    );
-                }
+            self.add_span(first, weights, activations, index, |weights, activations| {
+                dots[weights][activations]
+            });
+        }
+    }
+
+    /// Adds one span of a group. `dot` gives its exact product, less its bias, for a place in the tile.
+    pub fn add_span(
+        &mut self,
+        first: usize,
+        weights: &[impl Weights],
+        activations: &[Activations],
+        index: u32,
+        dot: impl Fn(usize, usize) -> Val,
+    ) {
+        let Integers { span, offset, .. } = *self.integers;
+        for (row, (weights, sums)) in weights.iter().zip(&mut self.sums[first..]).enumerate() {
+            let scale = weights.scale(index);
+            for (column, sum) in sums.iter_mut().enumerate() {
+                let dot = dot(row, column).to_float();
+                *sum = Some(sum.map_or_else(|| dot * scale, |sum| dot.mul_add(scale, sum)));
             }
-            if offset.is_some() {
-                let offsets: Vec<Val> = weights.iter().map(|weights| weights.offset(index)).collect();
-                for (column, activations) in activations.iter().enumerate() {
-                    let total = activations.float_sum(span, index);
-                    for (offset, sums) in offsets.iter().zip(&mut self.sums[first..]) {
-                        sums[column] = sums[column].map(|sum| offset.mul_add(total, sum));
-                    }
+        }
+        if offset.is_some() {
+            let offsets: Vec<Val> = weights.iter().map(|weights| weights.offset(index)).collect();
+            for (column, activations) in activations.iter().enumerate() {
+                let total = activations.float_sum(span, index);
+                for (offset, sums) in offsets.iter().zip(&mut self.sums[first..]) {
+                    sums[column] = sums[column].map(|sum| offset.mul_add(total, sum));
                 }
             }
         }

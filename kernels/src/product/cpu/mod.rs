@@ -5,7 +5,9 @@
 //! With many it decodes a stretch once and sweeps all the rows over it ([`blocked`]).
 
 mod blocked;
+mod matrix_unit;
 mod streaming;
+mod stretch;
 mod strip;
 mod tile;
 
@@ -25,12 +27,14 @@ const SWEPT_BYTES: u32 = 768 << 10;
 
 pub(super) fn generate(product: &Product, cpu: Cpu) -> Generated {
     let streams = product.max_rows() <= FEW_ROWS;
+    let on_matrix_unit = matrix_unit::suits(product, cpu);
     let tile = match product.expert_tiles() {
         Some((tile, _)) => tile,
         None if product.choice.is_some() => 1,
         None => {
             let fitting = (SWEPT_BYTES / column_bytes(product.encoding, product.columns)).clamp(256, 512);
-            product.max_rows().div_ceil(product.max_rows().div_ceil(fitting))
+            let rows = product.max_rows().div_ceil(product.max_rows().div_ceil(fitting));
+            if on_matrix_unit { rows.next_multiple_of(matrix_unit::ROWS) } else { rows }
         }
     };
     let vectors = if streams { streaming::vectors(cpu, tile) } else { blocked::tile_shape(cpu).0 };
@@ -49,6 +53,7 @@ pub(super) fn generate(product: &Product, cpu: Cpu) -> Generated {
     Frame::trace(&name, (product.task, product.context), 1, product.grid(all_blocks, tile), |frame| {
         // It comes first, so that its offsets are short ones.
         let staging = (!streams).then(|| local(cpu.memory.staging_bytes));
+        let dots = on_matrix_unit.then(|| local(matrix_unit::LOCAL_BYTES));
         if product.prologue.is_some() {
             frame.keep_local(product.input);
             when(first_block(), || product.run_prologue(frame));
@@ -78,7 +83,7 @@ pub(super) fn generate(product: &Product, cpu: Cpu) -> Generated {
                         result_stride: stride(segment),
                     };
                     match staging {
-                        Some(staging) => blocked::multiply(&strips, staging),
+                        Some(staging) => blocked::multiply(&strips, staging, dots),
                         None => streaming::multiply(&strips, tile),
                     }
                     first_matrix = strips.matrices.end;

@@ -64,7 +64,7 @@ impl<'a> Strips<'a> {
         self.weights(self.block + column / self.all_columns(), column % self.all_columns(), 0)
     }
 
-    fn layout(&self) -> Layout {
+    pub fn layout(&self) -> Layout {
         self.segment.matrices[self.matrices.start as usize].layout
     }
 
@@ -90,6 +90,15 @@ impl<'a> Strips<'a> {
 impl Strip<'_> {
     pub fn vectors(&self) -> u32 {
         self.weights.len() as u32
+    }
+
+    /// The place of one vector's results, as a strip whose weights are not to be read.
+    pub fn vector(&self, index: Val) -> Self {
+        Self {
+            weights: self.weights[..1].to_vec(),
+            results: self.results.at(index, 4 * self.cpu.lanes),
+            ..*self
+        }
     }
 
     /// The inputs of consecutive rows of the batch. Those past its end repeat the last.

@@ -1,0 +1,147 @@
+//! A stretch of a strip's columns, decoded to bytes and float scales that fit the core's own caches.
+
+use super::Strip;
+use crate::format::{Decoder, GROUP, Integers, Layout, PANEL_ROWS};
+use crate::lang::*;
+use crate::product::integer::{Decoded, Weights};
+use crate::storage::column_bytes;
+
+pub(super) struct Stretch<'a> {
+    pub strip: &'a Strip<'a>,
+    pub staging: Ptr,
+    pub first: Val,
+    pub columns: u32,
+    /// The packed weights that the thread will likely need next.
+    pub following: Ptr,
+}
+
+/// The decoded weights of one vector in one group. Each of the group's *entries* has a vector for
+/// each of the strip's: eight quads, then scales, then offsets; or 32 floats.
+#[derive(Clone, Copy)]
+pub(super) struct Staged {
+    start: Ptr,
+    lanes: u32,
+    vectors: u32,
+    spans: u32,
+}
+
+/// The size of one group of `rows` rows, once decoded.
+pub(super) fn group_bytes(layout: Layout, rows: u32) -> u32 {
+    let entries =
+        |integers: &Integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some()));
+    4 * rows * layout.format.integers().map_or(GROUP, entries)
+}
+
+impl Stretch<'_> {
+    pub fn staged(&self, group: Val, vector: Val) -> Staged {
+        let Strip { cpu, layout, .. } = *self.strip;
+        let vectors = self.strip.vectors();
+        Staged {
+            start: self.staging.at(vector, 4 * cpu.lanes).at(group, group_bytes(layout, vectors * cpu.lanes)),
+            lanes: cpu.lanes,
+            vectors,
+            spans: layout.format.integers().map_or(0, |integers| GROUP / integers.span),
+        }
+    }
+
+    /// Where the stretch starts in a row of activations.
+    pub fn in_row(&self, row: Ptr) -> Ptr {
+        let block = self.strip.layout.format.block;
+        row.at(self.first / block, column_bytes(self.strip.product.encoding, block))
+    }
+
+    /// With `signed`, the bytes are staged less their bias.
+    pub fn decode(&self, signed: bool) {
+        let Self { strip, .. } = *self;
+        let (layout, lanes) = (strip.layout, strip.cpu.lanes);
+        repeat(strip.vectors(), |vector| {
+            let packed = (1..).zip(&strip.weights[1..]);
+            let packed = packed
+                .fold(strip.weights[0], |chosen, (index, other)| other.if_else(vector.equals(index), chosen));
+            let packed = packed.at(self.first / layout.columns(), layout.unit_bytes());
+            strip.each_unit(self.columns, |unit, groups| {
+                let start = packed.at(unit, layout.unit_bytes());
+                let words = layout.words(|word| start.plus(LINE_BYTES * word).load(I32, lanes));
+                let first = self.staged(unit * layout.groups, vector);
+                for index in 0..groups {
+                    let (staged, group) = (self.later(first, int(index), 0), words.group(0, index));
+                    match &layout.format.decoder {
+                        Decoder::Integers(integers) => {
+                            staged.store(integers, &Decoded::new(integers, group), signed)
+                        }
+                        Decoder::Floats(weight) => {
+                            (0..GROUP).for_each(|i| staged.entry(i).store(F32, weight(&group, i)))
+                        }
+                    }
+                }
+            });
+        });
+    }
+
+    /// The weights that lie some groups and vectors after others.
+    pub fn later(&self, staged: Staged, groups: Val, vectors: u32) -> Staged {
+        let group_bytes = group_bytes(self.strip.layout, staged.vectors * staged.lanes);
+        Staged { start: staged.start.at(groups, group_bytes).plus(4 * staged.lanes * vectors), ..staged }
+    }
+
+    /// Gives a function that prefetches the following weights, a piece at each of `calls` calls.
+    pub fn lookahead(&self, calls: Val) -> impl Fn() {
+        let Self { strip, following, .. } = *self;
+        let [bytes, panel_bytes] =
+            [self.columns, strip.product.columns].map(|columns| strip.layout.panel_bytes(columns));
+        let stride = (int(bytes - 1) / calls + 1).min(LINE_BYTES);
+        let (panels, fetched) = ((strip.vectors() * strip.cpu.lanes).div_ceil(PANEL_ROWS), Var::new(0));
+        move || {
+            let place = following.at(fetched.get(), 1);
+            (0..panels).for_each(|panel| place.plus(panel * panel_bytes).prefetch_far());
+            fetched.update(|fetched| fetched + stride);
+        }
+    }
+}
+
+impl Staged {
+    pub fn entry(&self, index: u32) -> Ptr {
+        self.start.plus(index * self.entry_bytes())
+    }
+
+    pub fn entry_bytes(&self) -> u32 {
+        self.vectors * 4 * self.lanes
+    }
+
+    fn store(&self, integers: &Integers, weights: &Decoded, signed: bool) {
+        for quad in 0..8 {
+            let bytes = weights.quad(quad);
+            self.entry(quad).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
+        }
+        for span in 0..self.spans {
+            self.entry(8 + span).store(F32, weights.scale(span));
+            if integers.offset.is_some() {
+                self.entry(8 + self.spans + span).store(F32, weights.offset(span));
+            }
+        }
+    }
+}
+
+/// With its top bit flipped, a byte that is 128 too large is the signed byte.
+fn less_bias(&Integers { bias, max, .. }: &Integers, bytes: Val) -> Val {
+    assert!(bias <= 128 && max - bias < 128, "a weight fits a signed byte");
+    if bias == 0 { bytes } else { (bytes + (128 - bias) * 0x0101_0101) ^ 0x8080_8080_u32 }
+}
+
+impl Weights for Staged {
+    fn lanes(&self) -> u32 {
+        self.lanes
+    }
+
+    fn quad(&self, index: u32) -> Val {
+        self.entry(index).load(I32, self.lanes)
+    }
+
+    fn scale(&self, span: u32) -> Val {
+        self.entry(8 + span).load(F32, self.lanes)
+    }
+
+    fn offset(&self, span: u32) -> Val {
+        self.entry(8 + self.spans + span).load(F32, self.lanes)
+    }
+}
