@@ -30,6 +30,9 @@ int main(int count, char **arguments) {
     sinter_options options = {.threads = 1, .context = 1u << 30};
     assert(!sinter_open(arguments[1], &options) && strstr(sinter_last_error(), "context"));
     options.context = 40;
+    options.reserved[7] = 1;
+    assert(!sinter_open(arguments[1], &options) && strstr(sinter_last_error(), "reserved"));
+    options.reserved[7] = 0;
     sinter_session *session = sinter_open(arguments[1], &options);
     assert(session);
 

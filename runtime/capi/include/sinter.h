@@ -21,6 +21,7 @@ typedef struct sinter_options {
     uint32_t threads; /* 0: what affinity and the CPU quota allow */
     uint32_t context; /* 0: the plan's */
     const char *gguf; /* the model, for a plan with external weights; NULL: its name, beside the plan */
+    uint64_t reserved[8]; /* zero; later releases give it meanings */
 } sinter_options;
 
 /* Start from sinter_default_settings(). */
@@ -32,6 +33,7 @@ typedef struct sinter_settings {
     float top_p;        /* 1 is off */
     float min_p;        /* 0 is off */
     float repeat_penalty; /* 1 is off */
+    uint64_t reserved[8]; /* zero; later releases give it meanings */
 } sinter_settings;
 
 typedef struct sinter_message {

@@ -12,6 +12,8 @@ use sinter_session::{Ending, Message, Options, SamplerSettings, Session, Setting
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 type TextCallback = unsafe extern "C" fn(*const c_char, usize, *mut c_void) -> c_int;
+/// Room for later fields, since programs that are already built fix the size of each struct.
+type Reserved = [u64; 8];
 
 const FAILED: c_int = -1;
 
@@ -20,6 +22,7 @@ pub struct COptions {
     threads: u32,
     context: u32,
     gguf: *const c_char,
+    reserved: Reserved,
 }
 
 #[repr(C)]
@@ -32,6 +35,7 @@ pub struct CSettings {
     top_p: f32,
     min_p: f32,
     repeat_penalty: f32,
+    reserved: Reserved,
 }
 
 #[repr(C)]
@@ -50,8 +54,13 @@ pub unsafe extern "C" fn sinter_open(
     options: Option<&COptions>,
 ) -> Option<Box<Session>> {
     reporting_errors(|| {
-        let COptions { threads, context, gguf } =
-            *options.unwrap_or(&COptions { threads: 0, context: 0, gguf: std::ptr::null() });
+        let COptions { threads, context, gguf, reserved } = *options.unwrap_or(&COptions {
+            threads: 0,
+            context: 0,
+            gguf: std::ptr::null(),
+            reserved: [0; 8],
+        });
+        require_unused(reserved)?;
         // SAFETY: the caller passes strings.
         let (plan, gguf) =
             unsafe { (text(plan, "the plan")?, (!gguf.is_null()).then(|| text(gguf, "gguf"))) };
@@ -73,7 +82,16 @@ pub extern "C" fn sinter_close(session: Option<Box<Session>>) {
 #[unsafe(no_mangle)]
 pub extern "C" fn sinter_default_settings() -> CSettings {
     let SamplerSettings { top_k, temperature, top_p, min_p, repeat_penalty, .. } = SamplerSettings::default();
-    CSettings { seed: -1, max_tokens: -1, top_k: top_k as u32, temperature, top_p, min_p, repeat_penalty }
+    CSettings {
+        seed: -1,
+        max_tokens: -1,
+        top_k: top_k as u32,
+        temperature,
+        top_p,
+        min_p,
+        repeat_penalty,
+        reserved: [0; 8],
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -145,6 +163,7 @@ unsafe fn generate(
         let (session, on_text) =
             (session.ok_or("the session is NULL")?, on_text.ok_or("the callback is NULL")?);
         let settings = settings.copied().unwrap_or_else(|| sinter_default_settings());
+        require_unused(settings.reserved)?;
         let answer = session.generate(&prompt(session)?, &settings.into(), |text| {
             let terminated = format!("{text}\0");
             // SAFETY: the text outlives the call, and the caller vouches for the rest.
@@ -165,7 +184,7 @@ unsafe fn generate(
 
 impl From<CSettings> for Settings {
     fn from(settings: CSettings) -> Self {
-        let CSettings { seed, max_tokens, top_k, temperature, top_p, min_p, repeat_penalty } = settings;
+        let CSettings { seed, max_tokens, top_k, temperature, top_p, min_p, repeat_penalty, .. } = settings;
         let mut result = Self::default();
         let sampling = &mut result.sampling;
         (sampling.seed, sampling.top_k) = (seed.try_into().ok(), top_k as usize);
@@ -184,6 +203,10 @@ unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
     }
     // SAFETY: the caller vouches for it.
     unsafe { CStr::from_ptr(pointer) }.to_str().map_err(|_| format!("{what} is not UTF-8").into())
+}
+
+fn require_unused(reserved: Reserved) -> Result<()> {
+    if reserved == [0; 8] { Ok(()) } else { Err("reserved must be zero, or needs a later release".into()) }
 }
 
 /// A panic must not unwind into C.

@@ -62,7 +62,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     settings.sampling = arguments.sampling.settings(opened.limits.context)?;
     settings.max_tokens = arguments.n_predict.try_into().ok();
     let from_file = arguments.system_prompt_file.as_ref().map(read_text_file).transpose()?;
-    let system = from_file.map(|text| text.trim_end_matches('\n').into()).or(arguments.system_prompt.clone());
+    let system = from_file
+        .map(|text| text.strip_suffix('\n').unwrap_or(&text).into())
+        .or(arguments.system_prompt.clone());
     let codec = arguments.template.codec(&opened.plan, true)?;
     codec.template()?;
     let mut chat = Chat {
