@@ -10,7 +10,6 @@ Where the server writes tools or calls itself, there is nothing to compare, and 
 import argparse
 import copy
 import json
-import os
 import sys
 from contextlib import closing
 from datetime import datetime
@@ -19,7 +18,6 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
-
 import serving
 from serving import Json
 
@@ -33,7 +31,9 @@ PROPERTIES = {
     "zip": {"type": "string", "description": "Postal code"},
 }
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Sky", "parameters": PARAMETERS}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "Sky", "parameters": PARAMETERS}}
+]
 
 
 def said(role: str, content: str | None, **fields: object) -> Json:
@@ -56,7 +56,10 @@ CASES: dict[str, Json] = {
     "plain": {"messages": [QUESTION]},
     "turns": {"messages": [SYSTEM, QUESTION, *LATER]},
     "closed": {"messages": [QUESTION, LATER[0]], "add_generation_prompt": False},
-    "thinking": {"messages": [QUESTION, THOUGHT, LATER[1]], "chat_template_kwargs": {"enable_thinking": True}},
+    "thinking": {
+        "messages": [QUESTION, THOUGHT, LATER[1]],
+        "chat_template_kwargs": {"enable_thinking": True},
+    },
     "no-thinking": {"messages": [QUESTION], "chat_template_kwargs": {"enable_thinking": False}},
     "tags": {"messages": [QUESTION, said("assistant", "<think>\nClouds.\n</think>\n\nYes."), LATER[1]]},
     "tools": {"messages": [SYSTEM, QUESTION], "tools": TOOLS},
@@ -125,7 +128,8 @@ def judge(server: serving.Server, template: jinja2.Template, request: Json, toke
         return "has a call that Jinja alone drops"
     if not expected:
         return "refused by Jinja alone"
-    start = max(0, len(os.path.commonprefix([prompt, expected[0]])) - 20)
+    common = next(at for at in range(len(prompt), -1, -1) if expected[0].startswith(prompt[:at]))
+    start = max(0, common - 20)
     return f"!{prompt[start : start + 80]!r} for {expected[0][start : start + 80]!r}"
 
 

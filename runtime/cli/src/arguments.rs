@@ -5,7 +5,15 @@ use std::ffi::OsString;
 use clap::CommandFactory;
 
 /// Flags of several letters after one dash, and their long forms.
-const SHORT_WORDS: [(&str, &str); 5] = [
+const SHORT_WORDS: [(&str, &str); 13] = [
+    ("-ctk", "--cache-type-k"),
+    ("-ctv", "--cache-type-v"),
+    ("-fa", "--flash-attn"),
+    ("-ngl", "--n-gpu-layers"),
+    ("-nkvo", "--no-kv-offload"),
+    ("-ot", "--override-tensor"),
+    ("-ts", "--tensor-split"),
+    ("-ub", "--ubatch-size"),
     ("-dev", "--device"),
     ("-np", "--parallel"),
     ("-no-cnv", "--no-conversation"),

@@ -59,6 +59,11 @@ pub struct PlanArguments {
     /// A card for each of the plan's GPUs, such as CUDA1 or CUDA0,CUDA0; also -dev
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     device: Vec<String>,
+    /// llama.cpp's flags for what a plan has fixed.
+    #[arg(long = "compile-flag", hide = true, num_args = 0..=1, default_missing_value = "", value_parser = refuse_compile_flag)]
+    #[arg(aliases = ["n-gpu-layers", "gpu-layers", "cache-type-k", "cache-type-v", "no-kv-offload"])]
+    #[arg(aliases = ["override-tensor", "tensor-split", "ubatch-size", "cpu-moe", "n-cpu-moe"])]
+    compile_flag: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -86,6 +91,10 @@ impl Source {
     pub fn trusted_keys(&self) -> Result<Vec<PublicKey>> {
         Ok(self.trust.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat())
     }
+}
+
+fn refuse_compile_flag(_: &str) -> Result<String, &'static str> {
+    Err("a plan fixes its devices, cache types and step size; give this flag to `sinter compile`")
 }
 
 impl PlanArguments {

@@ -195,6 +195,11 @@ fn each_refusal_is_one_line_that_names_its_cause() {
     }
     assert!(!folder.path().join("out").exists());
     run(&folder, "generate plan", 2);
+    for flags in ["-ngl 99", "-fa on -ctk q8_0", "--cpu-moe"] {
+        assert!(
+            run(&folder, &format!("serve plan {flags}"), 2).1.contains("give this flag to `sinter compile`")
+        );
+    }
 }
 
 #[test]

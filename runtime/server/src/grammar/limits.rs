@@ -51,6 +51,9 @@ impl<'a> Census<'a> {
                 ("properties", Value::Object(listed)) => self.add_properties(listed.len(), listed.len()),
                 // A required name is a property even where it is not listed.
                 ("required", Value::Array(names)) => self.add_properties(0, names.len()),
+                ("prefixItems", Value::Array(items)) => self.add_properties(items.len(), items.len()),
+                ("const", constant) => self.count_constant(constant),
+                ("enum", Value::Array(choices)) => choices.iter().for_each(|it| self.count_constant(it)),
                 ("patternProperties", Value::Object(patterns)) => {
                     self.pattern_properties += patterns.len();
                     self.pattern_bytes += patterns.keys().map(String::len).sum::<usize>();
@@ -64,6 +67,17 @@ impl<'a> Census<'a> {
             }
             self.count(value, depth + 1);
         }
+    }
+
+    /// A constant is compiled as a schema with a property for each of its parts.
+    fn count_constant(&mut self, constant: &Value) {
+        let parts: Vec<&Value> = match constant {
+            Value::Array(items) => items.iter().collect(),
+            Value::Object(fields) => fields.values().collect(),
+            _ => return,
+        };
+        self.add_properties(parts.len(), parts.len());
+        parts.into_iter().for_each(|part| self.count_constant(part));
     }
 
     fn add_properties(&mut self, count: usize, width: usize) {

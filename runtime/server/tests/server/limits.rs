@@ -91,6 +91,7 @@ fn schemas_past_a_limit_are_refused_and_the_longest_chain_of_references_is_not()
         (json!({"anyOf": vec![object(1000); 11]}), "11000 properties"),
         (json!({"patternProperties": numbered(65, &|_| json!({}))}), "65 patternProperties"),
         (json!({"pattern": "a".repeat(40_000)}), "bytes of patterns"),
+        (json!({"enum": [[vec![0; 1001]]]}), "1001 properties in one object"),
         (chain(1001), "levels of references"),
     ] {
         let error = server.client.refusal(TEXT, &text("[]", json!({"json_schema": schema})));
