@@ -144,7 +144,7 @@ pub(crate) fn tile_by_expert(task: &Task, context: &Context, operation: &Operati
     };
     let (threads, counters) = match context.target {
         Target::Cpu(_) => (1, 1),
-        Target::Gpu(gpu) => (256, (gpu.local_bytes / 4 / (experts + 4) - 4).min(256)),
+        Target::Gpu(gpu) => (256, (gpu.local_bytes / 4 / (experts + 4)).saturating_sub(4).clamp(1, 256)),
     };
     Frame::trace("tile_by_expert", (task, context), threads, Grid::fixed(1, 1), |frame| {
         // An odd stride keeps the threads in different banks, by expert and by counter alike.

@@ -1,4 +1,4 @@
-//! Reads and writes GGUF files.
+//! Reads GGUF files. The hidden writer serves Sinter's converter and tests.
 //!
 //! [`Model::open`] maps a file, or every shard of a split one, and reads only the headers. Tensor
 //! data is paged in when a caller looks at it, so opening a model of any size is quick.
@@ -14,6 +14,7 @@ pub use error::{Error, Problem};
 pub use metadata::{FromValue, Metadata, MetadataError, Value};
 pub use model::{Model, Shard, Tensor};
 pub use tensor_type::TensorType;
+#[doc(hidden)]
 pub use writer::{TensorSpec, Writer};
 
 /// What a header may hold. Published models stay far below each of these.

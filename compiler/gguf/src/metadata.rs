@@ -7,6 +7,7 @@ use std::fmt;
 pub struct Metadata(BTreeMap<String, Value>);
 
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Value {
     U8(u8),
     I8(i8),

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 const DEFAULT_QUANT: &str = "Q4_K_M";
 
+/// So many are compared with each other, or named in a refusal.
+const MOST_CHOICES: usize = 100;
+
 /// No single model answers to a quant.
 #[derive(Debug)]
 pub(crate) struct Miss {
@@ -27,13 +30,16 @@ pub(crate) fn choose(files: &[String], quant: Option<&str>) -> Result<Vec<String
     let variant_of = |stem: &str, plain: &str| {
         stem != plain && words(plain).all(|word| words(stem).any(|own| own == word))
     };
+    let is_too_vague = matches.len() > MOST_CHOICES;
+    matches.truncate(MOST_CHOICES);
     let plain: Vec<&str> =
         matches.iter().copied().filter(|stem| !matches.iter().any(|other| variant_of(stem, other))).collect();
-    if let [stem] = plain[..] {
+    if let ([stem], false) = (&plain[..], is_too_vague) {
         return Ok(shard_names(stem, models[stem]));
     }
     let is_ambiguous = !matches.is_empty();
-    let choices = distinguishing_parts(if is_ambiguous { &matches } else { &all });
+    let choices =
+        distinguishing_parts(if is_ambiguous { &matches } else { &all[..all.len().min(MOST_CHOICES)] });
     Err(Miss { is_ambiguous, quant: quant.map(str::to_owned), choices })
 }
 

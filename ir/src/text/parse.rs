@@ -18,6 +18,7 @@ const MOST_OPERATIONS_IN_A_LAYER: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {reason}")]
+#[non_exhaustive]
 pub struct ParseError {
     /// Counted from one. A fault of the whole graph has the last line.
     pub line: usize,

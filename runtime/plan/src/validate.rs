@@ -73,7 +73,7 @@ impl Manifest {
             names.extend(device.caches.iter().map(|cache| &cache.name));
             match &device.kind {
                 DeviceKind::Cpu(host) | DeviceKind::Simulated { host, .. } => {
-                    names.extend(host.features.iter().chain([&host.architecture]));
+                    names.extend(host.features.iter().chain([&host.architecture]).chain(&host.tuned_for));
                 }
                 DeviceKind::Rocm { architecture, .. } => names.push(architecture),
                 DeviceKind::Cuda { .. } | DeviceKind::Musa { .. } => {}
