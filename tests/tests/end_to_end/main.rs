@@ -33,6 +33,8 @@ mod determinism;
 mod emitted_code;
 mod families;
 mod file_variants;
+#[cfg(target_arch = "x86_64")]
+mod frozen;
 mod judge;
 mod odd_models;
 mod placement;
