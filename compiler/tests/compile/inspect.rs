@@ -14,7 +14,7 @@ const INSPECT: &str = "inspect small.gguf --cpu-codegen cranelift -ub 4";
 const COMPILE: &str = "compile small.gguf --cpu-codegen cranelift -ub 4 --weights external";
 
 /// Markup, quotes, a template marker, terminal escapes and a line break.
-const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\"'&lt;\\N/*CODE*/\u{1b}[31m\u{9b}2J\n";
+const HOSTILE: &str = "</script><img src=x onerror=alert(1)>\"'&lt;\\N/*CODE*/\u{1b}[31m\u{9b}2J\u{202e}\n";
 
 #[test]
 fn without_flags_it_is_one_screen() {
@@ -125,7 +125,7 @@ fn hostile_names_stay_text() {
         outputs.extend([text, json, dot, svg]);
     }
     for output in outputs {
-        assert!(!output.contains(['\u{1b}', '\u{9b}']), "{output:?}");
+        assert!(!output.contains(['\u{1b}', '\u{9b}', '\u{202e}']), "{output:?}");
     }
 }
 

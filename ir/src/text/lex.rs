@@ -29,7 +29,7 @@ impl Cursor<'_> {
         if self.take(mark) { Ok(()) } else { Err(self.expected(&format!("`{mark}`"))) }
     }
 
-    /// A word, or any text in quotes, where a backslash starts two hexadecimal digits.
+    /// A word, or any text in quotes, where a backslash starts two hexadecimal digits, or `u` and four.
     pub fn word(&mut self) -> Parsed<String> {
         if self.take('"') {
             let (quoted, rest) = self.0.split_once('"').ok_or("a quote is not closed")?;
@@ -37,9 +37,11 @@ impl Cursor<'_> {
             let mut pieces = quoted.split('\\');
             let mut word = pieces.next().unwrap_or_default().to_owned();
             for piece in pieces {
-                let code = piece.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok());
-                word.push(code.ok_or("a backslash needs two hexadecimal digits")?.into());
-                word.push_str(&piece[2..]);
+                let digits = if piece.starts_with('u') { 1..5 } else { 0..2 };
+                let code = piece.get(digits.clone()).and_then(|digits| u32::from_str_radix(digits, 16).ok());
+                let character = code.and_then(char::from_u32);
+                word.push(character.ok_or("a backslash needs two hexadecimal digits, or u and four")?);
+                word.push_str(&piece[digits.end..]);
             }
             return Ok(word);
         }

@@ -187,6 +187,9 @@ impl Display for Name<'_> {
         for character in self.0.chars() {
             if character.is_control() || matches!(character, '"' | '\\') {
                 write!(f, "\\{:02x}", u32::from(character))?;
+            } else if matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                // These would reorder or break the line on a screen.
+                write!(f, "\\u{:04x}", u32::from(character))?;
             } else {
                 write!(f, "{character}")?;
             }

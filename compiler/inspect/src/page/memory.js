@@ -68,7 +68,8 @@ function arena(device, { first, last }) {
     svg("line", { x1: ARENA.left, x2: width, y1: y(edge), y2: y(edge) }),
     svg("text", { x: ARENA.left - 6, y: y(edge) + 4, "text-anchor": "end" }, bytesText(edge)),
   ];
-  const labelled = edges.reduceRight((kept, edge) => (kept.length === 0 || y(edge) - y(kept.at(-1)) > 28 ? [...kept, edge] : kept), []);
+  const standsApart = (edge, above) => y(edge) - y(above) > 28 && bytesText(edge) !== bytesText(above);
+  const labelled = edges.reduceRight((kept, edge) => (kept.length === 0 || standsApart(edge, kept.at(-1)) ? [...kept, edge] : kept), []);
   const stride = Math.ceil((last + 1 - first) / 24);
   const ticks = Array.from({ length: Math.ceil((last + 1 - first) / stride) }, (_, index) => first + index * stride);
   return [
