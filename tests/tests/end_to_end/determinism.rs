@@ -22,6 +22,40 @@ fn through_cranelift() {
     }
 }
 
+/// A single token's attention is shared among blocks from 257 positions on.
+#[test]
+fn deep_in_a_context() {
+    for (back_end, name) in [(BackEnd::Native, "deepseek-v3"), (BackEnd::Cranelift, "gemma3")] {
+        let case = cases::named(name);
+        let (plan, ids) = (Plan::new(&case.file(), &back_end.options(600)), Random::new(1).tokens(600, 64));
+        let mut engine = plan.engine_with(sinter_runtime::Options { threads: Some(3), ..Default::default() });
+        let in_large_steps = run(&mut engine, &ids, 0, 200);
+        assert_same_bits(&run(&mut engine, &ids, 250, 1), &in_large_steps[250..].to_vec(), name);
+    }
+}
+
+/// Processors of one vector width differ in their tuning, and in AMX.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn whatever_the_processors_maker() {
+    let case = cases::named("qwen3moe");
+    let on = |name: &str| {
+        let targets = vec![format!("cpu:{name}").parse().unwrap()];
+        let plan = Plan::new(&case.file(), &Options { targets, ..BackEnd::Native.options_for(&case) });
+        let kind = &plan.file.manifest().devices[0].kind;
+        if !matches!(kind, sinter_plan::DeviceKind::Cpu(code) if code.runs_here()) {
+            eprintln!("skipped: this processor cannot run code for {name}");
+            return None;
+        }
+        let (mut engine, ids) = (plan.engine(), case.ids());
+        Some([run(&mut engine, &ids[..50], 0, 50), run(&mut engine, &ids, 50, 1)].concat())
+    };
+    let pairs = [("emeraldrapids", "znver4"), ("icelake-server", "znver4"), ("haswell", "znver3")];
+    if let Some((intel, amd)) = pairs.iter().find_map(|(intel, amd)| Some((on(intel)?, on(amd)?))) {
+        assert_same_bits(&intel, &amd, "the code for Intel");
+    }
+}
+
 #[test]
 fn a_simulated_gpu_repeats_its_bits() {
     let case = cases::named("qwen3moe");

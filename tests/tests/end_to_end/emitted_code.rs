@@ -77,6 +77,19 @@ fn arm_code_uses_the_best_product_that_its_processor_has() {
     }
 }
 
+#[test]
+fn amx_multiplies_only_where_the_processor_has_it() {
+    let is_tdpbssd = |bytes: &[u8]| matches!(*bytes, [0xc4, 0xe2, operand, 0x5e] if operand & 0x87 == 3);
+    for (target, has_amx) in [("cpu:emeraldrapids", true), ("cpu:znver5", false)] {
+        let plan = compile(target, &cases::named("qwen2"), 32);
+        assert_eq!(
+            code(&plan, 0).windows(4).filter(|bytes| is_tdpbssd(bytes)).count() > 30,
+            has_amx,
+            "{target}"
+        );
+    }
+}
+
 fn check_amd((chip, wave, dot): (&str, u32, &str), case: &Case, step_tokens: u32) {
     println!("{} for {chip}", case.name);
     let plan = compile(&format!("rocm:{chip}"), case, step_tokens);
