@@ -16,7 +16,7 @@ use crate::runner_memory::runner_bytes;
 use crate::{Options, Weights};
 
 const COLUMNS: [&str; 13] = [
-    "device", "target", "layers", "experts", "weights", "cache", "scratch", "runner", "total", "driver",
+    "device", "target", "layers", "experts", "weights", "cache", "scratch", "total", "serving", "driver",
     "budget", "GB/s", "kernels",
 ];
 
@@ -93,7 +93,7 @@ impl Report {
         devices[blueprint.devices.len()..].iter_mut().for_each(|idle| idle.scratch_bytes = 0);
         devices[0].runner_bytes = runner_bytes(blueprint);
         let mut notes = Vec::from_iter(shared_cache_note(&blueprint.imported, options));
-        if (1..devices[0].total_bytes()).contains(&devices[0].budget_bytes) {
+        if (1..devices[0].serving_bytes()).contains(&devices[0].budget_bytes) {
             notes.push("the host's budget covers the plan, and a busy server can pass it".into());
         }
         Self {
@@ -113,8 +113,14 @@ impl Report {
 }
 
 impl DeviceReport {
+    /// What the plan takes at load, and what a budget covers.
     pub fn total_bytes(&self) -> u64 {
-        self.weights_bytes + self.kv_bytes + self.scratch_bytes + self.runner_bytes
+        self.weights_bytes + self.kv_bytes + self.scratch_bytes
+    }
+
+    /// The most that it needs under a busy server.
+    pub fn serving_bytes(&self) -> u64 {
+        self.total_bytes() + self.runner_bytes
     }
 
     fn new(contents: &DeviceContents, index: u32, graph: &Graph, limits: Limits) -> Self {
@@ -150,8 +156,8 @@ impl DeviceReport {
             self.weights_bytes,
             self.kv_bytes,
             self.scratch_bytes,
-            self.runner_bytes,
             self.total_bytes(),
+            if self.runner_bytes == 0 { 0 } else { self.serving_bytes() },
             self.driver_bytes,
             self.budget_bytes,
         ];
