@@ -103,7 +103,7 @@ pub(super) fn sweep(stretch: &Stretch, dots: Ptr) {
                         fill(group);
                         (0..ROWS / vectors)
                             .for_each(|row| upcoming.plus(row * row_bytes + group * piece).prefetch());
-                        if group % 4 == 0 {
+                        if group.is_multiple_of(4) {
                             lookahead();
                         }
                     }

@@ -96,7 +96,8 @@ fn an_unknown_field_is_refused_unless_its_object_only_describes() {
 #[test]
 fn what_a_newer_release_needs_is_named_and_a_plainer_manifest_serves() {
     let parts = Parts::new();
-    let edits: [(fn(&mut Value), &str); 2] = [
+    type Edit = fn(&mut Value);
+    let edits: [(Edit, &str); 2] = [
         (|all| all[1]["devices"][1]["kernels"][0]["cluster"] = json!(2), "cluster"),
         (|all| all[1]["devices"][1]["kind"] = json!({"vulkan": {}}), "vulkan"),
     ];
