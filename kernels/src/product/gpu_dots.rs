@@ -9,7 +9,7 @@
 
 use sinter_ir::Encoding;
 
-use super::gpu_matmul::{RESULTS, block_columns, block_order, finish, result_stride};
+use super::gpu_matmul::{block_columns, block_order, finish, result_stride};
 use super::integer::{Activations, Prepared, Unscaled};
 use super::{Batch, Product, Segment};
 use crate::format::{Decoder, GROUP, Group, Integers, Layout, PANEL_ROWS};
@@ -90,8 +90,7 @@ impl Block<'_> {
     fn multiply(&self, first_panel: Val) -> Vec<Vec<Var>> {
         let Self { product, frame, segment, stage, .. } = *self;
         let layout = segment.matrices[0].layout;
-        let (units, panels_each) =
-            (layout.units(product.columns), RESULTS / PANEL_ROWS / segment.matrices.len() as u32);
+        let (units, panels_each) = (layout.units(product.columns), block_columns(segment) / PANEL_ROWS);
         let weights = segment.start_for(frame, self.batch, product.columns, self.panel() / panels_each);
         let panel = |own: u32| (first_panel + self.panel() % panels_each + own).min(segment.panels() - 1);
         let panels: Vec<Ptr> =

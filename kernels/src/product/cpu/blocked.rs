@@ -49,13 +49,16 @@ pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
             }
         });
     };
-    let unit = layout.format.integers().filter(|_| dots.is_some());
-    unit.inspect(|integers| matrix_unit::open(integers.span));
+    if let (Some(_), Some(integers)) = (dots, layout.format.integers()) {
+        matrix_unit::open(integers.span);
+    }
     repeat(columns / length, |index| run(index * length, length));
     if !columns.is_multiple_of(length) {
         run(int(columns / length * length), columns % length);
     }
-    unit.inspect(|_| matrix_unit::close());
+    if dots.is_some() {
+        matrix_unit::close();
+    }
 }
 
 fn sweep(stretch: &Stretch) {

@@ -57,10 +57,7 @@ impl Tile {
         for group in 0..block.0 / GROUP {
             add_group(&mut unscaled, group, &activations(group));
         }
-        for (row, activations) in activations(0).iter().enumerate() {
-            let scale = activations.scale();
-            (0..self.places.len()).for_each(|vector| self.add(vector, row, unscaled.get(vector, row), scale));
-        }
+        self.add_scaled(block, blocks, |vector, row| unscaled.get(vector, row));
     }
 
     /// As [`Self::add_block`], with a loop over the groups. Unrolled, a tile's code for a long
@@ -94,10 +91,7 @@ impl Tile {
                 sums.iter().enumerate().for_each(|(row, sum)| sum.set(unscaled.get(vector, row)));
             }
         });
-        for (row, start) in blocks.iter().enumerate() {
-            let scale = start.plus(4 * block.scale()).load_float();
-            sums.iter().enumerate().for_each(|(vector, sums)| self.add(vector, row, sums[row].get(), scale));
-        }
+        self.add_scaled(block, blocks, |vector, row| sums[vector][row].get());
     }
 
     /// Adds one column: a vector of float weights times a float from each input.
@@ -105,6 +99,14 @@ impl Tile {
         for (row, input) in inputs.enumerate() {
             let x = input.load_float();
             weights.iter().enumerate().for_each(|(vector, &weight)| self.add(vector, row, weight, x));
+        }
+    }
+
+    /// Adds each vector's sum for each row, times the scale of that row's block.
+    fn add_scaled(&self, block: Int8Block, blocks: &[Ptr], sum: impl Fn(usize, usize) -> Val) {
+        for (row, start) in blocks.iter().enumerate() {
+            let scale = start.plus(4 * block.scale()).load_int().bits_to_float();
+            (0..self.places.len()).for_each(|vector| self.add(vector, row, sum(vector, row), scale));
         }
     }
 
