@@ -102,9 +102,10 @@ impl Load {
         self.weights[device].saturating_add(self.cache_bytes(limits).saturating_mul(limits.sequences.into()))
     }
 
-    /// For a token halfway through the context.
-    pub fn bytes_read(&self, limits: Limits) -> u64 {
-        self.weights_read + self.cache_bytes(limits) / 2
+    /// The time that a device takes to read it, for a token halfway through the context.
+    pub fn picoseconds(&self, device: &Device, limits: Limits) -> u64 {
+        let bytes_read = self.weights_read + self.cache_bytes(limits) / 2;
+        (bytes_read as f64 * 1e12 / device.speed.bandwidth) as u64
     }
 
     /// For one sequence.

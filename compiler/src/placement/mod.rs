@@ -14,6 +14,7 @@ mod devices;
 mod pins;
 mod solver;
 mod speed;
+mod sums;
 #[cfg(test)]
 mod tests;
 mod transfers;

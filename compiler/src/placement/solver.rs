@@ -8,6 +8,7 @@ use sinter_plan::Limits;
 
 use super::Device;
 use super::demand::{Demand, Load};
+use super::sums::Sums;
 use crate::Constraints;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +27,8 @@ pub struct Solver<'a> {
     /// What each device has for weights and caches.
     rooms: Vec<u64>,
     limits: Limits,
+    /// For each device.
+    sums: Vec<Sums>,
 }
 
 /// Each field only breaks the ties of those before it. Integers keep those ties exact.
@@ -45,12 +48,15 @@ struct Cost {
 struct Fill<'a> {
     cost: Cost,
     bytes: u64,
+    /// The host keeps all experts of these slots, and the loads in `spilled`.
+    spilled_slots: Range<usize>,
     spilled: Vec<&'a Load>,
 }
 
 impl<'a> Solver<'a> {
     pub fn new(demand: &'a Demand, devices: &'a [Device], rooms: Vec<u64>, limits: Limits) -> Self {
-        Self { demand, devices, rooms, limits }
+        let sums = (0..devices.len()).map(|device| Sums::new(demand, devices, device, limits)).collect();
+        Self { demand, devices, rooms, limits, sums }
     }
 
     pub fn solve(&self, constraints: &Constraints) -> Layout {
@@ -73,7 +79,8 @@ impl<'a> Solver<'a> {
         let mut layout = Layout { homes, spilled: Vec::new(), bytes: Vec::new() };
         for fill in self.fills(&ends) {
             layout.bytes.push(fill.bytes);
-            for load in fill.spilled {
+            let whole = self.demand.slots[fill.spilled_slots].iter().flat_map(|slot| &slot.experts);
+            for load in whole.chain(fill.spilled) {
                 layout.bytes[0] += load.bytes(0, self.limits);
                 layout.spilled.extend(&load.nodes);
             }
@@ -124,38 +131,34 @@ impl<'a> Solver<'a> {
     /// A GPU takes what every token reads, then whole layers of experts from the last on, then
     /// parts of one more layer, and then the tables, of which a token reads a single row.
     fn fill(&self, device: usize, run: Range<usize>) -> Fill<'a> {
-        let (slots, pinned) = (&self.demand.slots[run.clone()], &self.demand.pinned[device]);
+        let (sums, on_host) = (&self.sums[device], &self.sums[0]);
         let room = if device == 0 { u64::MAX } else { self.rooms[device] };
         let size = |load: &Load| load.bytes(device, self.limits);
-        let mut fill = Fill { cost: Cost::default(), bytes: size(pinned), spilled: Vec::new() };
-        let take = |fill: &mut Fill, load: &Load| {
-            fill.bytes = fill.bytes.saturating_add(size(load));
-            fill.cost.picoseconds = fill.cost.picoseconds.saturating_add(self.picoseconds(load, device));
+        let resident = size(&self.demand.pinned[device]).saturating_add(sums.resident_bytes.over(&run));
+        let whole = sums.expert_bytes.longest_tail(&run, room.saturating_sub(resident));
+        let left_over = run.start..whole.start;
+        let mut fill = Fill {
+            cost: Cost::default(),
+            bytes: resident.saturating_add(sums.expert_bytes.over(&whole)),
+            spilled_slots: run.start..whole.start.saturating_sub(1).max(run.start),
+            spilled: Vec::new(),
         };
-        slots.iter().for_each(|slot| take(&mut fill, &slot.resident));
-
-        let mut left_over = Vec::new();
-        for slot in slots.iter().rev() {
-            if fill.bytes.saturating_add(slot.experts.iter().map(size).sum()) <= room {
-                slot.experts.iter().for_each(|load| take(&mut fill, load));
+        let mut picoseconds = (sums.resident_picoseconds.over(&run))
+            .saturating_add(sums.expert_picoseconds.over(&whole))
+            .saturating_add(on_host.expert_picoseconds.over(&fill.spilled_slots));
+        // The row and its routing go to the host, and the sum comes back.
+        fill.cost.transfers = 3 * sums.expert_layers.over(&left_over);
+        for load in self.demand.slots[left_over].last().iter().flat_map(|slot| &slot.experts) {
+            let fits = fill.bytes.saturating_add(size(load)) <= room;
+            if fits {
+                fill.bytes += size(load);
             } else {
-                // The row and its routing go to the host, and the sum comes back.
-                fill.cost.transfers += 3;
-                left_over.push(slot);
-            }
-        }
-        for (rank, load) in left_over
-            .iter()
-            .enumerate()
-            .flat_map(|(rank, slot)| slot.experts.iter().map(move |load| (rank, load)))
-        {
-            if rank == 0 && fill.bytes.saturating_add(size(load)) <= room {
-                take(&mut fill, load);
-            } else {
-                fill.cost.picoseconds = fill.cost.picoseconds.saturating_add(self.picoseconds(load, 0));
                 fill.spilled.push(load);
             }
+            let reader = &self.devices[if fits { device } else { 0 }];
+            picoseconds = picoseconds.saturating_add(load.picoseconds(reader, self.limits));
         }
+        fill.cost.picoseconds = picoseconds;
         for table in self.demand.tables.iter().filter(|_| run.contains(&0)) {
             let bytes =
                 if table.is_tied && run.end == self.demand.slots.len() { 0 } else { size(&table.load) };
@@ -172,10 +175,6 @@ impl<'a> Solver<'a> {
         fill.cost.missing_bytes = fill.bytes.saturating_sub(room);
         fill.cost.unevenness = (1e3 * fill.bytes as f64 / room.max(1) as f64).powi(2) as u64;
         fill
-    }
-
-    fn picoseconds(&self, load: &Load, device: usize) -> u64 {
-        (load.bytes_read(self.limits) as f64 * 1e12 / self.devices[device].speed.bandwidth) as u64
     }
 }
 
