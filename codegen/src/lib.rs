@@ -2,6 +2,10 @@
 //!
 //! Cranelift emits every CPU program, the simulator's kernels and, on request, CPU kernels. LLVM,
 //! behind the `llvm` feature, emits CPU kernels at full vector width and the code of GPUs.
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
 
 mod cranelift;
 mod error;

@@ -63,8 +63,8 @@ impl Blueprint {
 
 pub fn import_verified(model: &Model, options: &Options) -> Result<Imported> {
     let context = options.context.unwrap_or(ImportOptions::default().context);
-    let imported =
-        import(model, &ImportOptions { cache_k: options.cache_k, cache_v: options.cache_v, context })?;
+    let (cache_k, cache_v) = (options.cache_k.format(), options.cache_v.format());
+    let imported = import(model, &ImportOptions { cache_k, cache_v, context })?;
     verify(&imported.graph).map_err(|error| Error::Internal(format!("in the imported graph: {error}")))?;
     Ok(imported)
 }

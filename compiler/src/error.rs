@@ -4,25 +4,22 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each message is complete by itself.
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error(transparent)]
     Import(#[from] crate::import::ImportError),
     #[error(transparent)]
     Tokenizer(#[from] sinter_text::TokenizerError),
     #[error(transparent)]
-    Codegen(#[from] sinter_codegen::Error),
-    #[error(transparent)]
     Plan(#[from] sinter_plan::PlanError),
     #[error(transparent)]
     Runtime(#[from] sinter_runtime::Error),
-    #[error(transparent)]
-    Reference(#[from] sinter_ir::InterpretError),
     /// Input that is out of range, or that does not suit the model.
     #[error("{0}")]
     Refused(String),
     /// A valid model that this release has no kernel for.
     #[error("cannot compile {subject}: {reason}")]
-    Unsupported { subject: String, reason: sinter_kernels::Unsupported },
+    Unsupported { subject: String, reason: String },
     /// `details` gives the need, the budget, and the settings that would fit.
     #[error("the model does not fit: {device} lacks {missing_bytes} bytes {details}")]
     OverBudget { device: String, missing_bytes: u64, details: String },
@@ -37,6 +34,27 @@ impl Error {
     pub(crate) fn unsupported(
         subject: impl Into<String>,
     ) -> impl FnOnce(sinter_kernels::Unsupported) -> Self {
-        |reason| Self::Unsupported { subject: subject.into(), reason }
+        |reason| Self::Unsupported { subject: subject.into(), reason: reason.to_string() }
+    }
+}
+
+#[doc(hidden)]
+impl From<sinter_codegen::Error> for Error {
+    fn from(error: sinter_codegen::Error) -> Self {
+        use sinter_codegen::Error::{Internal, Target, Unsupported};
+        match error {
+            Target { .. } => Self::Refused(error.to_string()),
+            Unsupported { kernel, reason } => {
+                Self::Unsupported { subject: format!("kernel `{kernel}`"), reason }
+            }
+            Internal(reason) => Self::Internal(format!("in code generation: {reason}")),
+        }
+    }
+}
+
+#[doc(hidden)]
+impl From<sinter_ir::InterpretError> for Error {
+    fn from(error: sinter_ir::InterpretError) -> Self {
+        Self::Refused(error.to_string())
     }
 }

@@ -4,6 +4,15 @@
 //! GGUF metadata -> graph -> devices assigned -> fused -> schedule + memory map -> kernels -> code -> plan
 //!        import        placement           passes        program, memory                       emit
 //! ```
+//!
+//! ```no_run
+//! use sinter_compiler::{Model, Options, compile};
+//!
+//! let options = Options { context: Some(8192), sequences: 4, ..Options::default() };
+//! let report = compile(&Model::open("model.gguf")?, &options, "model.plan")?;
+//! println!("{report}");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod blueprint;
 mod emit;
@@ -32,19 +41,21 @@ use std::path::Path;
 
 pub use error::{Error, Result};
 pub use import::ImportError;
+#[doc(hidden)]
 pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
-pub use options::{Constraints, Options, Override, TargetSpec, Weights};
+pub use options::{CacheType, Constraints, Options, Override, TargetSpec, Weights};
 pub use passes::OPTIONAL_RULES;
-pub use report::{DeviceReport, ProgramReport, Report};
+pub use report::{DeviceReport, ModelReport, ProgramReport, Report};
+#[doc(inline)]
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;
-pub use sinter_ir::CacheFormat;
+pub use sinter_plan::Limits;
 pub use verify::{Difference, Verification, verify};
 
 use blueprint::Blueprint;
 use emit::Attachments;
 use sinter_plan::PlanWriter;
-use sinter_text::Tokenizer;
+use sinter_text::{Tokenizer, TokenizerError};
 
 /// Compiles a model to a plan at `output`. The same input gives the same bytes, and a failure
 /// leaves an earlier file at that path whole.
@@ -66,6 +77,11 @@ pub fn compile(model: &Model, options: &Options, output: impl AsRef<Path>) -> Re
 /// Makes every decision of [`compile`], but lowers no code, reads no weights and writes nothing.
 pub fn dry_run(model: &Model, options: &Options) -> Result<Report> {
     Ok(decide(model, options)?.2)
+}
+
+/// The tokenizer of a model, which need hold no tensors.
+pub fn tokenizer(model: &Model) -> Result<Tokenizer> {
+    Ok(Tokenizer::new(&import::text(model)?.ok_or(TokenizerError::NoVocabulary)?)?)
 }
 
 fn decide(model: &Model, options: &Options) -> Result<(Blueprint, Option<Vec<u8>>, Report)> {

@@ -14,6 +14,7 @@ const MOST_SEQUENCES: u32 = 1024;
 const MOST_STEP_TOKENS: u32 = 16384;
 const MOST_CACHED_TOKENS: u64 = 1 << 30;
 
+/// The flags of `sinter compile`. Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
     /// One for each device. With none, the plan is for this machine's CPU.
@@ -29,14 +30,16 @@ pub struct Options {
     pub sequences: u32,
     /// Most tokens in a step.
     pub step_tokens: u32,
-    pub cache_k: CacheFormat,
-    pub cache_v: CacheFormat,
+    pub cache_k: CacheType,
+    pub cache_v: CacheType,
     pub constraints: Constraints,
     /// Draws progress bars, if standard error is a terminal.
     pub show_progress: bool,
+    #[doc(hidden)]
+    pub _more: (),
 }
 
-/// What placement must respect. It decides the rest.
+/// What placement must respect. It decides the rest. As with [`Options`], start from the default.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Constraints {
     /// This many of the last layers run on GPUs, where the output counts as one. `None` stands for
@@ -54,10 +57,13 @@ pub struct Constraints {
     pub gpus: Option<Vec<String>>,
     /// Devices by name, each with the bytes a second to assume for its memory.
     pub bandwidths: Vec<(String, f64)>,
+    #[doc(hidden)]
+    pub _more: (),
 }
 
 /// Parsed from `REGEX=DEVICE`. The expression may match anywhere in a tensor's name.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Override {
     pub pattern: String,
     pub device: String,
@@ -65,6 +71,7 @@ pub struct Override {
 
 /// A device, parsed from `NAME` or `NAME=MEMORY`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TargetSpec {
     pub name: String,
     pub budget_bytes: Option<u64>,
@@ -72,11 +79,31 @@ pub struct TargetSpec {
 
 /// Where a plan's weights live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Weights {
     /// In the plan, repacked.
     Embed,
     /// In the GGUF, from which each device repacks them at load.
     External,
+}
+
+/// How cached keys or values are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CacheType {
+    F16,
+    Q8_0,
+    Q4_0,
+}
+
+impl CacheType {
+    pub(crate) fn format(self) -> CacheFormat {
+        match self {
+            Self::F16 => CacheFormat::F16,
+            Self::Q8_0 => CacheFormat::Q8_0,
+            Self::Q4_0 => CacheFormat::Q4_0,
+        }
+    }
 }
 
 impl Default for Options {
@@ -89,10 +116,11 @@ impl Default for Options {
             context: None,
             sequences: 1,
             step_tokens: 512,
-            cache_k: CacheFormat::F16,
-            cache_v: CacheFormat::F16,
+            cache_k: CacheType::F16,
+            cache_v: CacheType::F16,
             constraints: Constraints::default(),
             show_progress: false,
+            _more: (),
         }
     }
 }
@@ -127,23 +155,26 @@ impl Options {
 }
 
 impl FromStr for TargetSpec {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self> {
         let Some((name, memory)) = text.split_once('=') else {
             return Ok(Self { name: text.to_owned(), budget_bytes: None });
         };
-        let bytes = parse_bytes(memory)
-            .ok_or_else(|| format!("`{memory}` is not an amount of memory, such as 32394MiB or 12GiB"))?;
+        let bytes = parse_bytes(memory).ok_or_else(|| {
+            Error::Refused(format!("`{memory}` is not an amount of memory, such as 32394MiB or 12GiB"))
+        })?;
         Ok(Self { name: name.to_owned(), budget_bytes: Some(bytes) })
     }
 }
 
 impl FromStr for Override {
-    type Err = &'static str;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (pattern, device) = text.rsplit_once('=').ok_or("expected REGEX=DEVICE, such as exps=CPU")?;
+    fn from_str(text: &str) -> Result<Self> {
+        let (pattern, device) = text
+            .rsplit_once('=')
+            .ok_or_else(|| Error::Refused("expected REGEX=DEVICE, such as exps=CPU".into()))?;
         Ok(Self { pattern: pattern.to_owned(), device: device.to_owned() })
     }
 }
@@ -161,7 +192,7 @@ mod tests {
 
     #[test]
     fn budgets_need_a_binary_unit() {
-        let budget = |text: &str| text.parse::<TargetSpec>().map(|spec| spec.budget_bytes);
+        let budget = |text: &str| text.parse::<TargetSpec>().map(|spec| spec.budget_bytes).map_err(drop);
         assert_eq!(budget("cuda:sm_90"), Ok(None));
         assert_eq!(budget("cuda:sm_90=32394MiB"), Ok(Some(32394 << 20)));
         assert_eq!(budget("cpu=1.5GiB"), Ok(Some(3 << 29)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use sinter_ir::{Graph, Op, Type, ValueId};
 use sinter_plan::Limits;
 
@@ -20,9 +20,11 @@ const COLUMNS: [&str; 13] = [
     "budget", "GB/s", "kernels",
 ];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What `--json` prints. Its [`Display`](fmt::Display) form is the summary.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Report {
-    pub model: sinter_plan::Model,
+    pub model: ModelReport,
     pub limits: Limits,
     /// The weights stay in the GGUF. On the host they then take private memory.
     pub external_weights: bool,
@@ -39,11 +41,26 @@ pub struct Report {
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     /// Present when a plan was written.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub plan_bytes: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct ModelReport {
+    pub name: String,
+    pub architecture: String,
+    /// The length of a row of logits.
+    pub vocabulary: u32,
+    pub trained_context: u32,
+    /// Bytes of weights that a single-token step reads.
+    pub bytes_read_per_token: u64,
+    /// Multiplications and additions with weights for each token of a prefill step.
+    pub operations_per_token: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct DeviceReport {
     pub name: String,
     pub target: String,
@@ -61,7 +78,6 @@ pub struct DeviceReport {
     pub scratch_bytes: u64,
     /// On the host, the most that `sinter-run serve` takes beside the plan: the program, the tokenizer,
     /// checkpoints and open requests. The other commands take less.
-    #[serde(default)]
     pub runner_bytes: u64,
     /// The most bytes of activations that are live at once.
     pub live_peak_bytes: u64,
@@ -73,7 +89,8 @@ pub struct DeviceReport {
     pub expert_layers: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct ProgramReport {
     pub max_tokens: u32,
     /// Kernel calls, one for each node after fusion.
@@ -97,7 +114,7 @@ impl Report {
             notes.push("the host's budget covers the plan, and a busy server can pass it".into());
         }
         Self {
-            model: blueprint.model.clone(),
+            model: ModelReport::new(&blueprint.model),
             limits,
             external_weights: options.weights == Weights::External,
             devices,
@@ -108,6 +125,19 @@ impl Report {
             notes,
             warnings: blueprint.warnings.clone(),
             plan_bytes: None,
+        }
+    }
+}
+
+impl ModelReport {
+    fn new(model: &sinter_plan::Model) -> Self {
+        Self {
+            name: model.name.clone(),
+            architecture: model.architecture.clone(),
+            vocabulary: model.vocabulary,
+            trained_context: model.trained_context,
+            bytes_read_per_token: model.bytes_read_per_token,
+            operations_per_token: model.operations_per_token,
         }
     }
 }

@@ -1,4 +1,4 @@
-/* What sinter.h promises, checked on the plan in the first argument. */
+/* What sinter.h promises, checked with PLAN VERSION SIGNED_PLAN PUBLIC_KEY. */
 #include <assert.h>
 #include <string.h>
 
@@ -21,7 +21,7 @@ static int failed_with(sinter_ending ending, const char *words) {
 }
 
 int main(int count, char **arguments) {
-    assert(count == 3 && strcmp(sinter_version(), arguments[2]) == 0);
+    assert(count == 5 && strcmp(sinter_version(), arguments[2]) == 0);
     assert(strcmp(sinter_last_error(), "") == 0);
     assert(!sinter_open(NULL, NULL) && strstr(sinter_last_error(), "NULL"));
     assert(!sinter_open("absent.plan", NULL) && strstr(sinter_last_error(), "absent.plan"));
@@ -33,6 +33,14 @@ int main(int count, char **arguments) {
     options.reserved[7] = 1;
     assert(!sinter_open(arguments[1], &options) && strstr(sinter_last_error(), "reserved"));
     options.reserved[7] = 0;
+    options.trust = "absent.pub";
+    assert(!sinter_open(arguments[1], &options) && strstr(sinter_last_error(), "absent.pub"));
+    options.trust = arguments[4];
+    assert(!sinter_open(arguments[1], &options) && strstr(sinter_last_error(), "not trusted"));
+    sinter_session *trusted = sinter_open(arguments[3], &options);
+    assert(trusted);
+    sinter_close(trusted);
+    options.trust = NULL;
     sinter_session *session = sinter_open(arguments[1], &options);
     assert(session);
 

@@ -65,5 +65,10 @@ fn rust_and_c_give_the_same_answer_and_a_second_turn_finds_the_first_in_the_cach
 #[test]
 fn the_c_library_keeps_the_promises_of_its_header() {
     let folder = folder_with_plan();
-    run(c_program("tests/contract.c", &folder).args(["plan", env!("CARGO_PKG_VERSION")]), &folder);
+    let signed = ["sliding.plan", "signer.pub"]
+        .map(|name| Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/frozen/0.1.0").join(name));
+    run(
+        c_program("tests/contract.c", &folder).args(["plan", env!("CARGO_PKG_VERSION")]).args(signed),
+        &folder,
+    );
 }

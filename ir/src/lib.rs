@@ -6,6 +6,10 @@
 //!
 //! A graph comes from a [`Builder`] or from its text form, [`verify`] checks it, and an
 //! [`Interpreter`] gives its meaning.
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
 
 mod builder;
 mod graph;

@@ -2,6 +2,10 @@
 //!
 //! [`generate`] turns one node of a graph into a kernel for a [`Target`]. The other functions tell
 //! the compiler what those kernels expect of the graph and of memory.
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
 
 mod attention;
 mod embed;

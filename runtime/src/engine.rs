@@ -114,6 +114,7 @@ impl Engine {
     }
 
     /// Sets up a step as [`step`](Self::step) does, with its first outputs selected, but runs nothing.
+    #[doc(hidden)]
     pub fn probe(&mut self, spans: &[Span]) -> Result<Probe<'_>> {
         self.inputs.fill(spans)?;
         self.inputs.select_outputs(0);

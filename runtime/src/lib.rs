@@ -39,13 +39,18 @@ mod sequence;
 pub use checkpoint::Checkpoint;
 pub use engine::Engine;
 pub use error::{Error, InputError, Result};
-pub use executable::Executable;
-pub use gpu::{CudaCard, cuda_bandwidth, cuda_cards, finish_musa_code};
-pub use host::{Numa, check_host_code, default_threads, set_niceness};
+pub use host::{Numa, default_threads};
 pub use inputs::{Span, check_tokens};
 pub use logits::Logits;
 pub use options::{MAX_THREADS, Options};
-pub use probe::Probe;
 pub use profile::KernelTime;
 pub use sequence::{PageAllocator, Sequence};
 pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile, PublicKey};
+// For Sinter's compiler and commands. These may change in any release.
+#[doc(hidden)]
+pub use {
+    executable::Executable,
+    gpu::{CudaCard, cuda_bandwidth, cuda_cards, finish_musa_code},
+    host::{check_host_code, set_niceness},
+    probe::Probe,
+};

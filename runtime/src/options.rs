@@ -7,6 +7,8 @@ use crate::{Error, Numa, Result, default_threads};
 pub const MAX_THREADS: u32 = 1024;
 
 /// Choices made when a plan is loaded. None of them changes the logits.
+///
+/// Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Threads that run host code, the caller included. The default is [`default_threads`].
@@ -33,6 +35,8 @@ pub struct Options {
     /// If there are any, one of them must have signed the plan. Embedded weights are then never
     /// mapped: they are read into private or device memory, and hashed on their way there.
     pub trust: Vec<PublicKey>,
+    #[doc(hidden)]
+    pub _more: (),
 }
 
 impl Options {

@@ -8,6 +8,7 @@ use sinter_plan::{Device, Work};
 
 /// The launches of one kernel, or the copies in one direction, while a profile ran.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct KernelTime {
     pub device: String,
     pub kernel: String,
@@ -16,6 +17,7 @@ pub struct KernelTime {
     /// When each call ran, on a clock that counts only the time inside calls.
     pub launches: Vec<Range<Duration>>,
     /// What one call must do. It is zero for a copy.
+    #[doc(hidden)]
     pub work: Work,
 }
 

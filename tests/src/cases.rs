@@ -176,7 +176,7 @@ pub fn transparent(type_name: &str) -> File {
     file
 }
 
-const EXPERTS: Experts = Experts { count: 8, used: 2, groups: 1, is_sigmoid: false };
+pub const EXPERTS: Experts = Experts { count: 8, used: 2, groups: 1, is_sigmoid: false };
 const LATENT: Latent = Latent { rank: 512, query_rank: 256, rotated: 64, is_split: false };
 const QWEN2: Shape = Shape { architecture: "qwen2", width: 448, heads: 7, key_heads: 1, ..LLAMA };
 const DEEPSEEK: Shape = Shape {

@@ -25,6 +25,7 @@ pub struct Machine {
 
 /// Who lowers CPU kernels.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CpuCodegen {
     /// LLVM where this build has it for the processor, and otherwise Cranelift.
     #[default]

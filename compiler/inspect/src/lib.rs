@@ -7,6 +7,10 @@
 //! Inspection -> view (names and text) -> sheets (equal layers folded) -> layout -> SVG -> page
 //!                 JSON, diff               text, DOT
 //! ```
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
 
 mod arena;
 mod diff;

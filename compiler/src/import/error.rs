@@ -31,6 +31,7 @@ pub enum ImportError {
 }
 
 /// The blocks wire operations correctly, so operands that do not fit come from the file's numbers.
+#[doc(hidden)]
 impl From<TypeError> for ImportError {
     fn from(error: TypeError) -> Self {
         Self::Inconsistent(error.0)

@@ -3,7 +3,7 @@
 //! A plan holds machine code only. A listing comes from generating the kernel again from its node,
 //! and the recorded fingerprint shows that the result is the kernel in the plan.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{Hash, Hasher};
 
 use sinter_codegen::{CpuCodegen, Form, Machine};
 use sinter_inspect::{Inspection, KernelCode, Launch, Program, plain};
@@ -58,9 +58,23 @@ pub fn all_kernel_code(inspection: &Inspection) -> KernelCode {
 }
 
 pub(super) fn fingerprint(kernel: &Kernel) -> String {
-    let mut hasher = DefaultHasher::new();
+    let mut hasher = StableHasher::default();
     (kernel.threads, kernel.local_bytes, &kernel.values, &kernel.tables, &kernel.body).hash(&mut hasher);
     format!("{:016x}", hasher.finish())
+}
+
+/// A fingerprint is part of a plan's bytes, and the standard hasher may change with Rust.
+#[derive(Default)]
+struct StableHasher(Vec<u8>);
+
+impl Hasher for StableHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        u64::from_le_bytes(blake3::hash(&self.0).as_bytes().as_chunks().0[0])
+    }
 }
 
 /// One launch of a kernel.

@@ -44,8 +44,8 @@ const RULES: &[Rule] = &[
 ];
 
 /// The rules without which a model still compiles.
-pub const OPTIONAL_RULES: [&str; 5] =
-    ["joined_products", "epilogue", "row_chain", "prologue", "joined_chains"];
+pub const OPTIONAL_RULES: &[&str] =
+    &["joined_products", "epilogue", "row_chain", "prologue", "joined_chains"];
 
 /// Runs every pass, and refuses the merges of the rules in `no_fuse`. Returns the merges that did
 /// not happen.

@@ -26,6 +26,7 @@ const TOLERANCE_WITH_4_BIT_CACHE: f32 = 0.5;
 
 /// What [`verify`] found.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Verification {
     /// The launches that agree.
     pub launches: usize,
@@ -36,6 +37,7 @@ pub struct Verification {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Difference {
     pub kernel: String,
     pub device: String,
@@ -49,8 +51,8 @@ pub struct Difference {
 }
 
 /// Runs one short step through each of the plan's programs, the largest first, as one sequence.
-/// `cards` is [`sinter_runtime::Options::cards`].
-pub fn verify(plan: &PlanFile, model: &Model, cards: &[String]) -> Result<Verification> {
+/// The plan is loaded with `options`, and takes any external weights from `model`.
+pub fn verify(plan: &PlanFile, model: &Model, options: &sinter_runtime::Options) -> Result<Verification> {
     let inspection = Inspection::of_plan(plan).map_err(|error| Error::Refused(error.to_string()))?;
     let host = &plan.manifest().devices[0].target;
     if let Some(recorded) = inspection.devices.first().filter(|recorded| recorded.target != *host) {
@@ -64,8 +66,7 @@ pub fn verify(plan: &PlanFile, model: &Model, cards: &[String]) -> Result<Verifi
     let tensors = DecodedTensors::new(model)?;
     let mut reference = Stepwise::new(&inspection.imported, &tensors)?;
     let gguf = Some(model.files()[0].path.clone());
-    let options =
-        sinter_runtime::Options { gguf, sequences: Some(1), cards: cards.to_vec(), ..Default::default() };
+    let options = sinter_runtime::Options { gguf, sequences: Some(1), ..options.clone() };
     let mut engine = Engine::load(plan, &options)?;
     let (manifest, context) = (plan.manifest(), engine.limits().context);
 

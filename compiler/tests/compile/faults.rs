@@ -49,7 +49,7 @@ fn altered(
 #[test]
 fn verify_names_the_kernel_whose_code_is_wrong() {
     let (folder, model, plan) = mixed_plan();
-    let sound = verify(&plan, &model, &[]).unwrap();
+    let sound = verify(&plan, &model, &Default::default()).unwrap();
     assert!(sound.difference.is_none() && sound.launches > 30, "{sound:?}");
 
     for (index, name, layer) in [(0, "CPU", 0), (1, "SIM0", 1)] {
@@ -61,7 +61,7 @@ fn verify_names_the_kernel_whose_code_is_wrong() {
             let before = device.kernels.iter().filter(|kernel| kernel.entry <= found as u64);
             victim.clone_from(&before.max_by_key(|kernel| kernel.entry).unwrap().name);
         });
-        let difference = verify(&faulty, &model, &[]).unwrap().difference.unwrap();
+        let difference = verify(&faulty, &model, &Default::default()).unwrap().difference.unwrap();
         assert_eq!((&difference.kernel, &*difference.device, difference.layer), (&victim, name, Some(layer)));
     }
 }

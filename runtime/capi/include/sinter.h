@@ -1,6 +1,6 @@
 /* Runs a Sinter plan from C. Link with -lsinter.
  *
- * All text is UTF-8 and ends with a zero byte. The library keeps no pointer that it is given.
+ * All text but paths is UTF-8, and ends with a zero byte. The library keeps no pointer that it is given.
  * A session may move between threads, but only one may use it at a time.
  */
 #ifndef SINTER_H
@@ -21,6 +21,7 @@ typedef struct sinter_options {
     uint32_t threads; /* 0: what affinity and the CPU quota allow */
     uint32_t context; /* 0: the plan's */
     const char *gguf; /* the model, for a plan with external weights; NULL: its name, beside the plan */
+    const char *trust; /* a PEM file of public keys, one of which must have signed the plan; NULL: any plan */
     uint64_t reserved[8]; /* zero; later releases give it meanings */
 } sinter_options;
 

@@ -4,11 +4,12 @@
 
 use std::cell::RefCell;
 use std::error::Error;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use sinter_session::{Ending, Message, Options, SamplerSettings, Session, Settings};
+use sinter_session::{Ending, Message, Options, PublicKey, SamplerSettings, Session, Settings};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 type TextCallback = unsafe extern "C" fn(*const c_char, usize, *mut c_void) -> c_int;
@@ -22,6 +23,7 @@ pub struct COptions {
     threads: u32,
     context: u32,
     gguf: *const c_char,
+    trust: *const c_char,
     reserved: Reserved,
 }
 
@@ -54,20 +56,22 @@ pub unsafe extern "C" fn sinter_open(
     options: Option<&COptions>,
 ) -> Option<Box<Session>> {
     reporting_errors(|| {
-        let COptions { threads, context, gguf, reserved } = *options.unwrap_or(&COptions {
+        let COptions { threads, context, gguf, trust, reserved } = *options.unwrap_or(&COptions {
             threads: 0,
             context: 0,
             gguf: std::ptr::null(),
+            trust: std::ptr::null(),
             reserved: [0; 8],
         });
         require_unused(reserved)?;
         // SAFETY: the caller passes strings.
-        let (plan, gguf) =
-            unsafe { (text(plan, "the plan")?, (!gguf.is_null()).then(|| text(gguf, "gguf"))) };
+        let [plan, gguf, trust] = [plan, gguf, trust].map(|pointer| unsafe { path(pointer) });
+        let plan = plan.ok_or("the plan is NULL")?;
         let options = Options {
             threads: (threads > 0).then_some(threads),
             context: (context > 0).then_some(context),
-            gguf: gguf.transpose()?.map(Into::into),
+            gguf: gguf.map(Into::into),
+            trust: trust.map(PublicKey::read).transpose()?.unwrap_or_default(),
             ..Options::default()
         };
         Ok(Box::new(Session::open(plan, &options)?))
@@ -203,6 +207,13 @@ unsafe fn text<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
     }
     // SAFETY: the caller vouches for it.
     unsafe { CStr::from_ptr(pointer) }.to_str().map_err(|_| format!("{what} is not UTF-8").into())
+}
+
+/// # Safety
+/// As for [`text`].
+unsafe fn path<'a>(pointer: *const c_char) -> Option<&'a OsStr> {
+    // SAFETY: the caller vouches for it.
+    (!pointer.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(pointer) }.to_bytes()))
 }
 
 fn require_unused(reserved: Reserved) -> Result<()> {

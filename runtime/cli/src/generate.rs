@@ -60,7 +60,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
-    let (context, vocabulary) = (opened.limits.context, opened.plan.manifest().model.vocabulary);
+    let (context, vocabulary) = (opened.limits.context, opened.plan.vocabulary());
     let mut settings = Settings::default();
     settings.sampling = arguments.sampling.settings(context)?;
     settings.max_tokens = arguments.n_predict.try_into().ok();

@@ -130,6 +130,7 @@ impl PlanArguments {
             }),
             cards: self.device.clone(),
             trust: self.source.trusted_keys()?,
+            ..Options::default()
         };
         let plan = options.open(self.source.path())?;
         if self.gguf.is_some() && !plan.has_external_weights() {

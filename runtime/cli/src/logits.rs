@@ -32,7 +32,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
     let ids = parse_ids(&read_text_file(&arguments.ids)?)
         .with_context(|| format!("cannot read ids from {}", arguments.ids.display()))?;
-    check_tokens(&ids, 0, opened.limits.context, opened.plan.manifest().model.vocabulary)?;
+    check_tokens(&ids, 0, opened.limits.context, opened.plan.vocabulary())?;
     let most = opened.limits.step_tokens;
     let step = arguments.step.unwrap_or(most).min(ids.len() as u32);
     ensure!(step <= most, "--step {step} is over this plan's limit of {most} tokens in a step (-ub)");

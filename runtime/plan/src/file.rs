@@ -76,12 +76,17 @@ impl PlanFile {
         self.manifest.limits
     }
 
+    /// The length of a row of logits.
+    pub fn vocabulary(&self) -> u32 {
+        self.manifest.model.vocabulary
+    }
+
     /// Whether the weights stay in a GGUF, of which the plan knows only the header.
     pub fn has_external_weights(&self) -> bool {
         self.manifest.external.is_some()
     }
 
-    /// The vocabulary and chat template, for `sinter_text::TextModel::from_bytes`.
+    /// The vocabulary and chat template, for `sinter_text::Codec::load`.
     pub fn text(&self) -> Option<&[u8]> {
         self.manifest.text.as_ref().map(|blob| self.bytes(blob))
     }

@@ -12,7 +12,7 @@
 //! use sinter_server::{Codec, Config, Model, Server};
 //!
 //! let plan = PlanFile::open("model.plan")?;
-//! let model = Model::new(&plan, Codec::load(plan.text())?, plan.manifest().limits);
+//! let model = Model::new(&plan, Codec::load(plan.text())?, plan.limits());
 //! let server = Server::start("127.0.0.1:8080", model, Config::default())?;
 //! server.run(&mut Engine::load(&plan, &Options::default())?, || println!("ready"))?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())

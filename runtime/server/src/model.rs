@@ -25,7 +25,7 @@ impl Model {
     /// `limits` are those that the engine will have. The name is that of the plan's file.
     pub fn new(plan: &PlanFile, codec: Codec, limits: Limits) -> Self {
         let name = plan.path().file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Self::without_plan(name, codec, limits, plan.manifest().model.vocabulary)
+        Self::without_plan(name, codec, limits, plan.vocabulary())
     }
 
     /// For a [`Backend`](crate::Backend) that is no engine.

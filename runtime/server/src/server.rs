@@ -102,8 +102,9 @@ impl Server {
 
     /// Runs requests on this thread, until a [`Shutdown`] has begun and all of them are answered.
     ///
-    /// `on_ready` is called once all memory is taken and requests are no longer refused. The engine must have the limits that the
-    /// [`Model`] was given. When it fails, every open request gets a 500 and the error is returned.
+    /// `on_ready` is called once all memory is taken and requests are no longer refused. The engine must
+    /// have the limits that the [`Model`] was given. When it fails, every open request gets a 500 and the
+    /// error is returned.
     pub fn run(self, engine: &mut Engine, on_ready: impl FnOnce()) -> Result<(), Error> {
         self.run_backend(engine, on_ready)
     }

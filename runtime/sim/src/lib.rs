@@ -3,6 +3,10 @@
 //! It runs the host code that the compiler makes for a `sim:` target; [`sinter_plan::simulated`] is
 //! the interface between the two. The threads of a block are fibers on one core, and blocks run in
 //! parallel. Every call has finished when it returns.
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
 
 mod block;
 mod error;

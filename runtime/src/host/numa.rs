@@ -7,6 +7,7 @@ use std::path::Path;
 
 /// llama.cpp's strategies. On a host with one node they change nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Numa {
     /// Spreads the threads over all nodes, and interleaves the weights' pages among them.
     Distribute,

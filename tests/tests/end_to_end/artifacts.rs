@@ -120,6 +120,7 @@ fn keys_and_signatures_are_openssls_and_trust_is_checked_by_every_command() {
     for command in ["check", "generate -p a", "chat", "serve --port 0", "bench", "logits --ids ids -o out"] {
         folder.refuses(&format!("sinter-run {command} model.plan --trust theirs.pub"), &["not trusted"]);
     }
+    folder.refuses("sinter verify model.plan model.gguf --trust theirs.pub", &["not trusted"]);
     let generate = "sinter-run generate model.plan -p a -n 1 --trust theirs.pub --trust ours.pub";
     folder.succeeds(generate);
     plan[weights_offset(&folder, 0) as usize] ^= 1;

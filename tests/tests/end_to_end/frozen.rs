@@ -1,14 +1,15 @@
 //! The plans of each release, in `tests/frozen/VERSION`, which every later build must run alike.
 //!
 //! Each line of a folder's `commands` is a file's name and the command that must make its contents.
+//! Each line of its `flags` is a command and the flags that it must still know.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use sinter_runtime::PlanFile;
-use sinter_tests::cases::LLAMA;
-use sinter_tests::{Random, Shape, Storage, talking};
+use sinter_tests::cases::{self, LLAMA};
+use sinter_tests::{Experts, Random, Shape, Storage, talking};
 
 use crate::commands::Folder;
 
@@ -18,6 +19,7 @@ sliding.npy sinter-run logits sliding.plan --ids ids --last 10 --step 1 -o out
 sliding.txt sinter-run generate sliding.plan --chat -p hello --temp 0 -n 40
 recurrent.npy sinter-run logits recurrent.plan --ids ids --last 10 -o out
 recurrent.npy sinter-run logits recurrent.plan --gguf recurrent.gguf --ids ids --last 10 --step 1 -o out
+experts.npy sinter-run logits experts.plan --ids ids --last 10 -o out
 cuda.launches sinter-run logits cuda.plan --trust signer.pub --ids few-ids --step 3 -o out
 ";
 
@@ -31,9 +33,30 @@ fn every_frozen_plan_gives_its_recorded_results() {
             let is_same = result(&folder, &driver, expected, command) == folder.read(expected);
             assert!(is_same, "{}: `{command}` no longer gives {expected}", release.display());
         }
-        for plan in ["sliding", "recurrent", "cuda"] {
-            folder.succeeds(&format!("sinter-run check {plan}.plan"));
-            folder.succeeds(&format!("sinter inspect {plan}.plan"));
+        for plan in folder.names().iter().filter(|name| name.ends_with(".plan")) {
+            folder.succeeds(&format!("sinter-run check {plan}"));
+            for view in ["", "--stage imported", "--stage placed --format json", "--format html"] {
+                folder.succeeds(&format!("sinter inspect {plan} {view}"));
+            }
+        }
+    }
+}
+
+#[test]
+fn every_released_flag_is_still_known() {
+    let folder = Folder::empty();
+    // No line names a model or a plan, so none gets further than its usage.
+    let is_known = |line: &str| {
+        let message = String::from_utf8(folder.command(line).output().unwrap().stderr).unwrap();
+        !message.contains("unexpected argument") && !message.contains("unrecognized subcommand")
+    };
+    assert!(!is_known("sinter compile --zebra") && !is_known("sinter-run zebra --threads"));
+    for release in releases() {
+        for line in fs::read_to_string(release.join("flags")).unwrap().lines() {
+            let words: Vec<&str> = line.split(' ').collect();
+            for flag in &words[2..] {
+                assert!(is_known(&format!("{} {} {flag}", words[0], words[1])), "{flag} of {line}");
+            }
         }
     }
 }
@@ -62,6 +85,12 @@ fn freeze() {
         Shape { storage: Storage::All("Q8_0"), width: 64, hidden: 64, heads: 2, key_heads: 1, ..LLAMA };
     let folder = Folder::with(&talking(Shape { architecture: "gemma3", ..small }));
     folder.write("recurrent.gguf", talking(Shape { architecture: "qwen35", ..small }).bytes());
+    let experts = Some(Experts { count: 4, ..cases::EXPERTS });
+    folder.write(
+        "experts.gguf",
+        Shape { architecture: "qwen3moe", experts, vocabulary: 97, ..small }.file().bytes(),
+    );
+    folder.write("flags", flags(&folder));
     let ids: Vec<String> = Random::new(5).tokens(200, 97).iter().map(u32::to_string).collect();
     folder.write("ids", ids.join(" "));
     folder.write("few-ids", ids[..4].join(" "));
@@ -70,9 +99,12 @@ fn freeze() {
         "model.gguf -o sliding.plan",
         "recurrent.gguf -o recurrent.plan --weights external --cpu-codegen cranelift",
         "model.gguf -o cuda.plan --target cuda:sm_90 -ngl 2",
+        "experts.gguf -o experts.plan --target sim:gfx906 --n-cpu-moe 1 -ctk q8_0 --cpu-codegen cranelift",
     ] {
         folder.succeeds(&format!("sinter compile {choices} --target cpu:x86-64-v2 -c 256 -np 2 -ub 4"));
     }
+    let vendors = "--target cpu:x86-64-v2,x86-64-v3 --target rocm:gfx906 --target musa:mp_22 -ts 1,1 -ngl 2";
+    folder.succeeds(&format!("sinter compile model.gguf -o vendors.plan {vendors} -c 64 -ub 1"));
     assert!(folder.make_key("signer"), "freezing needs openssl");
     folder.succeeds("sinter sign sliding.plan --key signer.key");
     folder.succeeds("sinter sign cuda.plan --key signer.key");
@@ -82,10 +114,37 @@ fn freeze() {
     }
 
     fs::create_dir_all(&release).unwrap();
-    let is_kept = |name: &String| !["model.gguf", "signer.key", "out", "launches"].contains(&&**name);
+    let is_kept =
+        |name: &String| !["model.gguf", "experts.gguf", "signer.key", "out", "launches"].contains(&&**name);
     folder.names().into_iter().filter(is_kept).for_each(|name| {
         fs::write(release.join(&name), folder.read(&name)).unwrap();
     });
+}
+
+/// A line for each command, with the flags that its help names.
+fn flags(folder: &Folder) -> String {
+    let help = |command: &str| {
+        String::from_utf8(folder.command(&format!("{command} --help")).output().unwrap().stdout).unwrap()
+    };
+    let mut text = String::new();
+    for program in ["sinter", "sinter-run"] {
+        let overview = help(program);
+        let commands = overview.lines().skip_while(|line| *line != "Commands:").skip(1);
+        for name in commands.map_while(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
+            let command = format!("{program} {name}");
+            let help = help(&command);
+            let entries = help.lines().map(str::trim_start).filter(|line| line.starts_with('-'));
+            let flags =
+                entries.flat_map(|line| line.split([' ', ',']).filter(|word| !word.is_empty()).take(2));
+            let flags = flags.map(|word| word.split('[').next().unwrap_or(word));
+            text += &command;
+            text.extend(
+                flags.filter(|word| word.starts_with('-') && word.len() > 1).flat_map(|flag| [" ", flag]),
+            );
+            text += "\n";
+        }
+    }
+    text
 }
 
 fn root() -> PathBuf {

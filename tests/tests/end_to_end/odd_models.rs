@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::{env, fs};
 
-use sinter_compiler::{CacheFormat, Error, Model, Options, dry_run};
+use sinter_compiler::{CacheType, Error, Model, Options, dry_run};
 use sinter_gguf::{Metadata, TensorSpec, TensorType, Value, Writer};
 use sinter_tests::{Random, cases};
 
@@ -68,8 +68,7 @@ fn any_header_compiles_or_is_refused() {
         let (mut metadata, mut tensors) = headers[seed as usize % headers.len()].clone();
         let changes: Vec<_> =
             (0..random.between(1, 2)).map(|_| change(&mut metadata, &mut tensors, &mut random)).collect();
-        let cache =
-            random.choose(&[CacheFormat::F16, CacheFormat::F16, CacheFormat::Q8_0, CacheFormat::Q4_0]);
+        let cache = random.choose(&[CacheType::F16, CacheType::F16, CacheType::Q8_0, CacheType::Q4_0]);
         let options = Options {
             targets: vec![random.choose(TARGETS).parse().unwrap()],
             step_tokens: random.choose(&[1, 7, 512]),

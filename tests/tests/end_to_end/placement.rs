@@ -1,6 +1,6 @@
 //! Models that are split between the host and simulated GPUs give the right logits.
 
-use sinter_compiler::{CacheFormat, Constraints, Options};
+use sinter_compiler::{CacheType, Constraints, Options};
 use sinter_tests::cases::{self, Case};
 
 use crate::judge::Recording;
@@ -64,7 +64,7 @@ fn two_equal_cards_give_the_bits_of_one() {
     let on = |gpus: &[&str]| {
         let split = [1.0, 2.0][..gpus.len()].to_vec();
         let options = options(&case, gpus, Constraints { split, ..Constraints::default() });
-        logits(&case, &Options { cache_k: CacheFormat::Q8_0, ..options })
+        logits(&case, &Options { cache_k: CacheType::Q8_0, ..options })
     };
     assert_same_bits(&on(&["sim:sm_90"; 2]), &on(&["sim:sm_90"]), "two cards");
 }

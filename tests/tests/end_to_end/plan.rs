@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use sinter_compiler::{CacheFormat, CpuCodegen, Model, Options, compile};
+use sinter_compiler::{CacheType, CpuCodegen, Model, Options, compile};
 use sinter_runtime::{Engine, PAGE_POSITIONS, PlanFile, Span};
 use sinter_tests::cases::Case;
 use sinter_tests::{File, Random};
@@ -25,9 +25,9 @@ impl BackEnd {
 
     pub fn options_for(self, case: &Case) -> Options {
         let cache = match case.cache {
-            "q8_0" => CacheFormat::Q8_0,
-            "q4_0" => CacheFormat::Q4_0,
-            _ => CacheFormat::F16,
+            "q8_0" => CacheType::Q8_0,
+            "q4_0" => CacheType::Q4_0,
+            _ => CacheType::F16,
         };
         Options { cache_k: cache, cache_v: cache, ..self.options(case.tokens) }
     }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use sinter_compiler::{CacheFormat, Constraints, CpuCodegen, Options, Override, TargetSpec, Weights};
+use sinter_compiler::{CacheType, Constraints, CpuCodegen, Options, Override, TargetSpec, Weights};
 
 use crate::inspect::{Diff, Inspect};
 
@@ -79,6 +79,9 @@ pub struct Verify {
     /// (-dev) A card for each of the plan's GPUs
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     pub device: Vec<String>,
+    /// Refuse the plan unless an Ed25519 public key in this PEM file signed it; repeatable
+    #[arg(long, value_name = "KEY")]
+    pub trust: Vec<PathBuf>,
 }
 
 #[derive(Args)]
@@ -266,7 +269,7 @@ impl Choices {
             cache_k: self.cache_type_k.into(),
             cache_v: self.cache_type_v.into(),
             constraints: self.placement.constraints(),
-            show_progress: false,
+            ..Options::default()
         }
     }
 }
@@ -282,11 +285,12 @@ impl Placement {
             host_expert_layers: if self.cpu_moe { u32::MAX } else { self.n_cpu_moe },
             gpus: self.device.as_ref().map(named),
             bandwidths: self.bandwidth.clone(),
+            ..Constraints::default()
         }
     }
 }
 
-impl From<CacheName> for CacheFormat {
+impl From<CacheName> for CacheType {
     fn from(name: CacheName) -> Self {
         match name {
             CacheName::F16 => Self::F16,
@@ -309,7 +313,7 @@ fn parse_split(text: &str) -> Result<Shares, &'static str> {
 }
 
 /// A comma before the `=` belongs to the expression, as in `{1,2}`.
-fn parse_overrides(text: &str) -> Result<Overrides, &'static str> {
+fn parse_overrides(text: &str) -> sinter_compiler::Result<Overrides> {
     let (mut overrides, mut rest) = (Vec::new(), text);
     while let Some(end) = rest.find('=').and_then(|equals| Some(equals + rest[equals..].find(',')?)) {
         overrides.push(rest[..end].parse()?);

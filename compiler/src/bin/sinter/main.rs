@@ -17,8 +17,8 @@ use anyhow::{Result, anyhow, bail};
 use clap::CommandFactory;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 use sinter_compiler::{Model, Options};
-use sinter_plan::{PlanFile, PrivateKey};
-use sinter_text::{EncodeOptions, Tokenizer, TokenizerError};
+use sinter_plan::{PlanFile, PrivateKey, PublicKey};
+use sinter_text::EncodeOptions;
 
 use arguments::{Command, CommandLine, Compile, Sign, Tokenize, Verify};
 
@@ -78,8 +78,10 @@ fn compile(arguments: &Compile) -> Result<()> {
 }
 
 fn verify(arguments: &Verify) -> Result<()> {
-    let (plan, model) = (PlanFile::open(&arguments.plan)?, open_model(&arguments.model)?);
-    let verification = sinter_compiler::verify(&plan, &model, &arguments.device)?;
+    let trust = arguments.trust.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat();
+    let options = sinter_runtime::Options { trust, cards: arguments.device.clone(), ..Default::default() };
+    let (plan, model) = (options.open(&arguments.plan)?, open_model(&arguments.model)?);
+    let verification = sinter_compiler::verify(&plan, &model, &options)?;
     if let Some(difference) = verification.difference {
         bail!("{difference}");
     }
@@ -103,8 +105,7 @@ fn sign(arguments: &Sign) -> Result<()> {
 
 fn tokenize(arguments: &Tokenize) -> Result<()> {
     let model = open_model(arguments.input.path())?;
-    let tokenizer =
-        Tokenizer::new(&sinter_compiler::import::text(&model)?.ok_or(TokenizerError::NoVocabulary)?)?;
+    let tokenizer = sinter_compiler::tokenizer(&model)?;
     warn(tokenizer.warnings());
 
     let (path, most_bytes) = (&arguments.file, LARGEST_TEXT_MIB << 20);
