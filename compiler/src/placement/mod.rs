@@ -66,6 +66,11 @@ impl<'a> Placer<'a> {
     ) -> Result<Self> {
         let devices = devices::resolve(options)?;
         check_split(&options.constraints, devices.len() - 1)?;
+        let Constraints { gpu_layers, gpus, .. } = &options.constraints;
+        if devices.len() == 1 && gpu_layers.is_some_and(|layers| layers > 0) && gpus.is_none() {
+            warnings
+                .push("-ngl is not used, since no target is a GPU; add one, such as --target cuda".into());
+        }
         let pins = Pins::new(graph, &devices, &options.constraints, warnings)?;
         let demand = Demand::new(graph, &devices, &pins)?;
         Ok(Self { graph, options, limits, overheads: vec![0; devices.len()], devices, pins, demand })

@@ -11,12 +11,12 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use signal_hook::consts::SIGINT;
 use sinter_session::{Answer, Ending, Error, Message, Session, Settings};
-use sinter_text::read_text_file;
 
 use crate::load::PlanArguments;
 use crate::note;
 use crate::sampling::SamplingArguments;
 use crate::template::TemplateArguments;
+use crate::terminal::{Printer, SystemArguments};
 
 const HELP: &str = "\
 /clear   start a new conversation
@@ -29,12 +29,8 @@ Ctrl-C stops an answer. A line that ends in \\ goes on in the next.";
 pub struct Arguments {
     #[command(flatten)]
     plan: PlanArguments,
-    /// A system message; also -sys
-    #[arg(long, alias = "system", value_name = "TEXT", allow_hyphen_values = true)]
-    system_prompt: Option<String>,
-    /// A file that holds the system message
-    #[arg(long, value_name = "FILE", conflicts_with = "system_prompt")]
-    system_prompt_file: Option<PathBuf>,
+    #[command(flatten)]
+    system: SystemArguments,
     /// Keep typed lines in this file, for the up arrow in later chats
     #[arg(long, value_name = "FILE")]
     history: Option<PathBuf>,
@@ -61,10 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut settings = Settings::default();
     settings.sampling = arguments.sampling.settings(opened.limits.context)?;
     settings.max_tokens = arguments.n_predict.try_into().ok();
-    let from_file = arguments.system_prompt_file.as_ref().map(read_text_file).transpose()?;
-    let system = from_file
-        .map(|text| text.strip_suffix('\n').unwrap_or(&text).into())
-        .or(arguments.system_prompt.clone());
+    let system = arguments.system.text()?;
     let codec = arguments.template.codec(&opened.plan, true)?;
     codec.template()?;
     let mut chat = Chat {
@@ -156,17 +149,16 @@ impl Chat {
         let prompt = self.session.chat_prompt(&messages.cloned().collect::<Vec<_>>())?;
 
         self.is_interrupted.store(false, Ordering::Relaxed);
-        let (mut output, mut written) = (io::stdout().lock(), Ok(()));
-        let is_terminal = output.is_terminal();
+        let mut printer = Printer::new();
         let answer = self.session.generate(&prompt, &self.settings, |text| {
-            // A model's text must not be able to send the terminal commands.
-            let text =
-                text.replace(|c: char| is_terminal && c.is_control() && !c.is_ascii_whitespace(), "\u{fffd}");
-            written = output.write_all(text.as_bytes()).and_then(|()| output.flush());
-            let goes_on = written.is_ok() && !self.is_interrupted.load(Ordering::Relaxed);
-            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            printer.print(text)?;
+            if self.is_interrupted.load(Ordering::Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         })?;
-        written.and_then(|()| writeln!(output))?;
+        printer.finish().and_then(|()| writeln!(io::stdout()))?;
 
         note(format_args!("[{}]\n", summary(&answer, prompt.len(), self.session.context())));
         if answer.new_tokens > 0 {

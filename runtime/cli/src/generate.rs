@@ -1,20 +1,21 @@
 //! `sinter-run generate`: continues one prompt.
 
-use std::io::{self, Write};
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use sinter_session::{Answer, Ending, Session, Settings};
-use sinter_text::{ChatRequest, Codec, EncodeOptions, read_text_file};
+use sinter_session::{Answer, Ending, Error, Session, Settings};
+use sinter_text::{ChatRequest, Codec, EncodeOptions, Sampler, Tokenizer};
 
 use crate::load::{PlanArguments, Progress};
 use crate::note;
 use crate::sampling::SamplingArguments;
+use crate::schema::SchemaArguments;
 use crate::template::TemplateArguments;
+use crate::terminal::{Printer, SystemArguments, read_prompt};
 
 #[derive(clap::Args)]
+#[command(mut_group("system", |group| group.requires("chat")))]
 pub struct Arguments {
     #[command(flatten)]
     plan: PlanArguments,
@@ -40,9 +41,10 @@ pub struct Arguments {
     /// Take the prompt raw, which is the default; also -no-cnv
     #[arg(long, conflicts_with = "chat")]
     no_conversation: bool,
-    /// A system message for --chat; also -sys
-    #[arg(long, alias = "system", value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
-    system_prompt: Option<String>,
+    #[command(flatten)]
+    system: SystemArguments,
+    #[command(flatten)]
+    schema: SchemaArguments,
     /// End the text just before this string; repeatable
     #[arg(short = 'r', long, alias = "reverse-prompt", value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
@@ -52,6 +54,9 @@ pub struct Arguments {
     /// Print control tokens too
     #[arg(long)]
     special: bool,
+    /// llama-cli's switches for what is always so here.
+    #[arg(long, aliases = ["no-display-prompt", "single-turn", "no-warmup", "no-context-shift"], hide = true, action = clap::ArgAction::Count)]
+    jinja: u8,
     #[command(flatten)]
     template: TemplateArguments,
     #[command(flatten)]
@@ -78,20 +83,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         "the prompt has {} tokens, and the context holds {context}",
         prompt.len()
     );
+    let mut guide = arguments.schema.guide(codec.tokenizer(), vocabulary)?;
+    let pick = |sampler: &mut Sampler, logits: &[f32], tokenizer: &Tokenizer| match &mut guide {
+        Some(guide) => guide.pick(sampler, logits, tokenizer).map_err(Error::Picker),
+        None => Ok(sampler.sample(logits)?),
+    };
 
     let mut session = Session::new(codec, opened.load()?)?;
     let mut progress = Some(Progress::new("prompt", "{pos}/{len} tokens"));
-    let (mut output, mut written, mut read_tokens) = (io::stdout().lock(), Ok(()), 0);
-    let answer = session.generate(&prompt, &settings, |text| {
+    let (mut printer, mut read_tokens) = (Printer::new(), 0);
+    let answer = session.generate_by(&prompt, &settings, pick, |text| {
         read_tokens += u64::from(opened.limits.step_tokens);
         match &progress {
             Some(bar) if read_tokens < prompt.len() as u64 => bar.show(read_tokens, prompt.len() as u64),
             _ => progress = None,
         }
-        written = output.write_all(text.as_bytes()).and_then(|()| output.flush());
-        if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        printer.print(text)
     })?;
-    written?;
+    printer.finish()?;
 
     // Standard output gets the text alone; a line that it leaves open is closed on standard error.
     if !answer.text.is_empty() && !answer.text.ends_with('\n') {
@@ -99,6 +108,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
     if answer.ending == Ending::ContextFull {
         note(format_args!("warning: the text ends here because the context of {context} tokens is full"));
+    } else if answer.ending == Ending::MaxTokens && guide.is_some() {
+        note("warning: -n ended the text, so its JSON may be incomplete");
     }
     if answer.new_tokens > 0 {
         note(speeds(&answer, prompt.len()));
@@ -119,16 +130,12 @@ fn speeds(answer: &Answer, prompt_tokens: usize) -> String {
 
 impl Arguments {
     fn prompt_tokens(&self, codec: &Codec) -> Result<Vec<u32>> {
-        let mut text = self.prompt.clone().unwrap_or_default();
-        if let Some(file) = &self.file {
-            text = read_text_file(file)?;
-            // Editors end a file with a line break, which llama.cpp drops too.
-            text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
-        }
+        let text =
+            self.file.as_deref().map(read_prompt).transpose()?.or(self.prompt.clone()).unwrap_or_default();
         if !self.chat {
             return Ok(codec.tokenizer().encode(text, EncodeOptions::default()));
         }
-        let system = self.system_prompt.iter().map(|text| json!({"role": "system", "content": text}));
+        let system = self.system.text()?.into_iter().map(|text| json!({"role": "system", "content": text}));
         let messages = system.chain([json!({"role": "user", "content": text})]).collect();
         Ok(codec.template()?.render(codec.tokenizer(), &ChatRequest::new(messages))?.tokens)
     }

@@ -62,8 +62,10 @@ pub struct PlanArguments {
     /// llama.cpp's flags for what a plan has fixed.
     #[arg(long = "compile-flag", hide = true, num_args = 0..=1, default_missing_value = "", value_parser = refuse_compile_flag)]
     #[arg(aliases = ["n-gpu-layers", "gpu-layers", "cache-type-k", "cache-type-v", "no-kv-offload"])]
-    #[arg(aliases = ["override-tensor", "tensor-split", "ubatch-size", "cpu-moe", "n-cpu-moe"])]
+    #[arg(aliases = ["override-tensor", "tensor-split", "ubatch-size", "cpu-moe", "n-cpu-moe", "hf-repo"])]
     compile_flag: Option<String>,
+    #[command(flatten)]
+    unneeded: sinter_flags::Unneeded,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -94,7 +96,7 @@ impl Source {
 }
 
 fn refuse_compile_flag(_: &str) -> Result<String, &'static str> {
-    Err("a plan fixes its devices, cache types and step size; give this flag to `sinter compile`")
+    Err("a plan fixes its model, devices, cache types and step size; give this flag to `sinter compile`")
 }
 
 impl PlanArguments {
@@ -135,6 +137,9 @@ impl PlanArguments {
         let plan = options.open(self.source.path())?;
         if self.gguf.is_some() && !plan.has_external_weights() {
             crate::note("warning: --gguf is not used, since this plan holds its weights");
+        }
+        if plan.manifest().devices.len() == 1 && self.device.iter().any(|card| card != "none") {
+            crate::note("warning: --device is not used, since this plan was compiled for no GPU");
         }
         if !options.trust.is_empty() && plan.has_external_weights() {
             crate::note(

@@ -1,6 +1,5 @@
 //! The command that runs Sinter plans.
 
-mod arguments;
 mod bench;
 mod ceilings;
 mod chat;
@@ -8,11 +7,12 @@ mod check;
 mod generate;
 mod load;
 mod logits;
-mod manual;
 mod profile;
 mod sampling;
+mod schema;
 mod serve;
 mod template;
+mod terminal;
 mod trace;
 mod workload;
 
@@ -51,11 +51,11 @@ enum Command {
     /// Check every byte of a plan, and its signature, without running it
     Check(check::Arguments),
     #[command(flatten)]
-    Manual(manual::Command),
+    Manual(sinter_flags::manual::Command),
 }
 
 fn main() -> ExitCode {
-    let result = match Arguments::parse_from(arguments::respell::<Arguments>(std::env::args_os())).command {
+    let result = match sinter_flags::parse::<Arguments>().command {
         Command::Generate(arguments) => generate::run(&arguments),
         Command::Chat(arguments) => chat::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),

@@ -71,8 +71,6 @@ pub struct Arguments {
     /// llama-server's switches for what is always so here.
     #[arg(long, aliases = ["metrics", "cont-batching", "no-webui", "no-context-shift"], hide = true, action = clap::ArgAction::Count)]
     jinja: u8,
-    #[arg(long, hide = true, num_args = 0..=1, value_parser = ["on", "off", "auto"])]
-    flash_attn: Option<String>,
     #[command(flatten)]
     sampling: SamplingArguments,
 }

@@ -5,6 +5,7 @@ use std::io;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use sinter_runtime::Limits;
 
 /// Why a server did not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +17,8 @@ pub enum Error {
     Listen { address: String, cause: io::Error },
     #[error("cannot start the server's threads: {0}")]
     Threads(io::Error),
+    #[error("the model was given {model:?}, and the engine has {engine:?}")]
+    Limits { model: Limits, engine: Limits },
     #[error(transparent)]
     Engine(#[from] sinter_runtime::Error),
 }

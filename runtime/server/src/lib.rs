@@ -32,7 +32,7 @@ mod server;
 pub use config::Config;
 pub use error::Error;
 pub use model::Model;
-#[doc(hidden)]
-pub use schedule::Backend;
 pub use server::{Server, Shutdown};
 pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};
+#[doc(hidden)]
+pub use {grammar::SchemaGuide, schedule::Backend};

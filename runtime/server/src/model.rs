@@ -46,7 +46,9 @@ impl Model {
 
     /// The first call builds the index of the vocabulary, and others wait for it.
     pub(crate) fn grammars(&self) -> ApiResult<&Grammars> {
-        self.grammars.get_or_init(|| Grammars::new(self)).as_ref().map_err(ApiError::clone)
+        let build =
+            || Grammars::new(self.tokenizer(), self.vocabulary, |token| self.dialect.is_markup(token));
+        self.grammars.get_or_init(build).as_ref().map_err(ApiError::clone)
     }
 
     /// The end tokens that have a logit.

@@ -12,12 +12,10 @@ use tokio::sync::{Semaphore, watch};
 use crate::http::{self, Keys, Memory};
 use crate::metrics::Metrics;
 use crate::schedule::{Job, Scheduler};
-use crate::{Backend, Config, Error, Model};
+use crate::{Backend, Config, Error, Model, grammar};
 
 /// Threads that render templates, tokenize and compile schemas.
 const PREPARING_THREADS: usize = 4;
-/// Templates and schemas are processed by recursion.
-const PREPARING_STACK_BYTES: usize = 32 << 20;
 
 /// A server that listens, and answers 503 until it is given an engine to [`run`](Self::run).
 pub struct Server {
@@ -72,7 +70,7 @@ impl Server {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(PREPARING_THREADS)
-            .thread_stack_size(PREPARING_STACK_BYTES)
+            .thread_stack_size(grammar::STACK_BYTES)
             .thread_name("sinter-prepare")
             .build()
             .map_err(Error::Threads)?;
@@ -106,6 +104,10 @@ impl Server {
     /// have the limits that the [`Model`] was given. When it fails, every open request gets a 500 and the
     /// error is returned.
     pub fn run(self, engine: &mut Engine, on_ready: impl FnOnce()) -> Result<(), Error> {
+        let (model, engine_limits) = (self.shared.model.limits, engine.limits());
+        if model != engine_limits {
+            return Err(Error::Limits { model, engine: engine_limits });
+        }
         self.run_backend(engine, on_ready)
     }
 

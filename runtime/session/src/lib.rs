@@ -23,7 +23,9 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use sinter_runtime::{Checkpoint, Engine, PageAllocator, Sequence, check_tokens};
 pub use sinter_runtime::{Options, PublicKey};
-use sinter_text::{ChatError, ChatRequest, Decoder, EncodeOptions, Sampler, StopMatcher, UNSETTLED_TOKENS};
+use sinter_text::{
+    ChatError, ChatRequest, Decoder, EncodeOptions, Sampler, StopMatcher, Tokenizer, UNSETTLED_TOKENS,
+};
 pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};
 
 /// A loaded plan with one sequence, whose cache lasts from one prompt to the next.
@@ -100,6 +102,9 @@ pub enum Error {
     Chat(#[from] ChatError),
     #[error(transparent)]
     Sampler(#[from] sinter_text::SamplerError),
+    #[doc(hidden)]
+    #[error("{0}")]
+    Picker(String),
 }
 
 impl Message {
@@ -160,6 +165,18 @@ impl Session {
         &mut self,
         prompt: &[u32],
         settings: &Settings,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Answer, Error> {
+        self.generate_by(prompt, settings, |sampler, logits, _| Ok(sampler.sample(logits)?), on_text)
+    }
+
+    /// As [`generate`](Self::generate), with `pick` choosing each token.
+    #[doc(hidden)]
+    pub fn generate_by(
+        &mut self,
+        prompt: &[u32],
+        settings: &Settings,
+        mut pick: impl FnMut(&mut Sampler, &[f32], &Tokenizer) -> Result<u32, Error>,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer, Error> {
         let (limits, vocabulary) = (self.engine.limits(), self.engine.vocabulary());
@@ -201,7 +218,7 @@ impl Session {
                     }
                 };
                 self.cached.append(&mut pending);
-                let token = sampler.sample(logits)?;
+                let token = pick(&mut sampler, logits, self.codec.tokenizer())?;
                 prefill_time.get_or_insert_with(|| started.elapsed());
                 new_tokens += 1;
                 if self.codec.tokenizer().is_end_of_generation(token) {

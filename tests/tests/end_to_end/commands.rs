@@ -80,6 +80,24 @@ fn a_prompt_past_the_context_is_refused_with_both_numbers() {
 }
 
 #[test]
+fn a_schema_holds_the_answer_however_its_file_was_saved() {
+    let folder = Folder::with(&sinter_tests::talking_model());
+    folder.succeeds(COMPILE);
+    let schema =
+        "{\r\n\"type\": \"object\", \"properties\": {\"a\": {\"enum\": [7]}}, \"required\": [\"a\"]}\r\n";
+    let utf16 = format!("\u{feff}{schema}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let generate = "sinter-run generate model.plan -p a -jf schema.json";
+    for saved in [schema.into(), format!("\u{feff}{schema}").into_bytes(), utf16] {
+        folder.write("schema.json", saved);
+        assert_eq!(folder.run(generate).stdout, br#"{"a":7}"#);
+    }
+    folder.write("schema.json", "{\"type\": \"object\",}");
+    folder.refuses(generate, &["schema.json", "trailing comma", "line 1"]);
+    folder.write("schema.json", r#"{"not": {}}"#);
+    folder.refuses(generate, &["schema.json", "cannot be enforced", "not"]);
+}
+
+#[test]
 fn a_cut_off_plan_is_refused() {
     let folder = Folder::with(&small_model());
     folder.succeeds(COMPILE);

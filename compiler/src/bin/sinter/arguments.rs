@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::ffi::OsString;
+use std::convert::Infallible;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -8,29 +8,12 @@ use sinter_compiler::{CacheType, Constraints, CpuCodegen, Options, Override, Tar
 
 use crate::inspect::{Diff, Inspect};
 
-/// llama.cpp's short flags of several letters, which clap cannot parse, and their long forms.
-const LONG_SHORT_FLAGS: [(&str, &str); 11] = [
-    ("-np", "--parallel"),
-    ("-ub", "--ubatch-size"),
-    ("-ctk", "--cache-type-k"),
-    ("-ctv", "--cache-type-v"),
-    ("-ngl", "--gpu-layers"),
-    ("-ts", "--tensor-split"),
-    ("-ot", "--override-tensor"),
-    ("-nkvo", "--no-kv-offload"),
-    ("-cmoe", "--cpu-moe"),
-    ("-ncmoe", "--n-cpu-moe"),
-    ("-dev", "--device"),
-];
-
-const FLASH_ATTENTION_VALUES: [&str; 5] = ["on", "off", "auto", "1", "0"];
-
 /// Compiles GGUF language models to plans, which sinter-run executes.
 #[derive(Parser)]
 #[command(name = "sinter", version)]
 pub struct CommandLine {
     #[command(subcommand)]
-    command: Command,
+    pub command: Command,
 }
 
 #[derive(Subcommand)]
@@ -48,7 +31,7 @@ pub enum Command {
     /// Sign a plan in place, for `sinter-run --trust`
     Sign(Sign),
     #[command(flatten)]
-    Manual(crate::manual::Command),
+    Manual(sinter_flags::manual::Command),
 }
 
 #[derive(Args)]
@@ -120,6 +103,9 @@ pub struct Input {
     /// The same as MODEL
     #[arg(short, long, value_name = "MODEL")]
     model: Option<PathBuf>,
+    /// (-hf) The same as hf:OWNER/REPO[:QUANT]
+    #[arg(long, value_name = "OWNER/REPO[:QUANT]", value_parser = hub_name)]
+    hf_repo: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -155,13 +141,8 @@ pub struct Choices {
     /// (-ctv) The type of cached values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f16")]
     cache_type_v: CacheName,
-    /// Accepted for llama.cpp's sake: a prompt of any length runs in steps of -ub
-    #[arg(short, long, value_name = "N")]
-    batch_size: Option<u32>,
-    /// (-fa) Accepted for llama.cpp's sake: attention is always tiled
-    #[arg(long, value_name = "on|off|auto", num_args = 0..=1, default_missing_value = "on", require_equals = true)]
-    #[arg(value_parser = FLASH_ATTENTION_VALUES, hide_possible_values = true)]
-    flash_attn: Option<String>,
+    #[command(flatten)]
+    unneeded: sinter_flags::Unneeded,
     #[command(flatten)]
     placement: Placement,
 }
@@ -224,29 +205,14 @@ type GpuLayers = Option<u32>;
 type Shares = Vec<f64>;
 type Overrides = Vec<Override>;
 
-/// Exits with status 2 on bad usage.
-pub fn parse() -> Command {
-    let lengthen = |argument: OsString| match LONG_SHORT_FLAGS.iter().find(|(short, _)| argument == *short) {
-        Some((_, long)) => long.into(),
-        None => argument,
-    };
-    let mut words = std::env::args_os().map(lengthen).peekable();
-    let mut respelled = Vec::new();
-    while let Some(word) = words.next() {
-        // Its value is optional, and the model's path may follow it.
-        if word == "-fa" || word == "--flash-attn" {
-            let value = words.next_if(|next| FLASH_ATTENTION_VALUES.iter().any(|value| next == value));
-            respelled.push(format!("--flash-attn={}", value.unwrap_or("on".into()).display()).into());
-        } else {
-            respelled.push(word);
-        }
-    }
-    CommandLine::parse_from(respelled).command
-}
-
 impl Input {
     pub fn path(&self) -> &PathBuf {
-        self.positional.as_ref().or(self.model.as_ref()).expect("clap requires one of them")
+        self.positional
+            .iter()
+            .chain(&self.model)
+            .chain(&self.hf_repo)
+            .next()
+            .expect("clap requires one of them")
     }
 }
 
@@ -298,6 +264,10 @@ impl From<CacheName> for CacheType {
             CacheName::Q4_0 => Self::Q4_0,
         }
     }
+}
+
+fn hub_name(text: &str) -> Result<PathBuf, Infallible> {
+    Ok(format!("{}{text}", sinter_hub::PREFIX).into())
 }
 
 fn parse_gpu_layers(text: &str) -> Result<GpuLayers, &'static str> {

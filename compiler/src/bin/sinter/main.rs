@@ -3,8 +3,6 @@
 mod arguments;
 mod emit_code;
 mod inspect;
-#[path = "../../../../runtime/cli/src/manual.rs"]
-mod manual;
 
 use std::fmt::Write as _;
 use std::fs;
@@ -27,7 +25,7 @@ const LARGEST_TEXT_MIB: u64 = 256;
 fn main() -> ExitCode {
     // SAFETY: ignoring a signal runs no code. A write past `ulimit -f` then fails as on a full disk.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    let outcome = match arguments::parse() {
+    let outcome = match sinter_flags::parse::<CommandLine>().command {
         Command::Compile(arguments) => compile(&arguments),
         Command::Inspect(arguments) => arguments.run(),
         Command::Diff(arguments) => arguments.run(),

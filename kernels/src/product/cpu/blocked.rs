@@ -63,20 +63,21 @@ pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
 
 fn sweep(stretch: &Stretch) {
     let (rows, count) = (tile_shape(stretch.strip.cpu).1, stretch.strip.batch.count);
-    let (row, lookahead) = (Var::new(0), stretch.lookahead(count.div_ceil(rows) * (stretch.columns / GROUP)));
+    let (row, prefetch_weights) =
+        (Var::new(0), stretch.prefetcher(count.div_ceil(rows) * (stretch.columns / GROUP)));
     // Full tiles, then single rows where a full one would be mostly waste.
     for (rows, least) in [(rows, rows - 1), (1, 1)] {
         repeat_while(
             || (row.get() + least).le(count),
             || {
-                multiply_tile(stretch, row.get(), rows, &lookahead);
+                multiply_tile(stretch, row.get(), rows, &prefetch_weights);
                 row.update(|row| row + rows);
             },
         );
     }
 }
 
-fn multiply_tile(stretch: &Stretch, row: Val, rows: u32, lookahead: &impl Fn()) {
+fn multiply_tile(stretch: &Stretch, row: Val, rows: u32, prefetch_weights: &impl Fn()) {
     let (strip, format) = (stretch.strip, stretch.strip.layout.format);
     let [block_bytes, stretch_bytes] =
         [format.block, stretch.columns].map(|columns| column_bytes(strip.product.encoding, columns));
@@ -96,7 +97,7 @@ fn multiply_tile(stretch: &Stretch, row: Val, rows: u32, lookahead: &impl Fn()) 
             (0..strip.vectors()).map(|vector| stretch.later(first, group, vector)).collect()
         };
         let Some(integers) = format.integers() else {
-            lookahead();
+            prefetch_weights();
             return (0..GROUP).for_each(|column| {
                 let load = |staged: &Staged| staged.entry(column).load(F32, strip.cpu.lanes);
                 let weights: Vec<Val> = staged(int(0)).iter().map(load).collect();
@@ -104,7 +105,7 @@ fn multiply_tile(stretch: &Stretch, row: Val, rows: u32, lookahead: &impl Fn()) 
             });
         };
         tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
-            lookahead();
+            prefetch_weights();
             upcoming.step(first_group + group, stretch.columns / GROUP);
             sums.add(0, &staged(group), activations);
         });

@@ -72,7 +72,7 @@ pub(super) fn sweep(stretch: &Stretch, dots: Ptr) {
     };
 
     let turns = strip.batch.count.div_ceil(ROWS) * vectors;
-    let lookahead = stretch.lookahead(turns * groups.div_ceil(4));
+    let prefetch_weights = stretch.prefetcher(turns * groups.div_ceil(4));
     (0..groups).for_each(filler(int(0)));
     repeat(turns, |turn| {
         let (own, row, vector) = (input(turn), turn / vectors * ROWS, turn % vectors);
@@ -104,7 +104,7 @@ pub(super) fn sweep(stretch: &Stretch, dots: Ptr) {
                         (0..ROWS / vectors)
                             .for_each(|row| upcoming.plus(row * row_bytes + group * piece).prefetch());
                         if group.is_multiple_of(4) {
-                            lookahead();
+                            prefetch_weights();
                         }
                     }
                 });

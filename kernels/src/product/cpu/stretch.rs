@@ -85,7 +85,7 @@ impl Stretch<'_> {
     }
 
     /// Gives a function that prefetches the following weights, a piece at each of `calls` calls.
-    pub fn lookahead(&self, calls: Val) -> impl Fn() {
+    pub fn prefetcher(&self, calls: Val) -> impl Fn() {
         let Self { strip, following, .. } = *self;
         let [bytes, panel_bytes] =
             [self.columns, strip.product.columns].map(|columns| strip.layout.panel_bytes(columns));

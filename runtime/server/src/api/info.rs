@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use sinter_text::{EncodeOptions, SamplerSettings};
 
 use super::Fields;
-use super::response::{list_text, unix_seconds};
+use super::delta::list_text;
+use super::response::unix_seconds;
 use crate::error::{ApiError, ApiResult};
 use crate::server::Shared;
 

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completion;
+mod delta;
 mod fields;
 mod history;
 pub mod info;

@@ -1,14 +1,14 @@
 //! Writes a request's events as OpenAI's chunks, or as one whole response.
 
-use std::fmt::{self, Display, Write};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rand::distr::{Alphanumeric, SampleString};
-use serde_json::{Map, Value, json};
-use sinter_text::{Logprobs, Tokenizer};
+use serde_json::{Value, json};
 
 use super::Delivery;
+use super::delta::{Call, Delta, Token, chat_logprobs, spelling, text_logprobs};
 use crate::error::ApiResult;
 use crate::reply::form::Ids;
 use crate::reply::{Parser, Part, Reasoning, Toolbox};
@@ -53,27 +53,6 @@ struct Choice {
     offset: usize,
     has_begun: bool,
     summary: Option<Summary>,
-}
-
-#[derive(Default)]
-struct Delta {
-    reasoning: String,
-    content: String,
-    calls: Vec<Call>,
-    tokens: Vec<Token>,
-}
-
-struct Call {
-    index: usize,
-    /// The id and the name, in the delta that begins the call.
-    start: Option<(String, String)>,
-    arguments: String,
-}
-
-struct Token {
-    id: u32,
-    offset: usize,
-    logprobs: Logprobs,
 }
 
 impl Responder {
@@ -324,88 +303,6 @@ impl Choice {
             Finish::Stop => "stop",
         })
     }
-}
-
-impl Delta {
-    fn is_empty(&self) -> bool {
-        self.reasoning.is_empty()
-            && self.content.is_empty()
-            && self.calls.is_empty()
-            && self.tokens.is_empty()
-    }
-
-    fn into_message(self) -> Value {
-        let content = self.calls.is_empty().then_some("");
-        self.write_into(json!({"role": "assistant", "content": content}), false)
-    }
-
-    fn into_delta(self) -> Value {
-        self.write_into(json!({}), true)
-    }
-
-    fn write_into(self, mut object: Value, with_indexes: bool) -> Value {
-        for (key, text) in [("content", self.content), ("reasoning_content", self.reasoning)] {
-            if !text.is_empty() {
-                object[key] = text.into();
-            }
-        }
-        let write_call = |Call { index, start, arguments }| {
-            let mut call = match start {
-                Some((id, name)) => json!({"id": id, "type": "function", "function": {"name": name}}),
-                None => json!({"function": {}}),
-            };
-            call["function"]["arguments"] = arguments.into();
-            if with_indexes {
-                call["index"] = index.into();
-            }
-            call
-        };
-        if !self.calls.is_empty() {
-            object["tool_calls"] = self.calls.into_iter().map(write_call).collect();
-        }
-        object
-    }
-}
-
-fn chat_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> String {
-    let entry = |id, logprob| json!({"token": spelling(tokenizer, id), "logprob": logprob, "bytes": tokenizer.piece(id)});
-    let with_top = |Token { id, logprobs, .. }: &Token| {
-        let mut chosen = entry(*id, logprobs.chosen);
-        chosen["top_logprobs"] = logprobs.top.iter().map(|top| entry(top.token, top.logprob)).collect();
-        chosen
-    };
-    format!(r#"{{"content":{}}}"#, list_text(tokens.iter().map(with_top)))
-}
-
-fn text_logprobs(tokens: &[Token], tokenizer: &Tokenizer) -> String {
-    let top = |token: &Token| {
-        let mut top = Map::new();
-        // Tokens that are parts of characters share a spelling, and the likeliest keeps it.
-        for other in &token.logprobs.top {
-            top.entry(spelling(tokenizer, other.token)).or_insert(other.logprob.into());
-        }
-        top.into()
-    };
-    format!(
-        r#"{{"tokens":{},"token_logprobs":{},"top_logprobs":{},"text_offset":{}}}"#,
-        list_text(tokens.iter().map(|token| spelling(tokenizer, token.id).into())),
-        list_text(tokens.iter().map(|token| token.logprobs.chosen.into())),
-        list_text(tokens.iter().map(top)),
-        list_text(tokens.iter().map(|token| token.offset.into())),
-    )
-}
-
-/// A JSON array, of which only one item at a time is a tree.
-pub fn list_text(items: impl Iterator<Item = Value>) -> String {
-    let mut text = String::from("[");
-    for (index, item) in items.enumerate() {
-        write!(text, "{}{item}", if index == 0 { "" } else { "," }).expect("a string takes any text");
-    }
-    text + "]"
-}
-
-fn spelling(tokenizer: &Tokenizer, token: u32) -> String {
-    tokenizer.decode(&[token], true)
 }
 
 fn random_word(length: usize) -> String {

@@ -1,6 +1,7 @@
 //! Holds a model to a JSON schema or to well-formed tool calls, through llguidance.
 
 mod arguments;
+mod guide;
 mod lark;
 mod limits;
 mod schema;
@@ -11,11 +12,15 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
+use sinter_text::Tokenizer;
 
-use crate::Model;
+pub use self::guide::SchemaGuide;
 use crate::error::{ApiError, ApiResult};
 use crate::reply::form::Form;
 use crate::reply::{Reasoning, Syntax};
+
+/// Schemas are compiled by recursion, on threads with this much stack.
+pub const STACK_BYTES: usize = 32 << 20;
 
 /// About what a compiled grammar holds, for each byte of its source.
 const BYTES_PER_SOURCE_BYTE: usize = 64;
@@ -60,8 +65,10 @@ pub struct Constraint {
 }
 
 impl Grammars {
-    pub fn new(model: &Model) -> ApiResult<Self> {
-        let ends: Vec<u32> = model.end_tokens().collect();
+    /// `vocabulary` is the length of a row of logits.
+    pub fn new(tokenizer: &Tokenizer, vocabulary: u32, is_markup: impl Fn(u32) -> bool) -> ApiResult<Self> {
+        let ends: Vec<u32> =
+            tokenizer.end_of_generation().iter().copied().filter(|&token| token < vocabulary).collect();
         let Some(&end) = ends.first() else {
             return Err(ApiError::bad_request(
                 "schemas and tools need an end token, and this model has none",
@@ -69,12 +76,12 @@ impl Grammars {
         };
         // Markup is text to the grammar as it is to the parser. Other control tokens match nothing.
         let spell = |token| {
-            let is_hidden = model.tokenizer().is_control(token) && !model.dialect.is_markup(token);
+            let is_hidden = tokenizer.is_control(token) && !is_markup(token);
             let mark = (is_hidden || ends.contains(&token)).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            mark.into_iter().chain(model.tokenizer().piece(token).iter().copied()).collect()
+            mark.into_iter().chain(tokenizer.piece(token).iter().copied()).collect()
         };
-        let words: Vec<Vec<u8>> = (0..model.vocabulary).map(spell).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(model.vocabulary, end), &words).with_eos_tokens(&ends);
+        let words: Vec<Vec<u8>> = (0..vocabulary).map(spell).collect();
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary, end), &words).with_eos_tokens(&ends);
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment).map_err(ApiError::internal)?;
         factory.quiet().limits_mut().verbose_errors = false;

@@ -1,0 +1,61 @@
+//! What `generate` and `chat` share: the system message on the way in, and the answer on the way out.
+
+use std::io::{self, IsTerminal, StdoutLock, Write};
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use sinter_text::read_text_file;
+
+#[derive(clap::Args)]
+#[group(id = "system", multiple = false)]
+pub struct SystemArguments {
+    /// A system message; also -sys
+    #[arg(long, alias = "system", value_name = "TEXT", allow_hyphen_values = true)]
+    system_prompt: Option<String>,
+    /// A file that holds the system message; also -sysf
+    #[arg(long, value_name = "FILE")]
+    system_prompt_file: Option<PathBuf>,
+}
+
+impl SystemArguments {
+    pub fn text(&self) -> Result<Option<String>> {
+        Ok(self.system_prompt_file.as_deref().map(read_prompt).transpose()?.or(self.system_prompt.clone()))
+    }
+}
+
+/// Editors end a file with a line break, which llama.cpp drops too.
+pub fn read_prompt(file: &Path) -> Result<String> {
+    let mut text = read_text_file(file)?;
+    text.truncate(text.strip_suffix('\n').unwrap_or(&text).len());
+    Ok(text)
+}
+
+/// Writes an answer to standard output as it is made.
+pub struct Printer {
+    output: StdoutLock<'static>,
+    is_terminal: bool,
+    outcome: io::Result<()>,
+}
+
+impl Printer {
+    pub fn new() -> Self {
+        let output = io::stdout().lock();
+        Self { is_terminal: output.is_terminal(), output, outcome: Ok(()) }
+    }
+
+    /// Breaks once the output has failed.
+    pub fn print(&mut self, text: &str) -> ControlFlow<()> {
+        // A model's text must not be able to send the terminal commands.
+        let is_command = |c: char| self.is_terminal && c.is_control() && !c.is_ascii_whitespace();
+        let text = text.replace(is_command, "\u{fffd}");
+        if self.outcome.is_ok() {
+            self.outcome = self.output.write_all(text.as_bytes()).and_then(|()| self.output.flush());
+        }
+        if self.outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        self.outcome
+    }
+}

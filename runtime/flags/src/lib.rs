@@ -1,0 +1,10 @@
+//! What the command lines of `sinter` and `sinter-run` share.
+//!
+//! This crate is internal to Sinter, and all of it may change in any release.
+
+#![doc(hidden)]
+
+pub mod manual;
+mod spelling;
+
+pub use spelling::{Unneeded, parse};
