@@ -7,7 +7,7 @@ use std::time::Duration;
 use sinter_plan::{Device, Work};
 
 /// The launches of one kernel, or the copies in one direction, while a profile ran.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KernelTime {
     pub device: String,

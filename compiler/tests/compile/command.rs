@@ -109,6 +109,17 @@ fn a_gpu_takes_the_whole_model_within_its_budget() {
 }
 
 #[test]
+fn llama_cpps_flags_are_never_dropped_in_silence() {
+    let folder = Folder::new();
+    let warnings = |flags| {
+        folder.json(&format!("compile -fa small.gguf --dry-run --json {flags}"))["warnings"].to_string()
+    };
+    assert!(warnings("--n_gpu_layers 99").contains("no target is a GPU"));
+    assert_eq!(warnings("-ngl 0"), "[]");
+    folder.refuse("compile -hf no_owner --dry-run", "OWNER/REPO");
+}
+
+#[test]
 fn a_refusal_is_one_line_and_leaves_the_earlier_plan() {
     let folder = Folder::new();
     let model = folder.read("small.gguf");

@@ -1,10 +1,11 @@
 //! `sinter-run logits`: the logits of given token ids, for comparison with other runners.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use sinter_flags::files;
 use sinter_runtime::{Engine, Error, PageAllocator, Sequence, check_tokens};
 use sinter_text::read_text_file;
 
@@ -41,12 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut engine = opened.load()?;
     let path = &arguments.output;
     let cannot_write = || format!("cannot write {}", path.display());
-    ensure!(
-        path.canonicalize().ok() != Some(opened.plan.path().canonicalize()?),
-        "{}: it is the plan",
-        cannot_write()
-    );
-    let mut output = BufWriter::new(File::create(path).with_context(cannot_write)?);
+    let mut output = BufWriter::new(files::create(path)?);
     let mut write = |bytes: &[u8]| output.write_all(bytes).with_context(cannot_write);
     let written = write(&array_header(rows, engine.vocabulary()))
         .and_then(|()| write_rows(&mut engine, &ids, step, rows, write))

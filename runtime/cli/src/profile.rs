@@ -1,11 +1,10 @@
 //! `sinter-run profile`: where the time of prefill and decode goes.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 use sinter_plan::{Device, DeviceKind, MeanStep};
@@ -67,7 +66,7 @@ struct Rates {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
-    let trace_file = arguments.trace.as_ref().map(create_trace).transpose()?;
+    let trace_file = arguments.trace.as_deref().map(sinter_flags::files::create).transpose()?;
     let mut workload = Workload::load(&opened, arguments.sizes)?;
     let mut reports = Vec::new();
     for phase in [Phase::Prefill, Phase::Decode] {
@@ -211,16 +210,6 @@ impl Ceiling {
 }
 
 /// Comes before the run, so that a bad path wastes none.
-fn create_trace(path: &PathBuf) -> Result<File> {
-    let mut start = [0; 8];
-    if path.is_file()
-        && File::open(path).and_then(|mut file| io::Read::read_exact(&mut file, &mut start)).is_ok()
-    {
-        let is_input = start.starts_with(b"GGUF") || start.starts_with(&sinter_plan::MAGIC);
-        ensure!(!is_input, "{} is a model or a plan, and would be overwritten", path.display());
-    }
-    File::create(path).map_err(|error| anyhow!("cannot write {}: {error}", path.display()))
-}
 
 fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse()

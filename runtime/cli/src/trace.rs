@@ -47,15 +47,9 @@ fn launches_keep_their_order_within_and_across_phases() {
             .iter()
             .map(|&(start, end)| Duration::from_micros(start)..Duration::from_micros(end))
             .collect();
-        let (calls, total) = (launches.len() as u64, launches.iter().map(|span| span.end - span.start).sum());
-        KernelTime {
-            device: device.into(),
-            kernel: kernel.into(),
-            calls,
-            total,
-            launches,
-            work: Default::default(),
-        }
+        let mut time = KernelTime::default();
+        (time.device, time.kernel, time.launches) = (device.into(), kernel.into(), launches);
+        time
     };
     let prefill = [time("CUDA0", "a\"", &[(0, 2), (3, 7)]), time("CPU", "b", &[(2, 3)])];
     let mut bytes = Vec::new();

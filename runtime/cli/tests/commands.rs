@@ -167,6 +167,7 @@ fn each_refusal_is_one_line_that_names_its_cause() {
         ("words", "1 two".into()),
         ("large", "4".into()),
         ("ids", "1 ".repeat(20)),
+        ("model", "GGUF".into()),
     ] {
         fs::write(folder.path().join(name), text).unwrap();
     }
@@ -184,7 +185,8 @@ fn each_refusal_is_one_line_that_names_its_cause() {
         ("logits plan --ids large -o out", "token id 4 is outside the vocabulary of 4"),
         ("logits plan --ids ids -o out --step 9", "limit of 8 tokens"),
         ("logits plan --ids ids -o absent/out", "cannot write absent/out"),
-        ("logits plan --ids ids -o ./plan", "it is the plan"),
+        ("logits plan --ids ids -o ./plan", "would be overwritten"),
+        ("logits plan --ids ids -o model", "would be overwritten"),
     ];
     for (line, cause) in cases {
         let (output, errors) = run(&folder, line, 1);
@@ -195,6 +197,9 @@ fn each_refusal_is_one_line_that_names_its_cause() {
     }
     assert!(!folder.path().join("out").exists());
     run(&folder, "generate plan", 2);
+    assert!(
+        run(&folder, "generate -fa plan -p a -n 1 -b 8 -dev CUDA0", 0).1.contains("--device is not used")
+    );
     for flags in ["-ngl 99", "-fa on -ctk q8_0", "--cpu-moe"] {
         assert!(
             run(&folder, &format!("serve plan {flags}"), 2).1.contains("give this flag to `sinter compile`")

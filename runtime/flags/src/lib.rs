@@ -4,6 +4,7 @@
 
 #![doc(hidden)]
 
+pub mod files;
 pub mod manual;
 mod spelling;
 

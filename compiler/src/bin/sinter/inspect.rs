@@ -4,15 +4,16 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use sinter_codegen::Form;
 use sinter_compiler::{CodeForm, Options};
+use sinter_flags::files;
 use sinter_inspect::{Inspection, Layers, Profile, Selection, Stage, json_text};
 use sinter_plan::PlanFile;
 
 use crate::arguments::{Choices, Input};
-use crate::{open_model, print, starts_with, write_file};
+use crate::{open_model, print, write_file};
 
 const LARGEST_PROFILE_MIB: u64 = 16;
 
@@ -93,11 +94,7 @@ enum CodeName {
 
 impl Inspect {
     pub fn run(&self) -> Result<()> {
-        if let Some(output) = &self.output
-            && (starts_with(output, b"GGUF") || starts_with(output, &sinter_plan::MAGIC))
-        {
-            bail!("{} is a model or a plan, and would be overwritten", output.display());
-        }
+        self.output.as_deref().map(files::refuse_to_overwrite).transpose()?;
         let extension = self.output.as_ref().and_then(|output| output.extension()?.to_str());
         let format = self.format.or_else(|| Format::from_str(extension?, true).ok());
         ensure!(self.profile.is_none() || format == Some(Format::Html), "--profile needs --format html");
@@ -110,7 +107,7 @@ impl Inspect {
 
     fn open(&self, format: Option<Format>) -> Result<Inspection> {
         let (path, options) = (self.input.path(), self.choices.options());
-        if starts_with(path, &sinter_plan::MAGIC) {
+        if files::is_plan(path) {
             ensure!(
                 options == Options::default(),
                 "{} is a plan, whose targets and limits are already fixed",

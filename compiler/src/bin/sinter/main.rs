@@ -15,6 +15,7 @@ use anyhow::{Result, anyhow, bail};
 use clap::CommandFactory;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 use sinter_compiler::{Model, Options};
+use sinter_flags::files;
 use sinter_plan::{PlanFile, PrivateKey, PublicKey};
 use sinter_text::EncodeOptions;
 
@@ -129,17 +130,10 @@ fn open_model(path: &Path) -> Result<Model> {
     if let Some(name) = path.to_str().filter(|name| name.starts_with(sinter_hub::PREFIX)) {
         return Ok(Model::open(sinter_hub::resolve(name)?)?);
     }
-    if starts_with(path, &sinter_plan::MAGIC) {
+    if files::is_plan(path) {
         bail!("{} is a plan, not a GGUF model", path.display());
     }
     Ok(Model::open(path)?)
-}
-
-fn starts_with(path: &Path, magic: &[u8]) -> bool {
-    let mut start = vec![0; magic.len()];
-    path.is_file()
-        && fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
-        && start == magic
 }
 
 fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
