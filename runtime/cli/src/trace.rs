@@ -48,6 +48,7 @@ fn launches_keep_their_order_within_and_across_phases() {
             .map(|&(start, end)| Duration::from_micros(start)..Duration::from_micros(end))
             .collect();
         let mut time = KernelTime::default();
+        time.total = launches.iter().map(|span| span.end - span.start).sum();
         (time.device, time.kernel, time.launches) = (device.into(), kernel.into(), launches);
         time
     };

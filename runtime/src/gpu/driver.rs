@@ -32,11 +32,11 @@ pub(crate) trait Driver {
     fn zero(&mut self, address: u64, bytes: u64) -> DriverResult;
 
     /// # Safety
-    /// The host's range must stay valid and unchanged until the copy has run.
+    /// The host's range must be pinned, and stay valid and unchanged until the copy has run.
     unsafe fn upload(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult;
 
     /// # Safety
-    /// The host's range must stay valid and unused until the copy has run.
+    /// The host's range must be pinned, and stay valid and unused until the copy has run.
     unsafe fn download(&mut self, to: *mut u8, from: u64, bytes: u64) -> DriverResult;
 
     /// Neither side of the grid is zero. With `early`, the previous work in the queue is a launch,

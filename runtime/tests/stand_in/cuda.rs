@@ -5,7 +5,7 @@
 //! breaks one of the API's rules fails.
 //!
 //! A module may also be PTX, which does not run. Its launches are written to the file `STAND_IN_LOG`,
-//! and its self-test yields the words in `STAND_IN_SELF_TEST`.
+//! and its self-test yields the words in `STAND_IN_SELF_TEST`. The runtime's own copying kernel copies.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 type Status = u32;
 type Kernel = unsafe extern "C" fn(*const usize, *mut u8, u32, u32, u32);
 
+const COURIER: &str = "sinter_copy";
 const INVALID: Status = 1;
 const LIVE_OBJECTS: usize = 0;
 const DIRECT_LAUNCHES: usize = 1;
@@ -171,6 +172,13 @@ api! { true,
         let early = launch.attribute_count == 1 && *launch.attributes == [6, 0, 1];
         require!(!early || matches!(stream.work().last(), Some(Work::Launch { .. } | Work::Ptx { .. })));
         let arguments: Vec<_> = (0..function.parameters).map(|index| **parameters.add(index)).collect();
+        if let (COURIER, &[to, from, bytes]) = (&*function.name, &*arguments) {
+            let crosses = |down: bool| holds(to, bytes, !down) && holds(from, bytes, down);
+            require!((crosses(true) || crosses(false)) && (to | from | bytes) % 4 == 0);
+            require!(4 * (launch.grid[0] * launch.block[0]) as usize >= bytes);
+            stream.work().push(Work::Copy { to, from, bytes });
+            return 0;
+        }
         require!(arguments.iter().all(|&address| holds(address, 1, true)));
         add(DIRECT_LAUNCHES, stream.recording.is_none().into());
         let grid = [launch.grid[0], launch.grid[1]];
@@ -250,7 +258,9 @@ fn ptx_functions(text: &str) -> Option<Vec<Function>> {
         Some(Function { name: name.into(), kernel: None, parameters, shared_limit: 48 << 10 })
     };
     let entries = text.split_once(".entry ")?.1;
-    log(format!("{} bytes of PTX", text.len()));
+    if !entries.starts_with(COURIER) {
+        log(format!("{} bytes of PTX", text.len()));
+    }
     entries.split(".entry ").map(function).collect()
 }
 

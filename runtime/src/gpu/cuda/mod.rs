@@ -1,6 +1,7 @@
 //! NVIDIA's driver API behind the driver interface. The library is found at run time.
 
 mod card;
+mod courier;
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr;
@@ -33,7 +34,9 @@ use cuda;
 pub(super) struct Cuda {
     stream: sys::CUstream,
     starts_early: bool,
-    module: sys::CUmodule,
+    modules: Vec<sys::CUmodule>,
+    /// Absent until code is loaded.
+    courier: Option<Function>,
     functions: Vec<Function>,
     /// The address of each argument of the launch being made.
     parameters: Vec<*mut c_void>,
@@ -44,6 +47,7 @@ pub(super) struct Cuda {
     context: Context,
 }
 
+#[derive(Clone, Copy)]
 struct Function {
     handle: sys::CUfunction,
     threads: u32,
@@ -73,7 +77,8 @@ impl Cuda {
         Ok(Self {
             stream,
             starts_early: capability >= EARLY_START_CAPABILITY && system.version >= EARLY_START_DRIVER,
-            module: ptr::null_mut(),
+            modules: Vec::new(),
+            courier: None,
             functions: Vec::new(),
             parameters: Vec::with_capacity(64),
             allocations: Vec::new(),
@@ -84,10 +89,10 @@ impl Cuda {
         })
     }
 
-    fn load_module(&mut self, code: &[u8]) -> DriverResult {
+    fn load_module(&mut self, code: &[u8]) -> DriverResult<sys::CUmodule> {
         // PTX is read as a C string.
         let image = [code, &[0]].concat();
-        let mut log = vec![0u8; 8192];
+        let (mut module, mut log) = (ptr::null_mut(), vec![0u8; 8192]);
         let mut options = [
             sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
             sys::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
@@ -96,7 +101,7 @@ impl Cuda {
         // SAFETY: there are two options with a value each, and the log is longer than its stated size.
         let loaded = unsafe {
             cuda!(cuModuleLoadDataEx(
-                &mut self.module,
+                &mut module,
                 image.as_ptr().cast(),
                 2,
                 options.as_mut_ptr(),
@@ -104,28 +109,80 @@ impl Cuda {
             ))
         };
         loaded.map_err(|reason| {
-            self.module = ptr::null_mut();
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
             format!("the driver rejects the plan's code: {reason}\n{log}").trim_end().to_owned()
-        })
+        })?;
+        self.modules.push(module);
+        Ok(module)
     }
 
-    fn function(&self, kernel: &Kernel) -> DriverResult<Function> {
-        let name = CString::new(kernel.name.as_str()).map_err(|error| error.to_string())?;
+    fn function(
+        module: sys::CUmodule,
+        name: &str,
+        threads: u32,
+        shared_bytes: u32,
+    ) -> DriverResult<Function> {
+        let name = CString::new(name).map_err(|error| error.to_string())?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // Launches overlap on a processor only if they divide its memory between shared memory and
         // cache in the same way. So all but the largest kernels ask for the same division.
         let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-        let shared_percent = if kernel.local_bytes > 80 << 10 { 100 } else { 50 };
+        let shared_percent = if shared_bytes > 80 << 10 { 100 } else { 50 };
         let mut handle = ptr::null_mut();
         // SAFETY: the module is loaded, the name is a C string, and the handle is set before its use.
         unsafe {
-            cuda!(cuModuleGetFunction(&mut handle, self.module, name.as_ptr()))?;
-            cuda!(cuFuncSetAttribute(handle, limit, kernel.local_bytes as c_int))
-                .map_err(|reason| format!("{} bytes of shared memory: {reason}", kernel.local_bytes))?;
+            cuda!(cuModuleGetFunction(&mut handle, module, name.as_ptr()))?;
+            cuda!(cuFuncSetAttribute(handle, limit, shared_bytes as c_int))
+                .map_err(|reason| format!("{shared_bytes} bytes of shared memory: {reason}"))?;
             cuda!(cuFuncSetAttribute(handle, carveout, shared_percent))?;
         }
-        Ok(Function { handle, threads: kernel.threads, shared_bytes: kernel.local_bytes })
+        Ok(Function { handle, threads, shared_bytes })
+    }
+
+    /// Queues a small copy as a launch, and gives `None` for any other.
+    fn copy_by_courier(&mut self, to: u64, from: u64, bytes: u64) -> Option<DriverResult> {
+        let (courier, blocks) = self.courier.zip(courier::blocks(to, from, bytes))?;
+        Some(self.start(courier, [blocks, 1], &[to, from, bytes], false))
+    }
+
+    fn start(
+        &mut self,
+        function: Function,
+        [x, y]: [u32; 2],
+        arguments: &[u64],
+        early: bool,
+    ) -> DriverResult {
+        self.parameters.clear();
+        self.parameters.extend(arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()));
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let early = early && self.starts_early;
+        let configuration = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: 1,
+            blockDimX: function.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: function.shared_bytes,
+            hStream: self.stream,
+            attrs: if early { &raw mut attribute } else { ptr::null_mut() },
+            numAttrs: early.into(),
+        };
+        // SAFETY: the caller gives one word for each parameter of the kernel, and the driver copies
+        // them and the attribute before it returns, also while recording.
+        unsafe {
+            cuda!(cuLaunchKernelEx(
+                &configuration,
+                function.handle,
+                self.parameters.as_mut_ptr(),
+                ptr::null_mut()
+            ))
+        }
     }
 }
 
@@ -165,9 +222,14 @@ impl Driver for Cuda {
         let mut memory = ptr::null_mut();
         // SAFETY: the pointer is to a live pointer, and the memory that it then names has `bytes` bytes.
         unsafe {
-            cuda!(cuMemHostAlloc(&mut memory, bytes as usize, sys::CU_MEMHOSTALLOC_PORTABLE)).map_err(
-                |reason| format!("cannot pin {} MiB of host memory: {reason}", bytes.div_ceil(1 << 20)),
-            )?;
+            cuda!(cuMemHostAlloc(
+                &mut memory,
+                bytes as usize,
+                sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP
+            ))
+            .map_err(|reason| {
+                format!("cannot pin {} MiB of host memory: {reason}", bytes.div_ceil(1 << 20))
+            })?;
             memory.cast::<u8>().write_bytes(0, bytes as usize);
         }
         self.pinned.push(memory.cast());
@@ -183,11 +245,14 @@ impl Driver for Cuda {
 
     fn load(&mut self, code: &[u8], kernels: &[Kernel]) -> DriverResult {
         self.context.enter()?;
-        self.load_module(code)?;
+        let module = self.load_module(code)?;
         let function = |kernel: &Kernel| {
-            self.function(kernel).map_err(|reason| format!("kernel {}: {reason}", kernel.name))
+            Self::function(module, &kernel.name, kernel.threads, kernel.local_bytes)
+                .map_err(|reason| format!("kernel {}: {reason}", kernel.name))
         };
         self.functions = kernels.iter().map(function).collect::<DriverResult<_>>()?;
+        self.courier =
+            Some(Self::function(self.load_module(courier::PTX)?, courier::NAME, courier::THREADS, 0)?);
         Ok(())
     }
 
@@ -199,50 +264,23 @@ impl Driver for Cuda {
 
     unsafe fn upload(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult {
         self.context.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes as usize, self.stream)) }
+        self.copy_by_courier(to, from.expose_provenance() as u64, bytes).unwrap_or_else(|| {
+            // SAFETY: the caller's promise.
+            unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes as usize, self.stream)) }
+        })
     }
 
     unsafe fn download(&mut self, to: *mut u8, from: u64, bytes: u64) -> DriverResult {
         self.context.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe { cuda!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes as usize, self.stream)) }
+        self.copy_by_courier(to.expose_provenance() as u64, from, bytes).unwrap_or_else(|| {
+            // SAFETY: the caller's promise.
+            unsafe { cuda!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes as usize, self.stream)) }
+        })
     }
 
-    fn launch(&mut self, kernel: u32, [x, y]: [u32; 2], arguments: &[u64], early: bool) -> DriverResult {
+    fn launch(&mut self, kernel: u32, grid: [u32; 2], arguments: &[u64], early: bool) -> DriverResult {
         self.context.enter()?;
-        let function = &self.functions[kernel as usize];
-        self.parameters.clear();
-        self.parameters.extend(arguments.iter().map(|argument| ptr::from_ref(argument).cast_mut().cast()));
-        let mut attribute = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
-        };
-        attribute.value.programmaticStreamSerializationAllowed = 1;
-        let early = early && self.starts_early;
-        let configuration = sys::CUlaunchConfig {
-            gridDimX: x,
-            gridDimY: y,
-            gridDimZ: 1,
-            blockDimX: function.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: function.shared_bytes,
-            hStream: self.stream,
-            attrs: if early { &raw mut attribute } else { ptr::null_mut() },
-            numAttrs: early.into(),
-        };
-        // SAFETY: the plan gives one address for each parameter of the kernel, and the driver copies
-        // them and the attribute before it returns, also while recording.
-        unsafe {
-            cuda!(cuLaunchKernelEx(
-                &configuration,
-                function.handle,
-                self.parameters.as_mut_ptr(),
-                ptr::null_mut()
-            ))
-        }
+        self.start(self.functions[kernel as usize], grid, arguments, early)
     }
 
     fn synchronize(&mut self) -> DriverResult {
@@ -349,9 +387,7 @@ impl Drop for Cuda {
             self.events.iter().for_each(|&event| _ = sys::cuEventDestroy_v2(event));
             self.allocations.iter().for_each(|&address| _ = sys::cuMemFree_v2(address));
             self.pinned.iter().for_each(|&memory| _ = sys::cuMemFreeHost(memory.cast()));
-            if !self.module.is_null() {
-                sys::cuModuleUnload(self.module);
-            }
+            self.modules.iter().for_each(|&module| _ = sys::cuModuleUnload(module));
             sys::cuStreamDestroy_v2(self.stream);
         }
     }
