@@ -68,7 +68,9 @@ impl Machine {
             ("cuda" | "rocm" | "musa", _) => {
                 return Err(refuse("GPU code needs LLVM, and this build has none".into()));
             }
-            ("sim", name) => Backend::Simulated { gpu: simulated(name).map_err(refuse)?, host: detect()? },
+            ("sim", name) => {
+                Backend::Simulated { gpu: simulated(name).map_err(refuse)?, host: simulation_host()? }
+            }
             _ => {
                 return Err(refuse(
                     "expected cpu, cpu:NAME, cuda:sm_NN, rocm:gfxNNN, musa:mp_NN or sim:GPU".into(),
@@ -92,6 +94,13 @@ impl Machine {
     /// kernels worth tuning.
     pub fn portable_host(codegen: CpuCodegen) -> Result<Self> {
         Self::parse(if cfg!(target_arch = "aarch64") { "cpu:armv8-a" } else { "cpu:x86-64-v2" }, codegen)
+    }
+
+    /// Has a simulated GPU run on this processor. Other machines stay as they are.
+    pub fn simulate_on(&mut self, processor: &HostCode) {
+        if let Backend::Simulated { host, .. } = &mut self.backend {
+            host.clone_from(processor);
+        }
     }
 
     /// As `--target` spells it.
@@ -199,6 +208,13 @@ fn simulated(name: &str) -> Result<Gpu, String> {
         _ if name.starts_with("mp_") => moore_threads::Chip::parse(name).map(moore_threads::Chip::gpu),
         _ => Err("expected a GPU such as sm_90, gfx906 or mp_22".to_owned()),
     }
+}
+
+/// A level and not this very processor, so that all current machines compile the same plan.
+fn simulation_host() -> Result<HostCode> {
+    let mut levels =
+        ["x86-64-v3", "x86-64-v2", "armv8-a"].into_iter().filter_map(|name| named_cpu(name).ok());
+    levels.find(HostCode::runs_here).map_or_else(detect, Ok)
 }
 
 fn detect() -> Result<HostCode> {

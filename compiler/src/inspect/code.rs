@@ -97,10 +97,13 @@ impl Site<'_> {
     fn generate(&self, inspection: &Inspection) -> Result<(Machine, Kernel)> {
         let device = &inspection.devices[self.program.graph.node(self.node).device as usize];
         let codegen = if device.generator == "Cranelift" { CpuCodegen::Cranelift } else { CpuCodegen::Auto };
-        let machine = match &device.kind {
+        let mut machine = match &device.kind {
             DeviceKind::Cpu(host) => Machine::with_features(host.clone(), codegen),
             _ => Machine::parse(&device.target, codegen)?,
         };
+        if let DeviceKind::Simulated { host, .. } = &device.kind {
+            machine.simulate_on(host);
+        }
         let generated = inspection.limits.and_then(|limits| {
             let context = Context { target: machine.target(), limits, max_tokens: self.program.max_tokens };
             sinter_kernels::generate(&canonical_task(&self.program.graph, &[self.node]).0, &context).ok()

@@ -54,6 +54,11 @@ pub fn resolve(options: &Options) -> Result<Vec<Device>> {
     if hosts.is_empty() {
         hosts.push(Device::new(Machine::host(options.cpu_codegen)?, None));
     }
+    if let DeviceKind::Cpu(processor) = hosts[0].machine.device_kind()
+        && hosts[0].machine.name() != "cpu"
+    {
+        gpus.iter_mut().for_each(|gpu| gpu.machine.simulate_on(&processor));
+    }
     let mut devices = [hosts, gpus].concat();
 
     for (name, bandwidth) in &options.constraints.bandwidths {

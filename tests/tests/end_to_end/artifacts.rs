@@ -31,9 +31,11 @@ fn a_plan_depends_on_no_thread_count_folder_file_name_or_host() {
     let one_processor = format!("taskset -c {}", allowed.split(['-', ',', '\n']).next().unwrap());
     let elsewhere = if is_installed("qemu-x86_64") { "qemu-x86_64 -cpu Nehalem" } else { "" };
 
-    // Half of the layers stay on the host, and the weights of both devices are repacked by this one.
-    let gpu = if cfg!(feature = "llvm") { "--target cuda:sm_90 -ngl 1" } else { "" };
-    let choices = format!("--target cpu:x86-64-v4 {gpu} -c 64 -ub 1");
+    // Each device has some weights, and this machine repacks all of them.
+    let gpu = if cfg!(feature = "llvm") { "cuda:sm_90" } else { "sim:sm_80" };
+    let choices = format!(
+        "--target cpu:x86-64-v4 --target {gpu} --target sim:gfx906 -ts 1,1 -ot ffn_up=CPU -c 64 -ub 1"
+    );
     here.succeeds(&format!("sinter compile model.gguf -o model.plan {choices}"));
     let renamed = there.path("renamed.gguf").display().to_string();
     there.succeeds(&format!("{one_processor} {elsewhere} sinter compile {renamed} -o other {choices}"));

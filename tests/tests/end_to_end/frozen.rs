@@ -105,6 +105,11 @@ fn freeze() {
     }
     let vendors = "--target cpu:x86-64-v2,x86-64-v3 --target rocm:gfx906 --target musa:mp_22 -ts 1,1 -ngl 2";
     folder.succeeds(&format!("sinter compile model.gguf -o vendors.plan {vendors} -c 64 -ub 1"));
+    for plan in ["sliding", "recurrent", "cuda", "experts"] {
+        let manifest =
+            format!("{:?}", PlanFile::open(folder.path(&format!("{plan}.plan"))).unwrap().manifest());
+        assert!(!manifest.contains("\"avx"), "{plan}.plan would not run on every machine");
+    }
     assert!(folder.make_key("signer"), "freezing needs openssl");
     folder.succeeds("sinter sign sliding.plan --key signer.key");
     folder.succeeds("sinter sign cuda.plan --key signer.key");
