@@ -4,7 +4,7 @@
 //! several once fused, and each node becomes one kernel launch. Its edges are the values that pass
 //! between nodes.
 //!
-//! A graph comes from a [`Builder`] or from its text form, [`verify`] checks it, and an
+//! A graph comes from a [`Builder`] or from its text form, `verify` checks it, and an
 //! [`Interpreter`] gives its meaning.
 //!
 //! This crate is internal to Sinter, and all of it may change in any release.
