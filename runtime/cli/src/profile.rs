@@ -209,8 +209,6 @@ impl Ceiling {
     }
 }
 
-/// Comes before the run, so that a bad path wastes none.
-
 fn positive(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
