@@ -75,6 +75,7 @@ def tokenizing(model: str, prose: bytes, folder: Path, commands: Path) -> list[C
         (folder / "text").write_bytes((prose * (size // len(prose) + 1))[:size])
         return cost(commands / "sinter", "tokenize", model, "-f", folder / "text")
 
+    of(1)  # The first use of a model from the hub downloads and converts it.
     return [of(1), None, None, of(GROWTH)]
 
 

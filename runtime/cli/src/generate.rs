@@ -76,7 +76,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let ends = codec.tokenizer().end_of_generation().iter().filter(|&&token| token < vocabulary);
         settings.sampling.logit_bias.extend(ends.map(|&token| (token, f32::NEG_INFINITY)));
     }
-    let prompt = arguments.prompt_tokens(&codec)?;
+    let prompt = arguments.prompt_tokens(&codec, context)?;
     ensure!(!prompt.is_empty(), "the prompt is empty, and this model starts with no token of its own");
     ensure!(
         prompt.len() <= context as usize,
@@ -117,6 +117,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a huge prompt by its start, since tokenizing all of it takes seconds.
+fn check_start(text: &str, tokenizer: &Tokenizer, context: u32) -> Result<()> {
+    let bytes = (32 * context as usize).max(1 << 20);
+    let Some(start) = text.as_bytes().get(..bytes) else { return Ok(()) };
+    let tokens = tokenizer.encode(start, EncodeOptions::default()).len();
+    // The margin is for the word at the cut, which may take fewer tokens when it is whole.
+    ensure!(
+        tokens <= 2 * context as usize,
+        "the first {bytes} bytes of the prompt have {tokens} tokens, and the context holds {context}"
+    );
+    Ok(())
+}
+
 fn speeds(answer: &Answer, prompt_tokens: usize) -> String {
     let phases = [
         ("prefill", prompt_tokens, answer.prefill_time),
@@ -129,9 +142,10 @@ fn speeds(answer: &Answer, prompt_tokens: usize) -> String {
 }
 
 impl Arguments {
-    fn prompt_tokens(&self, codec: &Codec) -> Result<Vec<u32>> {
+    fn prompt_tokens(&self, codec: &Codec, context: u32) -> Result<Vec<u32>> {
         let text =
             self.file.as_deref().map(read_prompt).transpose()?.or(self.prompt.clone()).unwrap_or_default();
+        check_start(&text, codec.tokenizer(), context)?;
         if !self.chat {
             return Ok(codec.tokenizer().encode(text, EncodeOptions::default()));
         }

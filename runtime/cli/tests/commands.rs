@@ -164,6 +164,7 @@ fn each_refusal_is_one_line_that_names_its_cause() {
     let folder = folder_with_plan(None);
     for (name, text) in [
         ("long", "ab".repeat(30)),
+        ("huge", "ab".repeat(1 << 20)),
         ("words", "1 two".into()),
         ("large", "4".into()),
         ("ids", "1 ".repeat(20)),
@@ -173,6 +174,7 @@ fn each_refusal_is_one_line_that_names_its_cause() {
     }
     let cases = [
         ("generate plan -f long", "the prompt has 60 tokens, and the context holds 40"),
+        ("generate plan -f huge", "the first 1048576 bytes of the prompt have 1048576 tokens"),
         ("generate plan -f absent", "absent"),
         ("generate plan -p a --top-p 7", "not 7"),
         ("generate absent -p a", "cannot read absent"),
