@@ -267,7 +267,7 @@ def arguments() -> argparse.Namespace:
         v[name].add_argument("--work", type=Path, default=build / "conformance")
     v["check"].add_argument("--weights", choices=["embed", "external"], default="embed")
     v["check"].add_argument("--strict", action="store_true", help="have a simulated GPU look for races")
-    v["run"].add_argument("--last", type=int, default=260, help="rows to keep; the rule needs 250")
+    v["run"].add_argument("--last", type=int, default=Case.rows, help="rows to keep; the rule needs 250")
     return p.parse_args()
 
 
