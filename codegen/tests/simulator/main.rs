@@ -1,10 +1,10 @@
 //! Small GPU kernels, right and wrong, compiled for the simulator and run on it.
 
 mod attention;
-mod delta_rule;
 mod faults;
 mod generated;
 mod operations;
+mod recurrent;
 mod sampling;
 
 use sinter_codegen::{CpuCodegen, Machine, compile};

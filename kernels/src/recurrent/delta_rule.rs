@@ -3,13 +3,13 @@
 //! Each column of a head's matrix evolves by itself, so a block takes some columns of one head
 //! through a whole span. Token by token, it does so in *runs* of tokens: it stages their inputs in local
 //! memory, takes them in order, and passes their results to the epilogue. With tensor cores, all but
-//! the shortest spans take the [chunked form](delta_chunked) instead.
+//! the shortest spans take the [chunked form](chunked) instead.
 
 use sinter_plan::Grid;
 
 use super::delta_log::{Layout, Log, Row};
 use super::form::{Decay, Form, Kind};
-use super::{Recurrence, Span, delta_chunked, delta_on_cpu, delta_on_gpu};
+use super::{Recurrence, Span, chunked, delta_on_cpu, delta_on_gpu};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::{Context, Generated, Target, Unsupported};
@@ -80,7 +80,7 @@ pub(super) fn block_columns(form: Form, context: &Context) -> Result<u32, Unsupp
         )));
     }
     Ok(match context.target {
-        _ if has_chunked_form(form, context) => delta_chunked::block_columns(key_size),
+        _ if has_chunked_form(context) => chunked::block_columns(form),
         Target::Gpu(_) if context.max_tokens > FEW_TOKENS => delta_on_gpu::TEAMS,
         _ if form.recalls() => columns,
         _ if columns.is_multiple_of(64) => 64,
@@ -88,10 +88,9 @@ pub(super) fn block_columns(form: Form, context: &Context) -> Result<u32, Unsupp
     })
 }
 
-pub(super) fn has_chunked_form(form: Form, context: &Context) -> bool {
+pub(super) fn has_chunked_form(context: &Context) -> bool {
     matches!(context.target, Target::Gpu(gpu) if gpu.tensor_cores)
         && context.max_tokens > FEW_TOKENS_ON_TENSOR_CORES
-        && form.decay() == Decay::Whole
 }
 
 pub(super) fn generate(recurrence: &Recurrence, form: Form) -> Generated {
@@ -120,17 +119,14 @@ pub(super) fn generate(recurrence: &Recurrence, form: Form) -> Generated {
             };
             match context.target {
                 Target::Cpu(cpu) => delta_on_cpu::run(&block(RUN_TOKENS.max(layout.rows()), 0), cpu),
-                Target::Gpu(gpu) if has_chunked_form(form, context) => {
-                    let chunked_bytes = delta_chunked::local_bytes(head_size, gpu);
+                Target::Gpu(gpu) if has_chunked_form(context) => {
+                    let rounds = chunked::Rounds::new(form, context, gpu);
+                    let chunked_bytes = rounds.local_bytes();
                     let block =
                         block(layout.rows().min(chunked_bytes / token_bytes).max(SHORT_SPAN), chunked_bytes);
                     let is_long = span.tokens.gt(SHORT_SPAN) & span.drafts.equals(0);
                     if log.is_none() {
-                        return branch(
-                            is_long,
-                            || delta_chunked::run(&block, gpu),
-                            || delta_on_gpu::run(&block),
-                        );
+                        return branch(is_long, || rounds.run(&block), || delta_on_gpu::run(&block));
                     }
                     // A long span still takes its replay token by token.
                     let stepwise = Span { tokens: is_long.select(0, span.tokens), ..span };
@@ -138,7 +134,7 @@ pub(super) fn generate(recurrence: &Recurrence, form: Form) -> Generated {
                         delta_on_gpu::run(&Block { span: stepwise, ..block });
                         frame.barrier();
                     });
-                    when(is_long, || delta_chunked::run(&block, gpu));
+                    when(is_long, || rounds.run(&block));
                 }
                 // The epilogue and exchanges need some local memory of their own.
                 Target::Gpu(gpu) => {
@@ -239,8 +235,12 @@ impl Block<'_> {
     pub fn inverse_length(&self, vectors: &[Val], team: u32) -> Val {
         let squares = vectors.iter().fold(float(0.0), |sum, &x| x.mul_add(x, sum));
         let squares = gpu::reduce(squares.reduce(|a, b| a + b), team, |a, b| a + b);
-        let Kind::Delta(rule) = self.form.kind else { unreachable!("only the delta rule normalizes") };
-        self.frame.reciprocal((squares + rule.epsilon).sqrt())
+        let epsilon = match self.form.kind {
+            Kind::Delta(rule) => rule.epsilon,
+            // A state space multiplies by the length again, which only must not be zero.
+            Kind::StateSpace(_) => 1e-30,
+        };
+        self.frame.reciprocal((squares + epsilon).sqrt())
     }
 
     pub fn staged(&self, token: Val) -> Staged {

@@ -5,8 +5,8 @@
 //!
 //! A sequence's next span may start at any of its drafts, so each state keeps the inputs of those.
 
+mod chunked;
 mod convolution;
-mod delta_chunked;
 mod delta_log;
 mod delta_on_cpu;
 mod delta_on_gpu;
@@ -66,8 +66,8 @@ impl<'a> Recurrence<'a> {
             return refuse("an operation does not depend on the recurrence");
         };
         let columns = match Form::of(&operation.op, task.width(operation.result)) {
-            Some(form) if delta_rule::has_chunked_form(form, context) && !rowwise.is_empty() => {
-                return refuse("the chunked delta rule has no epilogue");
+            Some(_) if delta_rule::has_chunked_form(context) && !rowwise.is_empty() => {
+                return refuse("the chunked form has no epilogue");
             }
             Some(form) => delta_rule::block_columns(form, context)?,
             None => convolution::block_columns(task, operation)?,
