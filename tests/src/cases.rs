@@ -1,7 +1,9 @@
 //! The models and inputs for which `recorded/` holds llama.cpp's logits.
 
+use sinter_gguf::{TensorSpec, TensorType};
+
 use crate::weights::random_data;
-use crate::{Experts, File, Latent, Random, Shape, Storage, type_names};
+use crate::{Experts, File, Latent, Random, Shape, Storage, Tensor, type_names};
 
 /// So many final positions of a case are judged. They cross into a second KV cache page.
 pub const ROWS: u32 = 72;
@@ -55,6 +57,7 @@ pub fn all() -> Vec<Case> {
         families(),
         relatives(),
         hybrids(),
+        scaled_matrices(),
         mixed_types(),
         far_positions(),
         quantized_caches(),
@@ -157,6 +160,36 @@ pub fn hybrids() -> Vec<Case> {
     shapes.map(|(name, shape)| Case { tokens: 150, ..Case::new(name, shape) }).into()
 }
 
+/// Narrow floats as they are published: with a scale for each matrix, and those for inputs and the KV cache.
+pub fn scaled_matrices() -> Vec<Case> {
+    let sparse =
+        Shape { storage: Storage::All("NVFP4"), experts: Some(Experts { count: 2, ..EXPERTS }), ..SPARSE };
+    let shapes = [
+        ("scaled-llama", Shape { storage: Storage::Two("NVFP4", "F8_E4M3"), layers: 1, ..SMALL }),
+        ("scaled-qwen35moe", Shape { architecture: "qwen35moe", ..sparse }),
+        ("scaled-nemotron_h_moe", Shape { architecture: "nemotron_h_moe", layers: 3, ..sparse }),
+    ];
+    shapes.map(|(name, shape)| Case { alter: add_scales, ..Case::new(name, shape) }).into()
+}
+
+fn add_scales(file: &mut File) {
+    let is_scaled = |spec: &TensorSpec| {
+        spec.ty != TensorType::F32 && !spec.name.starts_with("token_embd") && !spec.name.contains("latent")
+    };
+    let matrices: Vec<_> = file.tensors.iter().map(|tensor| tensor.spec.clone()).filter(is_scaled).collect();
+    for (index, TensorSpec { name, dimensions, .. }) in (0..).zip(matrices) {
+        let (stem, count) = (name.trim_end_matches("weight"), dimensions.get(2).copied().unwrap_or(1));
+        let of_cache = [("attn_k.", "k_scale"), ("attn_v.", "v_scale")]
+            .map(|(end, own)| stem.ends_with(end).then_some(own));
+        for suffix in ["scale", "input_scale"].into_iter().chain(of_cache.into_iter().flatten()) {
+            let scales = (index..index + count).map(|turn| [0.6f32, 1.3, 0.8][turn as usize % 3]);
+            let spec =
+                TensorSpec { name: format!("{stem}{suffix}"), ty: TensorType::F32, dimensions: vec![count] };
+            file.tensors.push(Tensor { spec, data: scales.flat_map(f32::to_le_bytes).collect() });
+        }
+    }
+}
+
 /// All types in one model. Every expert is used, so that no choice can flip in so many layers.
 pub fn mixed_types() -> Vec<Case> {
     let experts = Some(Experts { count: 2, ..EXPERTS });
@@ -214,7 +247,7 @@ pub fn transparent(type_name: &str) -> File {
     let small = Shape { layers: 1, hidden: 32, heads: 1, key_heads: 1, head_size: 32, ..LLAMA };
     let mut file = Shape { storage: Storage::All("F32"), width: SIZE, vocabulary: SIZE, ..small }.file();
     let table = file.tensor("token_embd.weight");
-    table.spec.ty = sinter_gguf::TensorType::from_name(type_name).expect("a known type");
+    table.spec.ty = TensorType::from_name(type_name).expect("a known type");
     table.data = random_data(&mut Random::new(3), table.spec.ty, (SIZE * SIZE).into(), 0.1);
     file.tensor("blk.0.attn_output.weight").map(|_, _| 0.0);
     file.tensor("blk.0.ffn_down.weight").map(|_, _| 0.0);

@@ -193,8 +193,6 @@ impl<'a> Importer<'a> {
     /// `STEM.weight`, and `STEM.scale` and `STEM.bias` if the file has them.
     pub fn linear(&mut self, stem: &str, rows: u32, columns: u32) -> Result<Linear> {
         let matrix = self.matrix(&format!("{stem}.weight"), rows, columns)?;
-        // It serves engines that also round activations to four or eight bits with one scale.
-        self.ignore(&format!("{stem}.input_scale"));
         let scale = self.matrix_scale(stem)?;
         Ok(Linear { matrix, scale, bias: self.optional_vector(&format!("{stem}.bias"), rows)? })
     }
@@ -243,8 +241,12 @@ impl<'a> Importer<'a> {
         let names = self.model.tensors().iter().map(|tensor| &tensor.name);
         // Ollama's files also hold encoders for images and sound, and an MTP head under other names.
         let is_elsewhere = |name: &str| ["v.", "a.", "mm.", "mtp."].iter().any(|part| name.starts_with(part));
+        // These serve engines that round activations or the KV cache to narrow floats with one scale.
+        let is_spare =
+            |name: &str| [".input_scale", ".k_scale", ".v_scale"].iter().any(|suffix| name.ends_with(suffix));
         let unused = names.filter(|name| {
-            !is_elsewhere(name) && !self.claimed.contains(name.as_str()) && matters(block(name))
+            !(is_elsewhere(name) || is_spare(name) || self.claimed.contains(name.as_str()))
+                && matters(block(name))
         });
         let tensors: Vec<String> = unused.cloned().collect();
         match tensors.is_empty() {

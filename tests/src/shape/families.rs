@@ -146,7 +146,7 @@ impl Builder {
     }
 
     fn qwen35(&mut self, block: &str, is_full: bool) {
-        let Shape { width, heads, head_size, hidden, experts, .. } = self.shape;
+        let Shape { width, heads, head_size, experts, .. } = self.shape;
         if is_full {
             self.attention(block);
             self.file.tensors.retain(|tensor| tensor.spec.name != format!("{block}.attn_q.weight"));
@@ -155,11 +155,10 @@ impl Builder {
             self.delta_net(block);
         }
         self.norm(&format!("{block}.post_attention_norm"), width);
-        let Some(experts) = experts else { return self.feed_forward(block, "", &[]) };
-        self.experts(block, experts);
-        self.file.set("expert_shared_feed_forward_length", hidden);
-        self.feed_forward(block, "_shexp", &[]);
-        self.vector(&format!("{block}.ffn_gate_inp_shexp.weight"), width);
+        match experts {
+            Some(_) => self.experts_and_gated_shared(block),
+            None => self.feed_forward(block, "", &[]),
+        }
     }
 
     fn delta_net(&mut self, block: &str) {

@@ -27,6 +27,11 @@ fn hybrids() {
 }
 
 #[test]
+fn matrices_with_scales() {
+    judge(BackEnd::Cranelift, cases::scaled_matrices());
+}
+
+#[test]
 fn the_operations_that_they_add_on_a_simulated_gpu() {
     let names = ["heads-of-100", "mistral3", "laguna", "lfm2"];
     judge(BackEnd::SM_90, names.map(cases::named));
@@ -35,7 +40,10 @@ fn the_operations_that_they_add_on_a_simulated_gpu() {
 #[test]
 #[ignore = "takes minutes, and adds few kernels to those of the other tests"]
 fn every_relative_and_hybrid_on_a_simulated_gpu() {
-    judge(BackEnd::SM_90, cases::relatives().into_iter().chain(cases::hybrids()));
+    judge(
+        BackEnd::SM_90,
+        [cases::relatives(), cases::hybrids(), cases::scaled_matrices()].into_iter().flatten(),
+    );
 }
 
 #[test]

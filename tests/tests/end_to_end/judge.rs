@@ -1,4 +1,4 @@
-//! The accuracy rule of `bench/peer.py`, over recorded logits.
+//! The accuracy rule of `bench/accuracy.py`, over recorded logits.
 
 use std::fs;
 use std::path::Path;

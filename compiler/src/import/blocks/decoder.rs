@@ -162,7 +162,6 @@ impl Decoder {
         model.taps.streams.push(stream);
         (model.taps.head, model.taps.decoder) = (Some((matrix, input)), Some(self));
         let logits = model.op("logits", Op::Matmul, &[matrix, input])?;
-        model.ignore("output.input_scale");
         let scale = model.matrix_scale("output")?;
         model.taps.head_scale.clone_from(&scale);
         let logits = apply_scale(model, "logits", logits, scale)?;

@@ -102,7 +102,6 @@ impl Experts {
                         x: ValueId|
          -> Result<ValueId> {
             let matrices = model.weight(matrices);
-            model.ignore(&format!("{stem}.input_scale"));
             let mut result = model.op(stem, Op::Matmul, &[matrices, x, routing])?;
             for (tensor, binary, (outer, inner)) in
                 [("scale", Binary::Mul, (1, count)), ("bias", Binary::Add, (count, rows))]
