@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
-"""Judge Sinter's logits against llama.cpp by peer.py's rule, for prefill and for single steps.
+"""Judge Sinter's logits against llama.cpp by accuracy.py's rule, for prefill and for single steps.
 
     conformance.py check                                  the default groups on this CPU
     conformance.py check types kimi-k2 --on cranelift --on cpu:x86-64-v3 --on sim:sm_90
     conformance.py list                                   every group and case
 
-Name groups, or cases by regular expression. The first three groups are the default:
+Name groups, or cases by regular expression. The first four groups are the default:
 
-    types           each of the 25 weight types in a small dense model
-    models          every preset of make_model.py, shrunk
+    types           each weight type of make_model.py in a small dense model
+    models          every preset in make_model.py itself, shrunk
+    families        its other presets, shrunk, at positions 540 to 799
     variants        one tensor per expert, three shards, deepseek2 with no query rank and softmax
                     gating, deepseek2 with expert groups, and K.Q products beyond float16
     expert-types    each weight type in a small mixture of experts
@@ -43,6 +44,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from accuracy import divergence, is_as_accurate
 from conformance_cases import (
     BENCH,
     DEFAULT_GROUPS,
@@ -172,22 +174,20 @@ def judge(results: Iterable[Result], work: Path) -> None:
 
 
 def verdict(result: Result, work: Path) -> tuple[bool, str]:
-    import peer  # The machine of the `run` phase has no llama.cpp.
-
     if isinstance(result.logits, str):
         return False, result.logits
     exact, theirs = (x[-len(result.logits) :] for x in oracle(result.case, work))
     if result.logits.shape != exact.shape or not np.isfinite(result.logits).all():
         return False, f"expected finite logits of shape {exact.shape}, got shape {result.logits.shape}"
-    mine = peer.divergence(exact, result.logits.astype(np.float32))
-    return peer.is_as_accurate(mine, theirs), (
+    mine = divergence(exact, result.logits.astype(np.float32))
+    return is_as_accurate(mine, float(np.median(theirs)), theirs.max()), (
         f"median {np.median(mine):.2e} ({np.median(theirs):.2e})  worst {mine.max():.2e} ({theirs.max():.2e})"
     )
 
 
 def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
     """The exact logits, and llama.cpp's divergence from them."""
-    import peer
+    import peer  # The machine of the `run` phase has no llama.cpp.
 
     model = model_file(case.as_llama_cpp_reads_it().model, work)
     ids = token_ids(case, work)
@@ -204,7 +204,7 @@ def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(np.load(path))
 
     exact = logits("exact")
-    return exact, peer.divergence(exact, logits(case.cache))
+    return exact, divergence(exact, logits(case.cache))
 
 
 def write_models(cases: list[Case], work: Path) -> None:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from families import FAMILIES, Family
-from make_model import MODELS, TYPES, Model, shrink, write
+from families import Family
+from make_model import MODELS, PRESETS, TYPES, Model, shrink, write
 
 BENCH = Path(__file__).resolve().parent
+PRESET_FILES = ["make_model.py", "families.py", "relatives.py", "hybrids.py"]
 DEFAULT_GROUPS = ["types", "models", "families", "variants"]
 
 
@@ -86,7 +87,11 @@ def all_cases() -> list[Case]:
         *(Case("types", kind, replace(dense, mix=kind)) for kind in TYPES),
         *(Case("models", name, model) for name, model in tiny.items()),
         # So many tokens go around the ring of a sliding KV cache.
-        *(Case("families", name, family.shrunk(), tokens=800) for name, family in FAMILIES.items()),
+        *(
+            Case("families", name, family.shrunk(), tokens=800)
+            for name, family in PRESETS.items()
+            if isinstance(family, Family)
+        ),
         *(Case("variants", name, model) for name, model in variants.items()),
         *(Case("expert-types", f"experts-{kind}", replace(sparse, mix=kind)) for kind in TYPES),
         *(
@@ -110,7 +115,7 @@ def model_file(model: Model | Family | Trained, work: Path) -> Path:
     """Writes the model unless `work` has it, and returns its first shard."""
     if isinstance(model, Trained):
         return trained_file(model, work)
-    sources = [(BENCH / name).read_text() for name in ("make_model.py", "families.py")]
+    sources = [(BENCH / name).read_text() for name in PRESET_FILES]
     folder = work / "models" / fingerprint(model, *sources)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

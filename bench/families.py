@@ -73,7 +73,7 @@ class Family:
             f"blk.{i}.{name}": shape for i in range(self.layers) for name, shape in self.layer(i).items()
         }
         for name, shape in (self.outside_layers() | layers).items():
-            yield name + ("" if name.endswith((".bias", ".scale", ".ssm_a")) else ".weight"), shape
+            yield name + ("" if name.endswith((".bias", ".scale", ".ssm_a", ".ssm_d")) else ".weight"), shape
 
     def storage(self, name: str) -> T | None:
         """The type of a matrix that does not follow the mix."""

@@ -12,9 +12,11 @@ weights, so these files stand in for models that are too large to download. Thei
 
 import argparse
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +24,8 @@ import gguf
 import numpy as np
 from families import FAMILIES, Family
 from gguf import GGMLQuantizationType as T
+from hybrids import HYBRIDS
+from relatives import RELATIVES
 
 
 @dataclass(frozen=True)
@@ -147,7 +151,9 @@ MODELS = {
         shards=8,
     ),
 }
-PRESETS: dict[str, Model | Family] = {**MODELS, **FAMILIES}
+PRESETS: dict[str, Model | Family] = {**MODELS, **FAMILIES, **RELATIVES, **HYBRIDS}
+# Each holds a whole tensor in memory.
+MOST_WRITERS = 8
 KV_RANK, NOPE_DIM, ROPE_DIM, V_DIM = 512, 128, 64, 128
 
 # Byte offset of each block's f16 scale, then of its f16 minimum where it has one.
@@ -173,7 +179,11 @@ SCALE_FIELDS = {
 }
 SIGNED_SCALE = (T.Q4_0, T.Q5_0, T.Q3_K, T.Q6_K, T.IQ4_NL, T.IQ4_XS)
 FROM_FLOATS = (T.F32, T.F16, T.BF16, T.TQ1_0, T.TQ2_0)
-TYPES = {t.name: t for t in (*FROM_FLOATS, *SCALE_FIELDS, T.IQ1_M, T.MXFP4)}
+# The gguf wheel lacks some of these. They are offered with llama.cpp's gguf-py on PYTHONPATH.
+NEWEST_TYPES = [
+    t for t in T if t.name in ("NVFP4", "Q1_0", "Q2_0", "F8_E4M3") and hasattr(gguf.quants, t.name)
+]
+TYPES = {t.name: t for t in (*FROM_FLOATS, *SCALE_FIELDS, T.IQ1_M, T.MXFP4, *NEWEST_TYPES)}
 
 
 def shrink(m: Model) -> Model:
@@ -315,6 +325,12 @@ def set_scales(blocks: np.ndarray, kind: T, scale: np.ndarray, minimum: float) -
         words[:, fields[1] // 2] = (scale * minimum).astype(np.float16).view(np.uint16)
 
 
+def eight_bit_floats(values: np.ndarray) -> np.ndarray:
+    """E4M3, whose bits are the top ones of a half float that is 256 times smaller."""
+    halves = (values / 256).astype(np.float16).view(np.uint16)
+    return np.asarray((halves >> 8 & 0x80) | ((halves & 0x7FFF) + 0x40) >> 7, np.uint8)
+
+
 def random_blocks(rng: np.random.Generator, kind: T, count: int, std: float) -> np.ndarray:
     """Uniform random bits, with scales fitted so that values have mean 0 and the given spread."""
     size = gguf.GGML_QUANT_SIZES[kind][1]
@@ -333,6 +349,10 @@ def random_blocks(rng: np.random.Generator, kind: T, count: int, std: float) -> 
     if kind == T.MXFP4:  # the scale is a power of two, and the values' spread is 5.85 times it
         blocks = draw(count)
         blocks[:, 0] = 128 + np.rint(np.log2(std / 5.85 * (0.5 + rng.random(count, np.float32))))
+        return blocks
+    if kind.name == "NVFP4":  # four 8-bit scales, and the values' spread is 2.9 times theirs
+        blocks = draw(count)
+        blocks[:, :4] = eight_bit_floats(std / 2.9 * (0.5 + rng.random((count, 4), np.float32)))
         return blocks
     probe = draw(1024)
     at_zero, at_one = float(values(0).mean()), float(values(1).mean())
@@ -354,8 +374,9 @@ def weights(name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray
     # Layers add small updates to the residual stream, as in a trained model.
     gain = 0.3 if "ffn_down" in name or "attn_output" in name else 2.0 if name == "output.weight" else 1.0
     std = 0.1 if name == "token_embd.weight" else gain / math.sqrt(shape[-1])
-    if kind in FROM_FLOATS:
-        return gguf.quantize(rng.standard_normal(shape, np.float32) * np.float32(std), kind)
+    if kind in FROM_FLOATS or kind.name in ("Q1_0", "Q2_0", "F8_E4M3"):
+        floats = rng.standard_normal(shape, np.float32) * np.float32(std)
+        return eight_bit_floats(floats) if kind.name == "F8_E4M3" else gguf.quantize(floats, kind)
     return random_blocks(rng, kind, math.prod(shape) // gguf.GGML_QUANT_SIZES[kind][0], std)
 
 
@@ -380,7 +401,7 @@ def tensor_data(m: Model | Family, name: str, shape: tuple[int, ...], kind: T, s
 def add_hyperparameters(w: gguf.GGUFWriter, m: Model | Family) -> None:
     if isinstance(m, Family):
         for key, value in m.keys().items():
-            kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             w.add_key_value(f"{m.arch}.{key}", value, kind)
         return
     w.add_block_count(m.layers)
@@ -468,16 +489,23 @@ def write(name: str, m: Model | Family, path: Path, sparse: bool, seed: int) -> 
     w.write_ti_data_to_file()
     specs = {n: (shape, kind) for n, shape, kind in listed}
     files = w.fout or []
+    places = []
     for file, shard in zip(files, w.tensors, strict=True):
+        offset = w.ggml_pad(file.tell(), w.data_alignment)
         for n, info in shard.items():
-            file.seek(w.ggml_pad(file.tell(), w.data_alignment))
-            if sparse:
-                file.seek(info.nbytes, 1)
-            else:
-                file.write(tensor_data(m, n, *specs[n], seed).data)
-        file.truncate(w.ggml_pad(file.tell(), w.data_alignment))
+            places.append((n, file.name, offset))
+            offset += w.ggml_pad(info.nbytes, w.data_alignment)
+        file.truncate(offset)
     first = files[0].name
     w.close()
+
+    def fill(tensor: str, shard_path: str, start: int) -> None:
+        with open(shard_path, "r+b") as out:
+            out.seek(start)
+            out.write(tensor_data(m, tensor, *specs[tensor], seed).data)
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_WRITERS)) as pool:
+        list(pool.map(lambda place: fill(*place), [] if sparse else places))
     size = sum(math.prod(gguf.quant_shape_to_byte_shape(s, k)) for _, s, k in listed)
     return f"{first}: {len(listed)} tensors, {size / 2**30:.3f} GiB"
 

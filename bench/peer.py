@@ -27,11 +27,8 @@ from typing import Any
 import gguf
 import llama_cpp as L
 import numpy as np
+from accuracy import divergence, is_as_accurate
 
-# An engine passes when its divergence from the exact logits is within this factor of the peer's.
-TOLERANCE = 1.5
-# Below this, divergence is float16 rounding and ratios mean nothing.
-FLOOR = 1e-5
 LOG_ERROR = 4
 
 
@@ -163,28 +160,6 @@ def logits(
         return rows
 
 
-def divergence(exact: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """KL(exact || other) at each position."""
-
-    def log_softmax(x: np.ndarray) -> np.ndarray:
-        x = x.astype(np.float64) - x.max(-1, keepdims=True)
-        return np.asarray(x - np.log(np.exp(x).sum(-1, keepdims=True)))
-
-    p, q = log_softmax(exact), log_softmax(other)
-    return np.asarray((np.exp(p) * (p - q)).sum(-1))
-
-
-def is_as_accurate(mine: np.ndarray, theirs: np.ndarray) -> bool:
-    """The median catches a general error; the worst position catches a local one.
-
-    The worst position gets a wide margin, since rounding can flip an expert choice.
-    """
-    return bool(
-        np.median(mine) <= max(TOLERANCE * np.median(theirs), FLOOR)
-        and mine.max() <= max(10 * theirs.max(), 0.05)
-    )
-
-
 def judge(
     model: Path, ids: list[int], ours: np.ndarray, last: int = 0, cache: tuple[str, str] = ("f16", "f16")
 ) -> bool:
@@ -197,7 +172,7 @@ def judge(
         f"KL from exact: median {np.median(mine):.2e} (llama.cpp {np.median(theirs):.2e}), "
         f"worst {mine.max():.2e} (llama.cpp {theirs.max():.2e})"
     )
-    return is_as_accurate(mine, theirs)
+    return is_as_accurate(mine, float(np.median(theirs)), theirs.max())
 
 
 def bench(a: argparse.Namespace) -> dict[str, float]:

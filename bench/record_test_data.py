@@ -21,6 +21,7 @@ from typing import Any
 import gguf
 import numpy as np
 import peer
+from accuracy import divergence
 
 ROOT = Path(__file__).resolve().parent.parent
 RECORDED = ROOT / "tests" / "recorded"
@@ -30,7 +31,7 @@ STEPS_PER_UNIT = 2048
 def record_logits(folder: Path, case: dict[str, Any], rows: int) -> None:
     model, ids, cache = folder / f"{case['name']}.gguf", case["ids"], case["cache"]
     exact = peer.logits(model, ids, True, rows)
-    theirs = peer.divergence(exact, peer.logits(model, ids, False, rows, (cache, cache)))
+    theirs = divergence(exact, peer.logits(model, ids, False, rows, (cache, cache)))
     steps = np.round(exact * STEPS_PER_UNIT)
     if not (np.abs(steps).max() < 2**15 and np.isfinite(theirs).all()):
         raise ValueError(f"the logits of {case['name']} are too large to record")
