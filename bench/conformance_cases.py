@@ -13,7 +13,7 @@ from families import Family
 from make_model import MODELS, PRESETS, TYPES, Model, shrink, write
 
 BENCH = Path(__file__).resolve().parent
-PRESET_FILES = ["make_model.py", "families.py", "relatives.py", "hybrids.py"]
+PRESET_FILES = ["make_model.py", "families.py", "relatives.py", "hybrids.py", "sparse.py"]
 DEFAULT_GROUPS = ["types", "models", "families", "variants"]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 # Outermost dimension first. A name that is not a bias or a scale gets ".weight".
 Shapes = dict[str, tuple[int, ...]]
-Keys = dict[str, int | float | str | list[int] | list[bool]]
+Keys = dict[str, int | float | str | list[int] | list[bool] | NDArray[np.uint64]]
 Floats = NDArray[np.float64]
 
 
@@ -66,7 +66,7 @@ class Family:
             "expert_used_count": self.experts_used,
             "expert_feed_forward_length": self.expert_ff,
         }
-        return {key: value for key, value in keys.items() if value}
+        return {key: value for key, value in keys.items() if value != 0}
 
     def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         layers = {

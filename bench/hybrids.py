@@ -76,16 +76,17 @@ class Latent(SigmoidExperts):
 class KimiLinear(Hybrid, Latent):
     arch: str = "kimi-linear"
     pre: str = "kimi-k2"
+    state_dim: int = 128
 
     def keys(self) -> Keys:
-        return super().keys() | {"ssm.conv_kernel": TAPS, "kda.head_dim": self.head_dim}
+        return super().keys() | {"ssm.conv_kernel": TAPS, "kda.head_dim": self.state_dim}
 
     def layer(self, index: int) -> Shapes:
         mixer = self.latent_attention() if index in self.attention_layers else self.delta_attention()
         return self.norms("attn_norm", "ffn_norm") | mixer | self.feed_forward(index)
 
     def delta_attention(self) -> Shapes:
-        size, inner = self.head_dim, self.heads * self.head_dim
+        size, inner = self.state_dim, self.heads * self.state_dim
         return {
             **self.attention(size, self.heads),
             **{f"ssm_conv1d_{part}": (inner, 1, TAPS) for part in "qkv"},

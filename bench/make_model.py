@@ -26,6 +26,7 @@ from families import FAMILIES, Family
 from gguf import GGMLQuantizationType as T
 from hybrids import HYBRIDS
 from relatives import RELATIVES
+from sparse import SPARSE
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ MODELS = {
         shards=8,
     ),
 }
-PRESETS: dict[str, Model | Family] = {**MODELS, **FAMILIES, **RELATIVES, **HYBRIDS}
+PRESETS: dict[str, Model | Family] = {**MODELS, **FAMILIES, **RELATIVES, **HYBRIDS, **SPARSE}
 # Each holds a whole tensor in memory.
 MOST_WRITERS = 8
 KV_RANK, NOPE_DIM, ROPE_DIM, V_DIM = 512, 128, 64, 128
@@ -383,8 +384,12 @@ def weights(name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray
 def tensor_data(m: Model | Family, name: str, shape: tuple[int, ...], kind: T, seed: int) -> np.ndarray:
     if isinstance(m, Family):
         rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        own = m.values(name, rng.standard_normal(shape)) if kind == T.F32 else None
-        return weights(name, shape, kind, seed) if own is None else own.astype(np.float32)
+        own = m.values(name, rng.standard_normal(shape)) if kind in (T.F32, T.I32) else None
+        return (
+            weights(name, shape, kind, seed)
+            if own is None
+            else own.astype(np.int32 if kind == T.I32 else np.float32)
+        )
     if expert := re.fullmatch(r"(.*)\.(\d+)\.weight", name):  # the same values as in the merged form
         merged = weights(f"{expert[1]}_exps.weight", (m.experts, *shape), kind, seed)
         return np.asarray(merged.reshape(m.experts, -1)[int(expert[2])])
@@ -401,6 +406,11 @@ def tensor_data(m: Model | Family, name: str, shape: tuple[int, ...], kind: T, s
 def add_hyperparameters(w: gguf.GGUFWriter, m: Model | Family) -> None:
     if isinstance(m, Family):
         for key, value in m.keys().items():
+            if isinstance(value, np.ndarray):
+                w.add_key_value(
+                    f"{m.arch}.{key}", value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64
+                )
+                continue
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             w.add_key_value(f"{m.arch}.{key}", value, kind)
         return

@@ -136,7 +136,8 @@ def write_float32_copy(source: Path, target: Path) -> None:
         if not name.startswith("GGUF.") and name not in ("general.architecture", "general.alignment"):
             w.add_key_value(name, field.contents(), field.types[0], field.types[-1])
     for t in reader.tensors:
-        w.add_tensor(t.name, gguf.dequantize(t.data, t.tensor_type))
+        holds_indexes = t.tensor_type == gguf.GGMLQuantizationType.I32
+        w.add_tensor(t.name, t.data if holds_indexes else gguf.dequantize(t.data, t.tensor_type))
     w.write_header_to_file()
     w.write_kv_data_to_file()
     w.write_tensors_to_file()

@@ -1,6 +1,9 @@
 //! The type of each operation's result.
 
-use crate::{Activation, Cache, Encoding, Op, Route, Rows, Type, WeightShape};
+use crate::{
+    Activation, Blend, Cache, EmbedIndex, Encoding, Op, Route, Rows, Selection, Sight, Type, WeightShape,
+    paired_operands,
+};
 
 /// Operands that do not suit an operation.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,10 +22,83 @@ type Outcome<T> = Result<T, &'static str>;
 
 fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
     match (op, inputs) {
-        (Op::Embed(_), [table]) => {
+        (Op::Embed(index), [table, digits @ ..])
+            if digits.len() == usize::from(*index == EmbedIndex::Given) =>
+        {
             let (count, _, columns) = matrices(table)?;
             require(count == 1, "a table is one matrix")?;
-            Ok(Type::floats(Rows::Tokens, columns))
+            let digits = digits.first().map_or(Ok(2), |digits| token_floats(digits).map(|x| x.width))?;
+            require(divides(2, digits), "a row's number has two digits")?;
+            Ok(Type::floats(Rows::Tokens, times(digits / 2, columns)?))
+        }
+        (Op::TokenDigits, []) => Ok(Type::floats(Rows::Tokens, 16)),
+        (Op::HashNgrams(hash), [_, ..]) => {
+            for digits in inputs {
+                require(token_floats(digits)?.width >= 2, "a token has two digits")?;
+            }
+            require(hash.multipliers.len() == inputs.len() + 1, "each token needs one multiplier")?;
+            let heads = hash.counts.len() as u32;
+            require(divides(inputs.len() as u32, heads), "the lengths do not share the heads evenly")?;
+            let is_sound =
+                |(&first, &count): (&u32, &u32)| count > 0 && first.saturating_add(count) < 1 << 31;
+            let is_for_each = hash.firsts.len() == hash.counts.len();
+            require(
+                is_for_each && hash.firsts.iter().zip(&hash.counts).all(is_sound),
+                "a head has no range of rows",
+            )?;
+            Ok(Type::floats(Rows::Tokens, times(heads, 2)?))
+        }
+        (&Op::Sum { group }, [x]) => {
+            let x = floats(x)?;
+            require(divides(group, x.width), "the groups do not tile the row")?;
+            Ok(Type::floats(x.rows, x.width / group))
+        }
+        (&Op::Blend(Blend { inputs, outputs, first }), [x, factors @ ..]) if factors.len() < 2 => {
+            let x = floats(x)?;
+            require(divides(inputs, x.width), "the slices do not tile the row")?;
+            for factors in factors {
+                let (factors, end) = (floats(factors)?, times(inputs, outputs)?.saturating_add(first));
+                require(factors.rows == x.rows && end <= factors.width, "the factors are not in their row")?;
+            }
+            Ok(Type::floats(x.rows, times(x.width / inputs, outputs)?))
+        }
+        (Op::StreamFactors(settings), [logits, scales, biases]) => {
+            let (logits, streams) = (floats(logits)?, settings.streams);
+            let parts = if logits.width == streams { 1 } else { 3 };
+            let is_whole = parts == 1 || logits.width == times(streams, streams.saturating_add(2))?;
+            require(is_whole, "the row is neither the first part nor all three")?;
+            require(vector(scales)? == parts, "each part needs one scale")?;
+            require(vector(biases)? == logits.width, "each logit needs one bias")?;
+            require((1..=1000).contains(&settings.iterations), "the iterations are not from 1 to 1,000")?;
+            Ok(Type::Activation(logits))
+        }
+        (&Op::Pool { stride }, [Type::Cache(values), gates @ ..]) if gates.len() < 2 => {
+            require(gates.iter().all(|gates| **gates == Type::Cache(*values)), "the caches differ")?;
+            let reach = times(stride, values.heads)?;
+            require(
+                values.stride == 1 && values.window.is_none_or(|window| reach <= window),
+                "the cache lacks rows",
+            )?;
+            Ok(Type::floats(Rows::Tokens, values.head_size))
+        }
+        (Op::Relevance, [queries, Type::Cache(keys), weights @ ..]) if weights.len() < 2 => {
+            let width = token_floats(queries)?.width;
+            require(keys.heads == 1 && keys.window.is_none(), "the keys have several heads, or a window")?;
+            require(divides(keys.head_size, width), "heads of the keys' size do not tile the queries")?;
+            for weights in weights {
+                require(
+                    token_floats(weights)?.width == width / keys.head_size,
+                    "each head needs one weight",
+                )?;
+            }
+            Ok(Type::Relevance { stride: keys.stride })
+        }
+        (&Op::TopK { count, whole_blocks }, &[&Type::Relevance { stride }]) => {
+            require(
+                count > 0 && times(count.saturating_add(1), stride)? < 1 << 31,
+                "it chooses none or too many",
+            )?;
+            Ok(Type::Positions(Selection { count, stride, whole_blocks }))
         }
         (Op::Unary(_), [x]) => floats(x).map(Type::Activation),
         (Op::Binary(_), [x, y]) => {
@@ -71,6 +147,7 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
         (Op::Earlier { .. }, [x]) => token_floats(x).map(Type::Activation),
         (&Op::CacheRead { lag }, [Type::Cache(cache)]) => {
             require(cache.window.is_none_or(|window| lag < window), "the row lies before the window")?;
+            require(cache.stride == 1, "the cache is compressed")?;
             Ok(Type::floats(Rows::Tokens, times(cache.heads, cache.head_size)?))
         }
         (Op::Norm { group, epsilon, .. }, [x]) => {
@@ -83,6 +160,7 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             if let [divisors] = inputs {
                 require(vector(divisors)? == angles.pairs, "each pair needs one divisor")?;
             }
+            require(angles.unturned < angles.pairs && angles.stride > 0, "no pair turns")?;
             require(angles.base.is_finite() && angles.base > 0.0, "the base is not a positive number")?;
             Ok(Type::floats(Rows::Tokens, times(angles.pairs, 2)?))
         }
@@ -104,7 +182,7 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(*encoding != Encoding::F32, "the row is float32 already")?;
             Ok(Type::Activation(Activation { encoding: *encoding, ..floats(x)? }))
         }
-        (Op::Transfer, [routing @ Type::Routing { .. }]) => Ok((*routing).clone()),
+        (Op::Transfer, [choices @ (Type::Routing { .. } | Type::Positions(_))]) => Ok((*choices).clone()),
         (Op::Transfer, [x]) => floats(x).map(Type::Activation),
         (Op::Matmul, [weight, x]) => {
             let ((count, rows, columns), x) = (matrices(weight)?, activation(x)?);
@@ -112,7 +190,11 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             Ok(Type::floats(x.rows, times(count, rows)?))
         }
         (Op::Matmul, [weight, x, choices]) => routed_matmul(weight, x, choices),
-        (Op::Route(route), [logits]) => routing(route, floats(logits)?),
+        (Op::Route(route), [logits]) if !route.by_token => routing(route, floats(logits)?),
+        (Op::Route(route), [logits, table]) if route.by_token => {
+            require(divides(route.used, vector(table)?), "the table is not a list for each token")?;
+            routing(route, floats(logits)?)
+        }
         (Op::Route(route), [logits, bias]) => {
             let logits = floats(logits)?;
             require(vector(bias)? == logits.width, "each expert needs one bias")?;
@@ -128,18 +210,31 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(divides(*used, x.width), "the row is not one slice for each chosen expert")?;
             Ok(Type::floats(x.rows, x.width / used))
         }
-        (&Op::CacheWrite { heads, format, window }, [x]) => {
+        (&Op::CacheWrite { heads, format, window, stride }, [x]) => {
             let width = token_floats(x)?.width;
             require(divides(heads, width), "the heads do not tile the row")?;
             require(window != Some(0), "the window is empty")?;
-            Ok(Type::Cache(Cache { heads, head_size: width / heads, format, window }))
+            require(
+                stride == 1 || (stride > 1 && window.is_none()),
+                "the stride is zero, or within a window",
+            )?;
+            Ok(Type::Cache(Cache { heads, head_size: width / heads, format, window, stride }))
         }
-        (Op::Scores { cap, .. }, [queries, keys, rest @ ..]) if rest.len() % 2 == 0 => {
+        (Op::Scores { cap, sight, .. }, [queries, keys, ..]) => {
             require(cap.is_none_or(|cap| cap.is_finite() && cap > 0.0), "the cap is not a positive number")?;
             let ty = scores(queries, keys)?;
-            for pair in rest.chunks(2) {
+            let (pairs, reach) = inputs
+                .split_at_checked(paired_operands(inputs.iter().copied()))
+                .ok_or("queries lack their keys")?;
+            for pair in pairs.chunks(2) {
                 require(scores(pair[0], pair[1])? == ty, "the pairs differ in their heads or windows")?;
+                check_reach(pair[1], reach, &ty)?;
             }
+            require(reach.is_empty() || *sight == Sight::Causal, "only causal attention has a reach")?;
+            require(
+                pairs.len() == 2 || !matches!(reach, [.., Type::Cache(_)]),
+                "recent rows need a single pair",
+            )?;
             Ok(ty)
         }
         (Op::Softmax, [scores @ Type::Scores { .. }]) => Ok((*scores).clone()),
@@ -147,7 +242,8 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(vector(sinks)? == *heads, "each head needs one sink")?;
             Ok((*scores).clone())
         }
-        (Op::Mix, [Type::Scores { rows, heads, window }, Type::Cache(values)]) => {
+        (Op::Mix, [Type::Scores { rows, heads, window }, Type::Cache(values), reach @ ..]) => {
+            check_reach(inputs[1], reach, inputs[0])?;
             require(divides(values.heads, *heads), "the value heads do not divide the query heads")?;
             require(values.window == *window, "the keys and the values differ in their windows")?;
             Ok(Type::floats(*rows, times(*heads, values.head_size)?))
@@ -227,6 +323,30 @@ fn scores(queries: &Type, keys: &Type) -> Outcome<Type> {
     let heads = width / keys.head_size;
     require(divides(keys.heads, heads), "the key heads do not divide the query heads")?;
     Ok(Type::Scores { rows, heads, window: keys.window })
+}
+
+/// See [`paired_operands`]. Every token must see something.
+fn check_reach(cache: &Type, reach: &[&Type], scores: &Type) -> Outcome<()> {
+    let Type::Cache(cache) = *cache else { return Err("it needs a KV cache") };
+    let (selection, recent) = match *reach {
+        [] => (None, None),
+        [Type::Positions(selection)] => (Some(selection), None),
+        [Type::Cache(recent)] => (None, Some(recent)),
+        [Type::Positions(selection), Type::Cache(recent)] => (Some(selection), Some(recent)),
+        _ => return Err("only positions and then a cache can follow the pairs"),
+    };
+    let is_plain = cache.window.is_none() && scores.rows() == Some(Rows::Tokens);
+    require(reach.is_empty() || is_plain, "a reach needs every token, and a cache without a window")?;
+    require(cache.stride == 1 || recent.is_some(), "a compressed cache needs recent rows")?;
+    let stride = |selection: &Selection| if selection.whole_blocks { 1 } else { selection.stride };
+    require(
+        selection.is_none_or(|chosen| stride(chosen) == cache.stride),
+        "the positions are of another stride",
+    )?;
+    let is_alike = |recent: &Cache| {
+        recent.window.is_some() && *recent == Cache { window: recent.window, stride: 1, ..cache }
+    };
+    require(recent.is_none_or(is_alike), "the recent rows have no window, or another shape")
 }
 
 fn activation(ty: &Type) -> Outcome<Activation> {

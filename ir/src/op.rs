@@ -2,13 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CacheFormat, Encoding};
+use crate::value::{is_one, is_zero, one};
+use crate::{Blend, CacheFormat, Encoding, NgramHash, StreamFactors};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Op {
-    /// `(table)`: for each token, one row of a matrix.
+    /// `(table)`: for each token, one row of a matrix. `(table, digits)`: several, side by side.
     Embed(EmbedIndex),
+    /// `()`: for each token, the [digits](crate::DIGIT_BASE) of its id plus one, and zeros up to 16 columns.
+    TokenDigits,
+    /// `(digits...)`: given those of the tokens before, the latest first, the digits of a row for each head.
+    HashNgrams(NgramHash),
     /// `(x)`
     Unary(Unary),
     /// `(x, y)`: `y` is a vector repeated along the row, or an activation stretched to its width: each of
@@ -28,6 +33,12 @@ pub enum Op {
     /// `(x)`: scales every `group` columns to a mean square of one, after subtracting their mean
     /// if `centered`.
     Norm { group: u32, epsilon: f32, centered: bool },
+    /// `(x)`: the sum of every `group` columns.
+    Sum { group: u32 },
+    /// `(x)` or `(x, factors)`: see [`Blend`].
+    Blend(Blend),
+    /// `(logits, scales, biases)`: see [`StreamFactors`].
+    StreamFactors(StreamFactors),
     /// `()` or `(divisors)`: for each token, the cosine and sine of each pair's angle,
     /// interleaved. A vector of divisors divides the frequencies.
     Angles(Angles),
@@ -53,19 +64,36 @@ pub enum Op {
     #[serde(alias = "product")]
     Matmul,
     /// `(logits)` or `(logits, bias)`: chooses experts. The bias counts only in the choice.
+    /// `(logits, table)`, by token: the vector lists the experts of each token id.
     Route(Route),
     /// `(routing)`
     TileByExpert { tile: u32 },
     /// `(x, routing)`: the sum of the row's slices, each times its expert's factor.
     Combine,
     /// `(x)`: stores each token's row at its position. The result is the KV cache.
-    CacheWrite { heads: u32, format: CacheFormat, window: Option<u32> },
+    /// With a stride, only tokens that end a block of so many positions store theirs.
+    CacheWrite {
+        heads: u32,
+        format: CacheFormat,
+        window: Option<u32>,
+        #[serde(default = "one", skip_serializing_if = "is_one")]
+        stride: u32,
+    },
+    /// `(values)` or `(values, gates)`, both caches: for a token that ends a block of `stride` positions, each
+    /// column's mean over the block, weighed by the softmax of its gates. The last head stands for that block, and
+    /// each head before for one block earlier. Other tokens get zeros.
+    Pool { stride: u32 },
+    /// `(queries, keys)` or `(queries, keys, weights)`, an *indexer*: for each row that the token sees of a cache
+    /// with one head, the weighted sum of the query heads' dot products with it, where those are positive.
+    Relevance,
+    /// `(relevance)`: see [`Selection`](crate::Selection).
+    TopK { count: u32, whole_blocks: bool },
     /// `(cache)`: the row that lies `lag` positions before each token's, or zeros before the first.
     CacheRead { lag: u32 },
     /// `(queries, keys, ...)`: `scale` times the sum, over the pairs of operands, of each query
     /// head's dot products with its key head at each position that the token sees in the KV cache.
     /// Consecutive query heads share a key head. With a `cap`, a score `s` becomes
-    /// `cap * tanh(s / cap)`.
+    /// `cap * tanh(s / cap)`. A [reach](crate::paired_operands) may follow the pairs.
     Scores {
         scale: f32,
         cap: Option<f32>,
@@ -74,7 +102,8 @@ pub enum Op {
     },
     /// `(scores)` or `(scores, sinks)`. A head's sink is one more score, whose share is dropped.
     Softmax,
-    /// `(scores, values)`: for each head, the sum of its value rows times their scores.
+    /// `(scores, values)`: for each head, the sum of its value rows times their scores. The reach of
+    /// the scores follows.
     Mix,
     /// `(x, taps...)`: each column's sum over the latest positions of the sequence, each times its
     /// vector. The last tap meets the token's own row. Rows before the first position are zero.
@@ -152,6 +181,10 @@ impl DeltaRule {
 pub enum EmbedIndex {
     Token,
     Position,
+    /// The position modulo the table's rows.
+    Cycle,
+    /// Each two [digits](crate::DIGIT_BASE) of the second operand.
+    Given,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,6 +197,10 @@ pub enum Unary {
     Tanh,
     /// `ln(1 + exp(x))`
     Softplus,
+    /// `sign(x) * sqrt(max(|x|, least))`
+    SignedRoot {
+        least: f32,
+    },
     Scale(f32),
     Offset(f32),
     Clamp {
@@ -192,11 +229,27 @@ pub struct Angles {
     /// The position is that of [`Sight::Settled`].
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub settled: bool,
+    /// So many of the pairs come first and do not turn. The others count from there.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub unturned: u32,
+    /// The position is rounded down to a multiple of this.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub stride: u32,
+    /// Pairs turn the other way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub backward: bool,
 }
 
 impl Angles {
+    pub fn plain(pairs: u32, base: f32) -> Self {
+        let (settled, unturned, stride, backward) = (false, 0, 1, false);
+        Self { pairs, base, scale: 1.0, ramp: None, magnitude: 1.0, settled, unturned, stride, backward }
+    }
+
     pub fn frequency(&self, pair: u32) -> f32 {
-        let plain = f64::from(self.base).powf(-f64::from(pair) / f64::from(self.pairs));
+        let Some(pair) = pair.checked_sub(self.unturned) else { return 0.0 };
+        let plain = f64::from(self.base).powf(-f64::from(pair) / f64::from(self.pairs - self.unturned));
+        let plain = if self.backward { -plain } else { plain };
         let scaled_share = self.ramp.map_or(1.0, |(low, high)| {
             f64::from(((pair as f32 - low) / (high - low).max(0.001)).clamp(0.0, 1.0))
         });
@@ -213,6 +266,9 @@ pub struct Route {
     /// Divides the chosen factors by their sum, before `scale`.
     pub normalize: bool,
     pub scale: f32,
+    /// A table chooses the experts, and the logits give only their factors.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_token: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -220,6 +276,8 @@ pub struct Route {
 pub enum Gating {
     Softmax,
     Sigmoid,
+    /// The root of the softplus.
+    RootSoftplus,
 }
 
 /// Experts come from the `used` of `count` equal groups whose two best scores have the largest sum.
@@ -242,6 +300,9 @@ impl Op {
                 | Self::Resize { .. }
                 | Self::Earlier { .. }
                 | Self::Norm { .. }
+                | Self::Blend(_)
+                | Self::Pool { .. }
+                | Self::TokenDigits
                 | Self::Angles(_)
                 | Self::Temperature { .. }
                 | Self::Rope { .. }

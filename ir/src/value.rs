@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Selection;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ValueId(pub u32);
 
@@ -40,6 +42,12 @@ pub enum Type {
         used: u32,
         tile: u32,
     },
+    /// For each token, a number for every row that it sees of a cache with this stride.
+    Relevance {
+        stride: u32,
+    },
+    /// For each token, some positions up to its own.
+    Positions(Selection),
 }
 
 /// What the rows of an activation stand for. Their count is an input of the step.
@@ -137,6 +145,9 @@ pub struct Cache {
     pub format: CacheFormat,
     /// A token sees this many positions, up to its own. Without a window it sees all up to its own.
     pub window: Option<u32>,
+    /// A *compressed* cache has one row for every so many positions, which a token sees from the last of them on.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub stride: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -159,7 +170,7 @@ impl Type {
             | Self::Routing { rows, .. }
             | Self::Scores { rows, .. }
             | Self::ExpertTiles { rows, .. } => Some(rows),
-            Self::Cache(_) => Some(Rows::Tokens),
+            Self::Cache(_) | Self::Relevance { .. } | Self::Positions(_) => Some(Rows::Tokens),
             Self::Weight(_) => None,
         }
     }
@@ -184,6 +195,14 @@ impl WeightSource {
     }
 }
 
-fn is_zero(number: &u32) -> bool {
+pub(crate) fn one() -> u32 {
+    1
+}
+
+pub(crate) fn is_one(number: &u32) -> bool {
+    *number == 1
+}
+
+pub(crate) fn is_zero(number: &u32) -> bool {
     *number == 0
 }

@@ -1,14 +1,15 @@
 //! Looks up a row of a repacked matrix, so that a table which is also a matmul's weight is stored once.
 
-use sinter_ir::{EmbedIndex, Operation, Type};
+use sinter_ir::{EmbedIndex, Operation, Type, WeightShape};
 use sinter_plan::{Grid, RowCount};
 
 use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::*;
+use crate::ngrams::load_digits;
 use crate::{Context, Generated, Target, Task, Unsupported};
 
-/// A block for each token, in which a thread decodes one lane of a unit at a time.
+/// A block for each row that is looked up, in which a thread decodes one lane of a unit at a time.
 pub(crate) fn generate(
     task: &Task,
     context: &Context,
@@ -18,15 +19,29 @@ pub(crate) fn generate(
     let Type::Weight(weight) = task.ty(operation.inputs[0]) else {
         unreachable!("a verified table is a weight")
     };
-    let (layout, columns) = (Layout::of_weight(weight, &context.target)?, task.width(operation.result));
+    let WeightShape::Matrices { rows, columns, .. } = weight.shape else {
+        unreachable!("a table is a matrix")
+    };
+    let layout = Layout::of_weight(weight, &context.target)?;
+    let grid = Grid::tiled(task.width(operation.result) / columns, RowCount::Tokens, 1);
     let threads = if matches!(context.target, Target::Gpu(_)) { 128 } else { 1 };
     let name = format!("embed_{}", layout.format.name.to_lowercase());
-    Ok(Frame::trace(&name, (task, context), threads, Grid::tiled(1, RowCount::Tokens, 1), |frame| {
-        let indices = if index == EmbedIndex::Token { frame.step.ids } else { frame.step.positions };
-        let row = frame.step_word(indices, block_y());
+    Ok(Frame::trace(&name, (task, context), threads, grid, |frame| {
+        let row = match index {
+            EmbedIndex::Token => frame.step_word(frame.step.ids, block_y()),
+            EmbedIndex::Position => frame.step_word(frame.step.positions, block_y()),
+            EmbedIndex::Cycle => frame.step_word(frame.step.positions, block_y()) % rows,
+            EmbedIndex::Given => {
+                frame.await_inputs();
+                load_digits(frame.row(operation.inputs[1], block_y()).at(block_x(), 8)).max(0).min(rows - 1)
+            }
+        };
         let panel = frame.value(operation.inputs[0]).at(row / PANEL_ROWS, layout.panel_bytes(columns));
-        let (runs, result) = (layout.runs(), frame.row(operation.result, block_y()));
-        frame.await_inputs();
+        let (runs, result) =
+            (layout.runs(), frame.row(operation.result, block_y()).at(block_x(), 4 * columns));
+        if index != EmbedIndex::Given {
+            frame.await_inputs();
+        }
         frame.share(layout.units(columns) * layout.lanes_per_row, |item| {
             let (unit, lane) = (item / layout.lanes_per_row, item % layout.lanes_per_row);
             let start = panel.at(unit, layout.unit_bytes());

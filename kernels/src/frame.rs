@@ -113,6 +113,12 @@ impl<'a> Frame<'a> {
         self.sigmoid(x * 2.0).mul_add(2.0, -1.0)
     }
 
+    /// ln(1 + t) is twice the inverse hyperbolic tangent of t / (2 + t).
+    pub fn softplus(&self, x: Val) -> Val {
+        let small = self.exp2(x.abs() * -std::f32::consts::LOG2_E);
+        math::small_atanh(small * self.reciprocal(small + 2.0)).mul_add(2.0, x.max(0.0))
+    }
+
     pub fn argument(&self, wanted: Argument) -> Ptr {
         let mut arguments = self.arguments.borrow_mut();
         let index = arguments.iter().position(|&known| known == wanted).unwrap_or_else(|| {
@@ -164,12 +170,21 @@ impl<'a> Frame<'a> {
 
     /// The page that holds a position of a span's sequence, given any token of that span.
     pub fn page(&self, cache: Cache, (span, token): (Val, Val), position: Val) -> Val {
-        self.ring_page(cache, token, || position).unwrap_or_else(|| {
-            self.step_word(
-                self.step.page_tables,
-                span * self.step.pages_per_sequence + position / PAGE_POSITIONS,
-            )
-        })
+        self.ring_page(cache, token, || position).unwrap_or_else(|| self.pool_page(span, position))
+    }
+
+    fn pool_page(&self, span: Val, position: Val) -> Val {
+        self.step_word(self.step.page_tables, span * self.step.pages_per_sequence + position / PAGE_POSITIONS)
+    }
+
+    /// A position's *KV index*: its page times [`PAGE_POSITIONS`], plus its place there.
+    pub fn kv_index(&self, cache: Cache, span_and_token: (Val, Val), position: Val) -> Val {
+        self.page(cache, span_and_token, position) * PAGE_POSITIONS + position % PAGE_POSITIONS
+    }
+
+    /// The same in every cache that is no ring.
+    pub fn paged_index(&self, span: Val, position: Val) -> Val {
+        self.pool_page(span, position) * PAGE_POSITIONS + position % PAGE_POSITIONS
     }
 
     /// The first token and the token count of a span.

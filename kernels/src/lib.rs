@@ -8,19 +8,23 @@
 #![doc(hidden)]
 
 mod attention;
+mod block;
 mod embed;
 mod experts;
 mod format;
 mod frame;
+mod indexer;
 pub mod lang;
 mod lookahead;
 mod matmul;
+mod ngrams;
 mod readback;
 mod recurrent;
 mod row;
 mod sample;
 mod self_test;
 mod storage;
+mod streams;
 mod target;
 mod task;
 
@@ -31,7 +35,7 @@ pub use recurrent::state_bytes;
 pub use sample::{LogitsShape, Sampling, SamplingArgument, SamplingLaunch, sampling};
 pub use self_test::{SelfTest, self_test};
 use sinter_ir::{Op, Operation};
-pub use storage::{page_bytes, routing_row_bytes, row_bytes, value_bytes};
+pub use storage::{page_bytes, positions_row_bytes, routing_row_bytes, row_bytes, value_bytes};
 pub use target::{Cpu, Dot, Gpu, Memory, Target};
 pub use task::{Argument, Context, Generated, Task, Unsupported};
 
@@ -50,6 +54,11 @@ pub fn generate(task: &Task, context: &Context) -> Result<Generated, Unsupported
         Kind::Alone(operation) => match operation.op {
             Op::Embed(index) => embed::generate(task, context, operation, index)?,
             Op::Route(route) => experts::route(task, context, operation, route),
+            Op::HashNgrams(ref hash) => ngrams::hash(task, context, operation, hash),
+            Op::Relevance => indexer::relevance(task, context, operation)?,
+            Op::TopK { .. } => indexer::top_k(task, context, operation),
+            Op::StreamFactors(settings) => streams::factors(task, context, operation, settings)?,
+            Op::Sum { group } => streams::sum(task, context, operation, group)?,
             _ => experts::tile_by_expert(task, context, operation),
         },
     };
@@ -85,6 +94,6 @@ fn classify<'a>(task: &'a Task, context: &'a Context) -> Result<Kind<'a>, Unsupp
         Op::Scores { .. } | Op::Softmax | Op::Mix => Attention::new(task, context).map(Kind::Attention),
         _ if main.op.is_recurrent() => Recurrence::new(task, context, main).map(Kind::Recurrence),
         _ if task.operations.len() == 1 => Ok(Kind::Alone(main)),
-        _ => Err(Unsupported("lookups and routing have kernels of their own".into())),
+        _ => Err(Unsupported("lookups, routing and indexers have kernels of their own".into())),
     }
 }

@@ -1,6 +1,6 @@
 //! How activations, routings and KV caches lie in memory.
 
-use sinter_ir::{Activation, Cache, CacheFormat, Encoding, Type};
+use sinter_ir::{Activation, Cache, CacheFormat, Encoding, Selection, Type};
 use sinter_plan::PAGE_POSITIONS;
 
 use crate::Context;
@@ -12,7 +12,7 @@ pub(crate) const GROUP: u32 = 32;
 /// The columns that [`Encoding::F16`] reorders among themselves.
 pub(crate) const CHUNK: u32 = 128;
 
-/// The scratch memory of an activation, a routing or expert tiles.
+/// The scratch memory of a value that lives within a step.
 pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
     let rows = ty.rows().map_or(0, |rows| context.max_rows(rows));
     match *ty {
@@ -21,6 +21,8 @@ pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
         Type::ExpertTiles { experts, used, tile, .. } => {
             u64::from(ExpertTiles::choices_offset(rows, experts, used, tile) + 4 * rows * used)
         }
+        Type::Relevance { stride } => u64::from(rows) * relevance_row_bytes(stride, context),
+        Type::Positions(selection) => u64::from(rows) * u64::from(positions_row_bytes(selection)),
         Type::Weight(_) | Type::Cache(_) | Type::Scores { .. } => 0,
     }
 }
@@ -35,6 +37,16 @@ pub fn row_bytes(activation: Activation) -> u32 {
 
 pub fn routing_row_bytes(used: u32) -> u32 {
     8 * used
+}
+
+/// A float for each row of the context, with room for whole groups of 64.
+pub(crate) fn relevance_row_bytes(stride: u32, context: &Context) -> u64 {
+    4 * u64::from(context.limits.context.div_ceil(stride).next_multiple_of(64))
+}
+
+/// The KV index of each chosen position. How many there are follows from the token's own position.
+pub fn positions_row_bytes(selection: Selection) -> u32 {
+    4 * selection.most()
 }
 
 pub fn page_bytes(cache: Cache) -> u64 {
@@ -136,6 +148,8 @@ impl ExpertTiles {
 /// One head's rows in a page of a KV cache, from some position on. A page holds each head's
 /// [`PAGE_POSITIONS`] rows together; in a quantized KV cache their scales follow, one half float for
 /// every 32 numbers. A 4-bit group has its first 16 numbers in the low halves of its bytes.
+///
+/// A compressed cache has fewer rows in a page: those whose last position lies there.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheRows {
     pub cache: Cache,
@@ -146,7 +160,18 @@ pub(crate) struct CacheRows {
 impl CacheRows {
     pub fn new(start: Ptr, cache: Cache, page: Val, head: Val) -> Self {
         let numbers = start.at_far(page, page_bytes(cache)).at(head, Self::bytes(cache));
-        Self { cache, numbers, scales: numbers.plus(PAGE_POSITIONS * Self::row_bytes(cache)) }
+        Self { cache, numbers, scales: numbers.plus(Self::page_rows(cache) * Self::row_bytes(cache)) }
+    }
+
+    /// From the row of a KV index on.
+    pub fn at_index(start: Ptr, cache: Cache, index: Val, head: Val) -> Self {
+        Self::new(start, cache, index / PAGE_POSITIONS, head).skip(index % PAGE_POSITIONS / cache.stride)
+    }
+
+    /// These rows if the condition holds, and otherwise others of the same format.
+    pub fn if_else(self, condition: Val, other: Self) -> Self {
+        let numbers = self.numbers.if_else(condition, other.numbers);
+        Self { numbers, scales: self.scales.if_else(condition, other.scales), ..self }
     }
 
     pub fn skip(self, positions: impl Operand) -> Self {
@@ -179,7 +204,11 @@ impl CacheRows {
     /// One head's share of a page.
     pub fn bytes(cache: Cache) -> u32 {
         let scales = if cache.format == CacheFormat::F16 { 0 } else { 2 * cache.head_size / GROUP };
-        PAGE_POSITIONS * (Self::row_bytes(cache) + scales)
+        (Self::page_rows(cache) * (Self::row_bytes(cache) + scales)).next_multiple_of(16)
+    }
+
+    fn page_rows(cache: Cache) -> u32 {
+        PAGE_POSITIONS.div_ceil(cache.stride)
     }
 
     fn row_bytes(cache: Cache) -> u32 {

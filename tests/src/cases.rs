@@ -57,6 +57,7 @@ pub fn all() -> Vec<Case> {
         families(),
         relatives(),
         hybrids(),
+        sparse_attention(),
         scaled_matrices(),
         mixed_types(),
         far_positions(),
@@ -158,6 +159,24 @@ pub fn hybrids() -> Vec<Case> {
         ("lfm3", Shape { architecture: "lfm3", layers: 4, has_rope_factors: true, ..SMALL }),
     ];
     shapes.map(|(name, shape)| Case { tokens: 150, ..Case::new(name, shape) }).into()
+}
+
+/// Models with an indexer. Every expert is used, so that only the choice of positions can flip.
+pub fn sparse_attention() -> Vec<Case> {
+    let latent = Latent { rank: 128, query_rank: 64, rotated: 32, is_split: true };
+    let experts = Some(Experts { count: 2, ..EXPERTS });
+    let small = Shape { width: 128, heads: 2, key_heads: 1, experts, ..SPARSE };
+    let deepseek = Shape { architecture: "deepseek32", latent: Some(latent), ..small };
+    let unturned = Some(Latent { rotated: 0, ..latent });
+    let shapes = [
+        (deepseek, 150),
+        (Shape { architecture: "glm-dsa", layers: 3, ..deepseek }, 150),
+        (Shape { architecture: "glm5-next", layers: 4, latent: unturned, ..small }, 150),
+        (Shape { architecture: "qwen4exp", ..small }, 150),
+        // Its longest blocks have 128 positions.
+        (Shape { architecture: "deepseek4", layers: 3, head_size: 128, ..small }, 290),
+    ];
+    shapes.map(|(shape, tokens)| Case { tokens, ..Case::new(shape.architecture, shape) }).into()
 }
 
 /// Narrow floats as they are published: with a scale for each matrix, and those for inputs and the KV cache.

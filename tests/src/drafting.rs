@@ -85,9 +85,18 @@ pub fn recorded() -> Vec<(&'static str, Pair)> {
     let heads = [
         Shape { architecture: "bailingmoe3", latent, ..experts },
         Shape { architecture: "cohere2moe", ..experts },
+        Shape { architecture: "deepseek32", ..deepseek },
+        Shape { architecture: "deepseek4", ..experts },
+        Shape { architecture: "glm-dsa", ..deepseek },
         Shape { architecture: "glm4moe", ..experts },
+        Shape {
+            architecture: "glm5-next",
+            latent: latent.map(|latent| Latent { rotated: 0, ..latent }),
+            ..experts
+        },
         Shape { architecture: "nemotron_h_moe", layers: 3, ..experts },
         Shape { architecture: "qwen3next", ..experts },
+        Shape { architecture: "qwen4exp", ..experts },
     ];
     let mut pairs = vec![
         ("simple", Pair::simple(DENSE)),

@@ -4,6 +4,7 @@ mod drafters;
 mod families;
 mod hybrids;
 mod relatives;
+mod sparse;
 
 use std::collections::HashMap;
 
@@ -125,6 +126,7 @@ impl Builder {
         self.norm(if architecture.starts_with("lfm2") { "token_embd_norm" } else { "output_norm" }, width);
         self.family_extras();
         self.relative_extras();
+        self.sparse_extras();
         if !self.shape.is_tied {
             self.matrix("output", &[width, vocabulary]);
         }
@@ -134,6 +136,7 @@ impl Builder {
         if self.family_layer(block, layer)
             || self.relative_layer(block, layer)
             || self.hybrid_layer(block, layer)
+            || self.sparse_layer(block, layer)
         {
             return;
         }
@@ -210,9 +213,13 @@ impl Builder {
         file.set("attention.q_lora_rank", query_rank);
         file.set("attention.kv_lora_rank", rank);
         file.set("rope.dimension_count", rotated);
-        if architecture != "deepseek2" {
-            return;
+        if architecture.starts_with("deepseek") {
+            self.yarn();
         }
+    }
+
+    fn yarn(&mut self) {
+        let file = &mut self.file;
         file.set("rope.scaling.type", "yarn");
         file.set("rope.scaling.factor", 40f32);
         file.set("rope.scaling.original_context_length", 4096u32);
@@ -288,6 +295,12 @@ impl Builder {
         let deviation = match stem {
             "token_embd" => 0.1,
             "output" => 1.5 * unit,
+            // Rounding flips rows at the edge of an indexer's choice, which in a trained model weigh little.
+            _ if stem.contains("attn_output")
+                && matches!(self.shape.architecture, "deepseek32" | "glm-dsa" | "glm5-next") =>
+            {
+                0.04 * unit
+            }
             _ if stem.contains("ffn_down") || stem.contains("attn_output") => 0.3 * unit,
             _ => unit,
         };

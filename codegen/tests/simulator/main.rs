@@ -3,6 +3,7 @@
 mod attention;
 mod faults;
 mod generated;
+mod indexer;
 mod operations;
 mod recurrent;
 mod sampling;

@@ -51,6 +51,16 @@ fn node_work(graph: &Graph, node: NodeId, contents: &DeviceContents) -> Work {
             _ => {}
         }
     }
+    for input in graph.node(node).inputs() {
+        match *graph.ty(input) {
+            Type::Positions(selection) => {
+                work.window =
+                    Some(selection.most() * if selection.whole_blocks { 1 } else { selection.stride })
+            }
+            Type::Relevance { stride } => work.position_bytes += u64::from(4 / stride),
+            _ => {}
+        }
+    }
     for operation in &graph.node(node).operations {
         let types = || operation.inputs.iter().map(|&input| graph.ty(input));
         let routing = types().find_map(|ty| match *ty {
@@ -82,12 +92,15 @@ fn node_work(graph: &Graph, node: NodeId, contents: &DeviceContents) -> Work {
         // Each number of a query, and of a mixed row, takes a product and a sum for each position.
         let counted = match operation.op {
             Op::Scores { .. } => &operation.inputs[..],
+            Op::Relevance => &operation.inputs[..1],
             Op::Mix => std::slice::from_ref(&operation.result),
             _ => &[],
         };
+        let stride =
+            types().find_map(|ty| if let Type::Cache(cache) = ty { Some(cache.stride) } else { None });
         for &value in counted {
             if let Type::Activation(activation) = graph.ty(value) {
-                work.position_operations += 2 * u64::from(activation.width);
+                work.position_operations += 2 * u64::from(activation.width / stride.unwrap_or(1));
             }
         }
     }

@@ -114,6 +114,25 @@ impl<'a> Hyperparameters<'a> {
         indexes.map_or_else(|| self.wrong(key, format!("an array of integers from 0 to {most}"), value), Ok)
     }
 
+    /// An array of any length, or else nothing.
+    pub fn list<T: FromValue<'a>>(&self, key: &str) -> Result<Vec<T>> {
+        let Some(value) = self.value(key) else { return Ok(Vec::new()) };
+        Vec::from_value(value).map_or_else(|| self.wrong(key, Vec::<T>::expected(), value), Ok)
+    }
+
+    /// An integer up to `most`, or a switch. Unlike most arrays, the key's need only reach the current layer.
+    pub fn entry_of_layer(&self, key: &str, most: u32) -> Result<Option<u32>> {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        let entry =
+            if let Value::Array(items) = value { items.get(self.layer as usize) } else { Some(value) };
+        let number =
+            entry.and_then(|entry| u32::from_value(entry).or(bool::from_value(entry).map(u32::from)));
+        let expected = || format!("an integer from 0 to {most} for layer {}", self.layer);
+        number
+            .filter(|&number| number <= most)
+            .map_or_else(|| self.wrong(key, expected(), value), |n| Ok(Some(n)))
+    }
+
     /// A bound, for which zero and absence both mean none.
     pub fn cap(&self, key: &str) -> Result<Option<f32>> {
         Ok(self.number(key)?.filter(|cap| cap.is_normal()))

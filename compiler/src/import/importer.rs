@@ -23,6 +23,8 @@ pub struct Importer<'a> {
     /// Each distinct rope so far, with its result.
     pub angles: Vec<(Rope, ValueId)>,
     pub temperature: Option<ValueId>,
+    /// Those of the latest indexer.
+    pub positions: Option<ValueId>,
     pub taps: Taps,
     /// With this residual stream, an architecture builds only the block after its last layer.
     pub mtp_input: Option<ValueId>,
@@ -79,6 +81,7 @@ impl<'a> Importer<'a> {
             trained_context: keys.required_count("context_length", limits::CONTEXT)?,
             angles: Vec::new(),
             temperature: None,
+            positions: None,
             model,
             taps: Taps::default(),
             mtp_input: None,
@@ -165,6 +168,15 @@ impl<'a> Importer<'a> {
         if tensor.ty.block_elements != 1 {
             return Err(ImportError::Format { tensor: tensor.name.clone(), format: tensor.ty.name });
         }
+        Ok(self.parameter(tensor, WeightShape::Vector { length }))
+    }
+
+    /// As [`Self::flattened`], for a tensor of small integers.
+    pub fn integers(&mut self, tensor: &str, rows: u32, columns: u32) -> Result<Parameter> {
+        let tensor = self.claim_among(&["I32"], tensor, &[columns, rows])?;
+        let length = rows.checked_mul(columns);
+        let length =
+            length.ok_or_else(|| ImportError::Unsupported(format!("the size of `{}`", tensor.name)))?;
         Ok(self.parameter(tensor, WeightShape::Vector { length }))
     }
 
@@ -273,13 +285,17 @@ impl<'a> Importer<'a> {
 
     /// The dimensions come innermost first, as in the file.
     fn claim(&mut self, tensor: &str, dimensions: &[u32]) -> Result<&'a Tensor> {
+        self.claim_among(&sinter_kernels::format_names(), tensor, dimensions)
+    }
+
+    fn claim_among(&mut self, formats: &[&str], tensor: &str, dimensions: &[u32]) -> Result<&'a Tensor> {
         let tensor = self.find(tensor)?;
         let expected = significant(dimensions.iter().map(|&length| length.into()).collect());
         let found = significant(tensor.dimensions.clone());
         if found != expected {
             return Err(ImportError::Shape { tensor: tensor.name.clone(), found, expected });
         }
-        if !sinter_kernels::format_names().contains(&tensor.ty.name) {
+        if !formats.contains(&tensor.ty.name) {
             return Err(ImportError::Format { tensor: tensor.name.clone(), format: tensor.ty.name });
         }
         self.claimed.insert(&tensor.name);

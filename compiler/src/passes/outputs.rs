@@ -80,6 +80,8 @@ fn keeps_rows_apart(op: &Op) -> bool {
             | Op::Binary(_)
             | Op::Columns { .. }
             | Op::Norm { .. }
+            | Op::Blend(_)
+            | Op::StreamFactors(_)
             | Op::Rope { .. }
             | Op::Hadamard { .. }
             | Op::Matmul

@@ -29,7 +29,9 @@ pub fn assign(family: &Family, homes: &[u32], fixed: impl Fn(NodeId) -> Option<u
 
 /// Attention runs where its KV cache lives, whatever else is asked.
 fn device_of_cache(graph: &Graph, node: NodeId) -> Option<u32> {
-    let stays = |&input: &ValueId| matches!(graph.ty(input), Type::Cache(_) | Type::Scores { .. });
+    let stays = |&input: &ValueId| {
+        matches!(graph.ty(input), Type::Cache(_) | Type::Scores { .. } | Type::Relevance { .. })
+    };
     let source = graph.producer(graph.node(node).inputs().into_iter().find(stays)?)?;
     Some(graph.node(source).device)
 }

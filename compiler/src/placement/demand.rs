@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use sinter_ir::{Cache, Graph, NodeId, Op, Rows, Type, ValueId, Weight};
+use sinter_ir::{Cache, EmbedIndex, Graph, NodeId, Op, Rows, Type, ValueId, Weight};
 use sinter_plan::{Capacity, Limits, Retention};
 
 use super::pins::{Pins, is_routed};
@@ -84,7 +84,7 @@ impl Demand {
             let unit = &mut self.units[unit_index];
             let load = if let Some(device) = pins.device(site(node)) {
                 &mut self.pinned[device as usize]
-            } else if matches!(operation.op, Op::Embed(_)) {
+            } else if matches!(operation.op, Op::Embed(index) if index != EmbedIndex::Cycle) {
                 let tied_to = is_read_by_output(inputs(node)[0]).then_some(output_unit);
                 self.tables.push(Table { load: Load::empty(devices), unit: unit_index, tied_to });
                 &mut self.tables.last_mut().expect("one was pushed").load

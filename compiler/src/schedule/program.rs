@@ -95,11 +95,12 @@ impl Program {
     }
 }
 
-/// From one row of an activation or a routing to the next, which no target changes.
+/// From one row of an activation, a routing or chosen positions to the next, which no target changes.
 pub fn row_bytes(ty: &Type) -> u64 {
     match *ty {
         Type::Activation(activation) => sinter_kernels::row_bytes(activation).into(),
         Type::Routing { used, .. } => sinter_kernels::routing_row_bytes(used).into(),
+        Type::Positions(selection) => sinter_kernels::positions_row_bytes(selection).into(),
         _ => unreachable!("{ty} has no rows in the scratch"),
     }
 }

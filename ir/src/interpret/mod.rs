@@ -3,12 +3,16 @@
 //! Nothing is rounded below float32: `Quantize` changes no number, and neither does a KV cache.
 
 mod rows;
+mod sparse;
 mod stepwise;
 mod weights;
 
 use std::collections::HashMap;
 
-use crate::{Angles, EmbedIndex, Graph, Op, Operation, Rows, Sight, Type, ValueId, WeightShape, verify};
+use crate::{
+    Angles, Cache, EmbedIndex, Graph, Op, Operation, Rows, Sight, Type, ValueId, WeightShape,
+    paired_operands, verify,
+};
 use rows::Choice;
 pub use stepwise::Stepwise;
 
@@ -55,6 +59,14 @@ struct Results {
     routings: HashMap<ValueId, Vec<Vec<Choice>>>,
     /// For each token and head, a number for each position.
     scores: HashMap<ValueId, Vec<Vec<Row>>>,
+    positions: HashMap<ValueId, Vec<Vec<u32>>>,
+}
+
+impl Results {
+    /// A row of the positions among these operands.
+    fn chosen(&self, operands: &[ValueId], row: usize) -> Option<&[u32]> {
+        operands.iter().find_map(|operand| Some(&self.positions.get(operand)?[row][..]))
+    }
 }
 
 impl Tensors for HashMap<String, Vec<f32>> {
@@ -127,9 +139,10 @@ impl<'a> Interpreter<'a> {
 
     fn check_indexes(&self, tokens: &[Token]) -> Result<(), InterpretError> {
         for operation in &self.operations {
-            if let Op::Embed(index) = operation.op {
+            if let Op::Embed(index @ (EmbedIndex::Token | EmbedIndex::Position)) = operation.op {
                 let (table, (rows, _)) = (operation.inputs[0], self.matrix_shape(operation.inputs[0]));
-                if let Some(row) = tokens.iter().map(|token| table_row(index, token)).find(|&row| row >= rows)
+                if let Some(row) =
+                    tokens.iter().map(|token| table_row(index, token, rows)).find(|&row| row >= rows)
                 {
                     let name = &self.graph.value(table).name;
                     return Err(InterpretError(format!("{name} has {rows} rows, so it has no row {row}")));
@@ -164,10 +177,19 @@ impl<'a> Interpreter<'a> {
         let own_tokens: Vec<Token> = tokens.iter().filter(has_row).copied().collect();
         match *op {
             Op::Route(route) => {
-                let bias = inputs.get(1).map(|bias| &self.weights[bias][..]);
-                let routings =
-                    results.activations[&inputs[0]].iter().map(|row| rows::route(&route, row, bias));
+                let vector = inputs.get(1).map(|vector| &self.weights[vector][..]);
+                let logits = results.activations[&inputs[0]].iter().zip(&own_tokens);
+                let routings = logits.map(|(row, token)| rows::route(&route, row, vector, token.id));
                 results.routings.insert(*result, routings.collect());
+            }
+            Op::TopK { .. } => {
+                let Type::Positions(selection) = *self.graph.ty(*result) else { unreachable!("verified") };
+                let relevance = results.activations[&inputs[0]].iter().zip(tokens);
+                let chosen = relevance.map(|(row, token)| sparse::top_k(selection, row, token.position));
+                results.positions.insert(*result, chosen.collect());
+            }
+            Op::Transfer if results.positions.contains_key(&inputs[0]) => {
+                results.positions.insert(*result, results.positions[&inputs[0]].clone());
             }
             Op::TileByExpert { .. } | Op::Transfer if results.routings.contains_key(&inputs[0]) => {
                 results.routings.insert(*result, results.routings[&inputs[0]].clone());
@@ -236,10 +258,34 @@ impl<'a> Interpreter<'a> {
             self.weights.get(&inputs[index]).unwrap_or_else(|| &results.activations[&inputs[index]][row])
         };
         let routing = |index: usize| inputs.get(index).map(|routing| &results.routings[routing][row][..]);
+        let optional = |index: usize| (index < inputs.len()).then(|| operand(index));
         match operation.op {
             Op::Embed(index) => {
-                let (_, columns) = self.matrix_shape(inputs[0]);
-                operand(0)[table_row(index, &tokens[row]) * columns..][..columns].to_vec()
+                let (count, columns) = self.matrix_shape(inputs[0]);
+                let numbers = match optional(1) {
+                    Some(digits) => {
+                        digits.chunks(2).map(|row| (sparse::number(row) as usize).min(count - 1)).collect()
+                    }
+                    None => vec![table_row(index, &tokens[row], count)],
+                };
+                numbers
+                    .into_iter()
+                    .flat_map(|number| &operand(0)[number * columns..][..columns])
+                    .copied()
+                    .collect()
+            }
+            Op::TokenDigits => [&sparse::digits(tokens[row].id + 1)[..], &[0.0; 14]].concat(),
+            Op::HashNgrams(ref hash) => {
+                sparse::hash_ngrams(hash, tokens[row].id, &(0..inputs.len()).map(operand).collect::<Vec<_>>())
+            }
+            Op::Sum { group } => operand(0).chunks(group as usize).map(|group| group.iter().sum()).collect(),
+            Op::Blend(blend) => sparse::blend(blend, operand(0), optional(1)),
+            Op::StreamFactors(settings) => sparse::stream_factors(settings, [0, 1, 2].map(operand)),
+            Op::Pool { stride } => self.pool(inputs, stride, &tokens[row]),
+            Op::Relevance => {
+                let (token, keys) = (&tokens[row], &self.caches[&(inputs[1], tokens[row].sequence)]);
+                let ends = sparse::row_ends(token.position, self.cache(inputs[1]).stride);
+                ends.map(|end| sparse::relevance(operand(0), &keys[end as usize], optional(2))).collect()
             }
             Op::Unary(unary) => operand(0).iter().map(|&x| rows::unary(unary, x)).collect(),
             Op::Binary(binary) if !self.weights.contains_key(&inputs[1]) => rows::binary(
@@ -293,7 +339,8 @@ impl<'a> Interpreter<'a> {
             }
             Op::Mix => {
                 let heads = &results.scores[&inputs[0]][row];
-                let values = |head| self.cached_head(inputs[1], &tokens[row], head, heads.len());
+                let seen = self.seen(inputs[1], &inputs[2..], &tokens[row], results.chosen(inputs, row));
+                let values = |head| self.head_of(inputs[1], &seen, head, heads.len());
                 heads
                     .iter()
                     .enumerate()
@@ -310,13 +357,20 @@ impl<'a> Interpreter<'a> {
         else {
             unreachable!("verified")
         };
-        let end = if sight.is_causal() { token.position + 1 } else { self.lengths[&token.sequence] };
-        let mut scores = vec![vec![0.0; end as usize - first_seen(token, window)]; heads as usize];
-        for pair in operation.inputs.chunks(2) {
+        let inputs = &operation.inputs;
+        let (pairs, reach) =
+            inputs.split_at(paired_operands(inputs.iter().map(|&input| self.graph.ty(input))));
+        let mut scores = vec![Vec::new(); heads as usize];
+        for pair in pairs.chunks(2) {
             let queries = &results.activations[&pair[0]][row];
+            let mut seen = self.seen(pair[1], reach, token, results.chosen(inputs, row));
+            if reach.is_empty() && sight.is_causal() {
+                seen.truncate(token.position as usize + 1 - first_seen(token, window));
+            }
             for (head, query) in queries.chunks(queries.len() / heads as usize).enumerate() {
+                scores[head].resize(seen.len(), 0.0);
                 for (score, key) in
-                    scores[head].iter_mut().zip(self.cached_head(pair[1], token, head, heads as usize))
+                    scores[head].iter_mut().zip(self.head_of(pair[1], &seen, head, heads as usize))
                 {
                     *score += scale * rows::dot(query, key);
                 }
@@ -328,19 +382,55 @@ impl<'a> Interpreter<'a> {
         scores
     }
 
-    /// What one of `heads` query heads reads of a KV cache, from the first position that the token sees.
-    fn cached_head(
+    /// The rows that a token sees of a KV cache. Without a reach, they run on to the end of its sequence.
+    fn seen(&self, cache: ValueId, reach: &[ValueId], token: &Token, chosen: Option<&[u32]>) -> Vec<&Row> {
+        let (rows, shape) = (&self.caches[&(cache, token.sequence)], self.cache(cache));
+        let Some(&last) = reach.last() else {
+            return rows[first_seen(token, shape.window)..].iter().collect();
+        };
+        let all: Vec<u32> = sparse::row_ends(token.position, shape.stride).collect();
+        let mut seen: Vec<&Row> =
+            chosen.unwrap_or(&all).iter().map(|&position| &rows[position as usize]).collect();
+        if let Type::Cache(recent) = self.graph.ty(last) {
+            let window = first_seen(token, recent.window)..=token.position as usize;
+            seen.extend(&self.caches[&(last, token.sequence)][window]);
+        }
+        seen
+    }
+
+    /// What one of `heads` query heads reads of some rows of a KV cache.
+    fn head_of<'r>(
         &self,
         cache: ValueId,
-        token: &Token,
+        rows: &[&'r Row],
         head: usize,
         heads: usize,
-    ) -> impl Iterator<Item = &[f32]> {
-        let Type::Cache(shape) = *self.graph.ty(cache) else { unreachable!("verified") };
+    ) -> impl Iterator<Item = &'r [f32]> {
+        let shape = self.cache(cache);
         let size = shape.head_size as usize;
         let start = head / (heads / shape.heads as usize) * size;
-        let rows = &self.caches[&(cache, token.sequence)][first_seen(token, shape.window)..];
         rows.iter().map(move |row| &row[start..][..size])
+    }
+
+    fn pool(&self, caches: &[ValueId], stride: u32, token: &Token) -> Row {
+        let Cache { heads, head_size, .. } = self.cache(caches[0]);
+        if !(token.position + 1).is_multiple_of(stride) {
+            return vec![0.0; head_size as usize];
+        }
+        let member = |lag: u32| {
+            let first = (heads - 1 - lag / stride) * head_size;
+            let of = |cache: &ValueId| {
+                let row = &self.caches[&(*cache, token.sequence)][(token.position - lag) as usize];
+                &row[first as usize..][..head_size as usize]
+            };
+            (of(&caches[0]), caches.get(1).map(of))
+        };
+        sparse::pool(&(0..(heads * stride).min(token.position + 1)).map(member).collect::<Vec<_>>())
+    }
+
+    fn cache(&self, value: ValueId) -> Cache {
+        let Type::Cache(cache) = *self.graph.ty(value) else { unreachable!("verified") };
+        cache
     }
 
     fn matrix_shape(&self, weight: ValueId) -> (usize, usize) {
@@ -357,10 +447,12 @@ fn first_seen(token: &Token, window: Option<u32>) -> usize {
     window.map_or(0, |window| (token.position as usize + 1).saturating_sub(window as usize))
 }
 
-fn table_row(index: EmbedIndex, token: &Token) -> usize {
+fn table_row(index: EmbedIndex, token: &Token, rows: usize) -> usize {
     match index {
         EmbedIndex::Token => token.id as usize,
         EmbedIndex::Position => token.position as usize,
+        EmbedIndex::Cycle => token.position as usize % rows,
+        EmbedIndex::Given => unreachable!("an operand gives its rows"),
     }
 }
 

@@ -18,6 +18,8 @@ pub fn unary(unary: Unary, x: f32) -> f32 {
         Unary::Sigmoid => sigmoid(x),
         Unary::Tanh => x.tanh(),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
+        Unary::SignedRoot { least } if x != 0.0 => x.abs().max(least).sqrt().copysign(x),
+        Unary::SignedRoot { .. } => 0.0,
         Unary::Scale(factor) => x * factor,
         Unary::Offset(by) => x + by,
         Unary::Clamp { low, high } => x.max(low).min(high),
@@ -111,7 +113,8 @@ pub fn hadamard(group: &[f32]) -> Vec<f32> {
 pub fn angles(angles: &Angles, position: u32, divisors: Option<&[f32]>) -> Vec<f32> {
     let turn = |pair: u32| {
         let divisor = divisors.map_or(1.0, |divisors| divisors[pair as usize]);
-        let (sine, cosine) = (position as f32 * (angles.frequency(pair) / divisor)).sin_cos();
+        let (sine, cosine) =
+            ((position - position % angles.stride) as f32 * (angles.frequency(pair) / divisor)).sin_cos();
         [cosine * angles.magnitude, sine * angles.magnitude]
     };
     (0..angles.pairs).flat_map(turn).collect()
@@ -143,11 +146,14 @@ pub fn matmul(
     pairs.flat_map(|(matrix, slice)| matrix.chunks(columns).map(|row| dot(row, slice))).collect()
 }
 
-pub fn route(route: &Route, logits: &[f32], bias: Option<&[f32]>) -> Vec<Choice> {
+/// `vector` is the bias, or the table.
+pub fn route(route: &Route, logits: &[f32], vector: Option<&[f32]>, token_id: u32) -> Vec<Choice> {
     let factors = match route.gating {
         Gating::Softmax => softmax(logits),
         Gating::Sigmoid => logits.iter().map(|&logit| sigmoid(logit)).collect(),
+        Gating::RootSoftplus => logits.iter().map(|&logit| unary(Unary::Softplus, logit).sqrt()).collect(),
     };
+    let (bias, table) = if route.by_token { (None, vector) } else { (vector, None) };
     let mut scores = factors.clone();
     scores.iter_mut().zip(bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
     if let Some(groups) = route.groups {
@@ -158,7 +164,10 @@ pub fn route(route: &Route, logits: &[f32], bias: Option<&[f32]>) -> Vec<Choice>
             group.fill(f32::NEG_INFINITY);
         }
     }
-    let chosen = best(&scores, route.used);
+    let chosen = match table.and_then(|table| table.chunks(route.used as usize).nth(token_id as usize)) {
+        Some(listed) => listed.iter().map(|&expert| (expert as usize).min(logits.len() - 1)).collect(),
+        None => best(&scores, route.used),
+    };
     let total = if route.normalize { chosen.iter().map(|&expert| factors[expert]).sum() } else { 1.0 };
     chosen
         .into_iter()
@@ -190,12 +199,12 @@ fn sum(row: &[f32]) -> f32 {
     row.iter().copied().map(f64::from).sum::<f64>() as f32
 }
 
-fn sigmoid(x: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
 /// The indexes of the largest scores, best first. Among equals the lower index wins.
-fn best(scores: &[f32], count: u32) -> Vec<usize> {
+pub fn best(scores: &[f32], count: u32) -> Vec<usize> {
     let mut indexes: Vec<usize> = (0..scores.len()).collect();
     indexes.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
     indexes.truncate(count as usize);

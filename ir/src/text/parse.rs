@@ -1,13 +1,14 @@
 //! Reading the text form.
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use super::lex::{Arguments, Cursor, Parsed, convert};
 use crate::{
-    Angles, Binary, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, ExpertGroups, Gating, Graph, Node,
-    Op, Operation, Pairing, Route, RowSlice, Sight, StateSpace, Type, Unary, ValueId, Weight, WeightShape,
-    WeightSource, infer, verify,
+    Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, ExpertGroups, Gating, Graph,
+    NgramHash, Node, Op, Operation, Pairing, Route, RowSlice, Sight, StateSpace, StreamFactors, Type, Unary,
+    ValueId, Weight, WeightShape, WeightSource, infer, verify,
 };
 
 const LONGEST_TEXT_MIB: usize = 32;
@@ -170,6 +171,7 @@ impl Parser {
             head_size: settings.required("head_size")?,
             format: cache_format(&settings.required::<String>("format")?)?,
             window: settings.optional("window")?,
+            stride: settings.optional("stride")?.map_or(1, NonZeroU32::get),
         };
         match settings.finish()?.first() {
             Some(word) => Err(format!("`{word}` is not a setting")),
@@ -210,7 +212,33 @@ fn counts<const N: usize>(cursor: &mut Cursor, keys: [&str; N]) -> Parsed<[u32; 
 fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
     Ok(match name {
         "embed" if settings.flag("by_position")? => Op::Embed(EmbedIndex::Position),
+        "embed" if settings.flag("cycle")? => Op::Embed(EmbedIndex::Cycle),
+        "embed" if settings.flag("given")? => Op::Embed(EmbedIndex::Given),
         "embed" => Op::Embed(EmbedIndex::Token),
+        "token_digits" => Op::TokenDigits,
+        "hash_ngrams" => Op::HashNgrams(NgramHash {
+            multipliers: list(settings, "multipliers")?,
+            firsts: list(settings, "firsts")?,
+            counts: list(settings, "counts")?,
+            end_token: settings.required("end_token")?,
+        }),
+        "sum" => Op::Sum { group: settings.required("group")? },
+        "blend" => Op::Blend(Blend {
+            inputs: settings.required("inputs")?,
+            outputs: settings.required("outputs")?,
+            first: settings.required("first")?,
+        }),
+        "stream_factors" => Op::StreamFactors(StreamFactors {
+            streams: settings.required("streams")?,
+            iterations: settings.required("iterations")?,
+            epsilon: settings.required("epsilon")?,
+        }),
+        "pool" => Op::Pool { stride: settings.required("stride")? },
+        "relevance" => Op::Relevance,
+        "top_k" => {
+            Op::TopK { count: settings.required("count")?, whole_blocks: settings.flag("whole_blocks")? }
+        }
+        "signed_root" => Op::Unary(Unary::SignedRoot { least: settings.required("least")? }),
         "silu" => Op::Unary(Unary::Silu),
         "gelu" => Op::Unary(Unary::Gelu),
         "sigmoid" => Op::Unary(Unary::Sigmoid),
@@ -247,6 +275,9 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             },
             magnitude: settings.optional("magnitude")?.unwrap_or(1.0),
             settled: settings.flag("settled")?,
+            unturned: settings.optional("unturned")?.unwrap_or(0),
+            stride: settings.optional("stride")?.unwrap_or(1),
+            backward: settings.flag("backward")?,
         }),
         "hadamard" => Op::Hadamard { size: settings.required("size")? },
         "rope" => Op::Rope { head_size: settings.required("head_size")? },
@@ -256,7 +287,12 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         "matmul" => Op::Matmul,
         "route" => Op::Route(Route {
             used: settings.required("used")?,
-            gating: if settings.flag("sigmoid")? { Gating::Sigmoid } else { Gating::Softmax },
+            gating: match (settings.flag("sigmoid")?, settings.flag("root_softplus")?) {
+                (true, _) => Gating::Sigmoid,
+                (_, true) => Gating::RootSoftplus,
+                _ => Gating::Softmax,
+            },
+            by_token: settings.flag("by_token")?,
             groups: match settings.optional("groups")? {
                 Some(count) => Some(ExpertGroups { count, used: settings.required("groups_used")? }),
                 None => None,
@@ -270,6 +306,7 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             heads: settings.required("heads")?,
             format: cache_format(&settings.required::<String>("format")?)?,
             window: settings.optional("window")?,
+            stride: settings.optional("stride")?.unwrap_or(1),
         },
         "scores" => Op::Scores {
             scale: settings.required("scale")?,
@@ -301,6 +338,10 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         }
         _ => return Err(format!("there is no operation `{name}`")),
     })
+}
+
+fn list<T: FromStr>(settings: &mut Arguments, key: &str) -> Parsed<Vec<T>> {
+    settings.required::<String>(key)?.split('/').map(convert).collect()
 }
 
 fn encoding(word: &str) -> Parsed<Encoding> {

@@ -5,8 +5,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::is_word_character;
 use crate::{
-    Angles, Binary, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, Node, Op, Operation,
-    Route, Rows, Sight, StateSpace, Type, Unary, Value, Weight, WeightShape, WeightSource,
+    Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, NgramHash,
+    Node, Op, Operation, Route, Rows, Sight, StateSpace, StreamFactors, Type, Unary, Value, Weight,
+    WeightShape, WeightSource,
 };
 
 /// The text form of a graph or of one of its layers, with optional comments.
@@ -98,6 +99,15 @@ impl Op {
             Self::Unary(Unary::Softplus) => "softplus",
             Self::Unary(Unary::Offset(_)) => "offset",
             Self::Unary(Unary::Clamp { .. }) => "clamp",
+            Self::Unary(Unary::SignedRoot { .. }) => "signed_root",
+            Self::TokenDigits => "token_digits",
+            Self::HashNgrams(_) => "hash_ngrams",
+            Self::Sum { .. } => "sum",
+            Self::Blend(_) => "blend",
+            Self::StreamFactors(_) => "stream_factors",
+            Self::Pool { .. } => "pool",
+            Self::Relevance => "relevance",
+            Self::TopK { .. } => "top_k",
             Self::Columns { .. } => "columns",
             Self::Spread { .. } => "spread",
             Self::Resize { .. } => "resize",
@@ -137,9 +147,14 @@ impl Display for Type {
             Self::Cache(cache) => {
                 write!(f, "cache[{}, {}, {}", cache.format, cache.heads, cache.head_size)?;
                 cache.window.iter().try_for_each(|window| write!(f, ", last {window}"))?;
+                if cache.stride > 1 {
+                    write!(f, ", every {}", cache.stride)?;
+                }
                 f.write_str("]")
             }
             Self::Scores { heads, .. } => write!(f, "scores[{heads}]"),
+            Self::Relevance { .. } => f.write_str("relevance"),
+            Self::Positions(selection) => write!(f, "positions[{}]", selection.most()),
             Self::Routing { rows, experts, used } => write!(f, "routing[{rows}, {used} of {experts}]"),
             Self::ExpertTiles { rows, experts, used, tile } => {
                 write!(f, "tiles/{tile}[{rows}, {used} of {experts}]")
@@ -233,9 +248,12 @@ fn write_weight(f: &mut Formatter, name: &str, weight: &Weight) -> fmt::Result {
 }
 
 fn write_cache(f: &mut Formatter, name: &str, cache: &Cache) -> fmt::Result {
-    let Cache { heads, head_size, format, window } = cache;
+    let Cache { heads, head_size, format, window, stride } = cache;
     write!(f, "cache {}(heads={heads}, head_size={head_size}, format={format}", Name(name))?;
     window.iter().try_for_each(|window| write!(f, ", window={window}"))?;
+    if *stride != 1 {
+        write!(f, ", stride={stride}")?;
+    }
     writeln!(f, ")")
 }
 
@@ -258,12 +276,38 @@ fn write_operation(f: &mut Formatter, graph: &Graph, operation: &Operation) -> f
     writeln!(f, "{} = {}({}): {ty}", Name(name), operation.op.name(), arguments.join(", "))
 }
 
+/// As one word, such as `1/3/5`.
+fn list(numbers: &[impl ToString]) -> String {
+    numbers.iter().map(ToString::to_string).collect::<Vec<_>>().join("/")
+}
+
 /// An op's settings as `key=value`, without those that have their default.
 fn attributes(op: &Op) -> Vec<String> {
     let mut attributes = Vec::new();
     let mut add = |wanted: bool, text: String| attributes.extend(wanted.then_some(text));
     match *op {
-        Op::Embed(index) => add(index == EmbedIndex::Position, "by_position=true".into()),
+        Op::Embed(index) => {
+            add(index == EmbedIndex::Position, "by_position=true".into());
+            add(index == EmbedIndex::Cycle, "cycle=true".into());
+            add(index == EmbedIndex::Given, "given=true".into());
+        }
+        Op::HashNgrams(NgramHash { ref multipliers, ref firsts, ref counts, end_token }) => {
+            add(true, format!("multipliers={}, firsts={}", list(multipliers), list(firsts)));
+            add(true, format!("counts={}, end_token={end_token}", list(counts)));
+        }
+        Op::Sum { group } => add(true, format!("group={group}")),
+        Op::Blend(Blend { inputs, outputs, first }) => {
+            add(true, format!("inputs={inputs}, outputs={outputs}, first={first}"))
+        }
+        Op::StreamFactors(StreamFactors { streams, iterations, epsilon }) => {
+            add(true, format!("streams={streams}, iterations={iterations}, epsilon={epsilon:?}"))
+        }
+        Op::Pool { stride } => add(true, format!("stride={stride}")),
+        Op::TopK { count, whole_blocks } => {
+            add(true, format!("count={count}"));
+            add(whole_blocks, "whole_blocks=true".into());
+        }
+        Op::Unary(Unary::SignedRoot { least }) => add(true, format!("least={least:?}")),
         Op::Unary(Unary::Scale(factor)) => add(true, format!("factor={factor:?}")),
         Op::Unary(Unary::Offset(by)) => add(true, format!("by={by:?}")),
         Op::Unary(Unary::Clamp { low, high }) => add(true, format!("low={low:?}, high={high:?}")),
@@ -277,7 +321,7 @@ fn attributes(op: &Op) -> Vec<String> {
             add(true, format!("group={group}, epsilon={epsilon:?}"));
             add(centered, "centered=true".into());
         }
-        Op::Angles(Angles { pairs, base, scale, ramp, magnitude, settled }) => {
+        Op::Angles(Angles { pairs, base, scale, ramp, magnitude, settled, unturned, stride, backward }) => {
             add(true, format!("pairs={pairs}, base={base:?}"));
             add(scale != 1.0, format!("scale={scale:?}"));
             if let Some((low, high)) = ramp {
@@ -285,13 +329,18 @@ fn attributes(op: &Op) -> Vec<String> {
             }
             add(magnitude != 1.0, format!("magnitude={magnitude:?}"));
             add(settled, "settled=true".into());
+            add(unturned != 0, format!("unturned={unturned}"));
+            add(stride != 1, format!("stride={stride}"));
+            add(backward, "backward=true".into());
         }
         Op::Hadamard { size } => add(true, format!("size={size}")),
         Op::Rope { head_size } => add(true, format!("head_size={head_size}")),
         Op::Quantize(encoding) => add(true, format!("to={encoding}")),
-        Op::Route(Route { used, gating, groups, normalize, scale }) => {
+        Op::Route(Route { used, gating, groups, normalize, scale, by_token }) => {
             add(true, format!("used={used}"));
             add(gating == Gating::Sigmoid, "sigmoid=true".into());
+            add(gating == Gating::RootSoftplus, "root_softplus=true".into());
+            add(by_token, "by_token=true".into());
             if let Some(groups) = groups {
                 add(true, format!("groups={}, groups_used={}", groups.count, groups.used));
             }
@@ -299,8 +348,9 @@ fn attributes(op: &Op) -> Vec<String> {
             add(scale != 1.0, format!("scale={scale:?}"));
         }
         Op::TileByExpert { tile } => add(true, format!("tile={tile}")),
-        Op::CacheWrite { heads, format, window } => {
+        Op::CacheWrite { heads, format, window, stride } => {
             add(true, format!("heads={heads}, format={format}"));
+            add(stride != 1, format!("stride={stride}"));
             window.into_iter().for_each(|window| add(true, format!("window={window}")));
         }
         Op::Scores { scale, cap, sight } => {
@@ -326,6 +376,8 @@ fn attributes(op: &Op) -> Vec<String> {
         | Op::Combine
         | Op::Softmax
         | Op::Convolve
+        | Op::TokenDigits
+        | Op::Relevance
         | Op::Mix => {}
     }
     attributes

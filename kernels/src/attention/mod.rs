@@ -1,5 +1,6 @@
 //! Flash attention over a paged KV cache: an online softmax keeps the scores out of memory.
 
+mod gather;
 mod on_cpu;
 mod partial;
 mod results;
@@ -12,7 +13,7 @@ mod without_tiles;
 
 use std::f32::consts::LOG2_E;
 
-use sinter_ir::{Cache, CacheFormat, Op, Rows, Sight, ValueId};
+use sinter_ir::{Cache, CacheFormat, Op, Rows, Sight, ValueId, paired_operands};
 use sinter_plan::{Grid, PAGE_POSITIONS};
 
 use crate::frame::Frame;
@@ -21,6 +22,7 @@ use crate::row::{Area, Chain};
 use crate::storage::CacheRows;
 use crate::task::row_count;
 use crate::{Context, Generated, Target, Task, Unsupported};
+use gather::{Gather, List};
 
 /// Stands for minus infinity in a running maximum, whose differences must stay numbers.
 const NO_SCORE: f32 = -1e38;
@@ -37,6 +39,7 @@ pub(crate) struct Attention<'a> {
     cap: Option<f32>,
     sinks: Option<ValueId>,
     sight: Sight,
+    gather: Option<Gather>,
     kv_heads: u32,
     /// Query heads for each head of the KV caches.
     group: u32,
@@ -56,6 +59,8 @@ struct Queries {
     span: Val,
     /// Any of the span's tokens.
     token: Val,
+    /// In sparse attention, its positions are indexes in this.
+    list: Option<List>,
     values: Cache,
     kv_head: Val,
     first_head: Val,
@@ -87,7 +92,12 @@ impl<'a> Attention<'a> {
         if scores.inputs.iter().chain(&mix.inputs[1..]).any(|&input| task.producer(input).is_some()) {
             return refuse("attention has no prologue");
         }
-        let parts: Vec<_> = scores.inputs.chunks(2).map(|pair| (pair[0], pair[1])).collect();
+        let (pairs, reach) =
+            scores.inputs.split_at(paired_operands(scores.inputs.iter().map(|&input| task.ty(input))));
+        if *reach != mix.inputs[2..] {
+            return refuse("the scores and the mix see different rows");
+        }
+        let parts: Vec<_> = pairs.chunks(2).map(|pair| (pair[0], pair[1])).collect();
         let values = task.cache(mix.inputs[1]);
         for cache in parts.iter().map(|&(_, keys)| task.cache(keys)).chain([values]) {
             if cache.heads != values.heads || !cache.head_size.is_multiple_of(16) {
@@ -116,6 +126,7 @@ impl<'a> Attention<'a> {
             cap,
             sinks,
             sight,
+            gather: Gather::new(task, reach, values),
             kv_heads,
             group,
             epilogue,
@@ -125,11 +136,13 @@ impl<'a> Attention<'a> {
     pub fn generate(&self) -> Result<Generated, Unsupported> {
         match self.context.target {
             Target::Cpu(cpu) => Ok(on_cpu::generate(self, cpu)),
-            Target::Gpu(gpu) if gpu.tensor_cores => match with_wgmma::Shape::choose(self, gpu) {
-                Some(shape) => Ok(with_wgmma::generate(self, gpu, shape)),
-                // The widest heads leave no room for a tile in a small shared memory.
-                None => with_mma::generate(self, gpu).or_else(|_| without_tiles::generate(self, gpu)),
-            },
+            Target::Gpu(gpu) if gpu.tensor_cores => {
+                match with_wgmma::Shape::choose(self, gpu).filter(|_| self.gather.is_none()) {
+                    Some(shape) => Ok(with_wgmma::generate(self, gpu, shape)),
+                    // The widest heads leave no room for a tile in a small shared memory.
+                    None => with_mma::generate(self, gpu).or_else(|_| without_tiles::generate(self, gpu)),
+                }
+            }
             Target::Gpu(gpu) => without_tiles::generate(self, gpu),
         }
     }
@@ -138,15 +151,21 @@ impl<'a> Attention<'a> {
         self.context.max_rows(self.task.rows())
     }
 
-    /// The most positions that a token sees, if the context is not what bounds them.
-    fn reach(&self) -> Option<u32> {
+    /// The most positions that a block goes through, which in a window may take `slack` more than a token sees.
+    fn most_positions(&self, slack: u32) -> u32 {
+        let context = self.context.limits.context;
+        if let Some(gather) = self.gather {
+            return gather.most_rows(context);
+        }
         let ahead = if self.sight == Sight::Span { self.max_tokens() } else { 0 };
-        self.task.cache(self.values).window.map(|window| window.saturating_add(ahead))
+        let window = self.task.cache(self.values).window;
+        window.map_or(context, |window| context.min(window.saturating_add(ahead + slack)))
     }
 
-    /// Whether each token gets blocks of its own: there are `few` at most, or they are not consecutive.
+    /// Whether each token gets blocks of its own: there are `few` at most, they are not consecutive, or
+    /// each has rows of its own.
     fn decodes(&self, few: u32) -> bool {
-        self.max_tokens() <= few || self.task.rows() == Rows::Outputs
+        self.max_tokens() <= few || self.task.rows() == Rows::Outputs || self.gather.is_some()
     }
 
     fn is_quantized(&self, cache: ValueId) -> bool {
@@ -221,7 +240,7 @@ impl<'a> Attention<'a> {
     fn queries(&self, frame: &Frame, tile: Tile, across: Val, heads: u32) -> Queries {
         let own = || frame.step_word(frame.step.positions, tile.first_token);
         let (position, end) = match self.sight {
-            Sight::Causal => (own(), None),
+            Sight::Causal => (self.gather.map_or_else(own, |gather| gather.rows(own()) - 1), None),
             Sight::Span => (own(), Some(frame.span_end(tile.span))),
             Sight::Settled => (frame.settled(tile.span), Some(frame.settled(tile.span))),
         };
@@ -237,6 +256,7 @@ impl<'a> Attention<'a> {
             end: end.map(|end| end - start),
             span: tile.span,
             token: tile.first_token,
+            list: self.gather.map(|gather| gather.list(tile.span, tile.first_token, own())),
             values,
             kv_head: first_head / self.group,
             first_head,
@@ -327,13 +347,32 @@ impl Queries {
             .map_or(ahead, |window| ahead | (self.first_position + self.tokens - first).gt(window))
     }
 
-    /// The page that holds a position.
+    /// The page that holds a position. A list has no pages.
     fn page(&self, frame: &Frame, position: Val) -> Val {
+        if self.list.is_some() {
+            return int(0);
+        }
         frame.page(self.values, (self.span, self.token), self.start + position)
     }
 
     fn cache_rows(&self, frame: &Frame, cache: ValueId, page: Val) -> CacheRows {
         CacheRows::new(frame.value(cache), frame.task.cache(cache), page, self.kv_head)
+    }
+
+    /// Gives the function from an offset to the row of a cache that lies so far after position `first`, within
+    /// its page. In a list, the last row stands in for those past it.
+    fn rows_from<'a>(
+        &'a self,
+        frame: &'a Frame,
+        cache: ValueId,
+        first: Val,
+    ) -> Box<dyn Fn(Val) -> CacheRows + 'a> {
+        if let Some(list) = self.list {
+            let last = self.positions() - 1;
+            return Box::new(move |offset| list.row(frame, cache, self.kv_head, (first + offset).min(last)));
+        }
+        let rows = self.cache_rows(frame, cache, self.page(frame, first)).skip(first % PAGE_POSITIONS);
+        Box::new(move |offset| rows.skip(offset))
     }
 
     /// A row's head in one part's queries.

@@ -27,7 +27,12 @@ const WANTED_BLOCKS: u32 = 64;
 
 pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
     let (key_size, value_size) = (attention.key_size(), attention.value_size());
-    let heads = attention.heads_per_block(32);
+    // Where a token has rows of its own, only more heads can share the staging.
+    let heads = attention.heads_per_block(if attention.gather.is_some() && attention.max_tokens() > 8 {
+        64
+    } else {
+        32
+    });
     let tokens = if attention.decodes(8) { 1 } else { (120 / heads).max(1) };
     let tile_rows = (heads * tokens).div_ceil((heads * tokens).div_ceil(TILE_ROWS));
     let rows = (heads * tokens).next_multiple_of(tile_rows);
@@ -67,8 +72,7 @@ pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
 
 /// The most segments that one token sees.
 fn most_segments(attention: &Attention) -> u32 {
-    let all = attention.context.limits.context.div_ceil(SEGMENT_POSITIONS);
-    attention.reach().map_or(all, |reach| all.min(reach.div_ceil(SEGMENT_POSITIONS) + 1))
+    attention.most_positions(SEGMENT_POSITIONS).div_ceil(SEGMENT_POSITIONS)
 }
 
 struct Block<'a> {
@@ -163,7 +167,6 @@ impl Block<'_> {
     fn add_page(&self, first: Val, part: Partial) {
         let Self { attention, frame, queries, cpu: Cpu { lanes, .. }, .. } = *self;
         let (key_size, value_size) = (attention.key_size(), attention.value_size());
-        let page = queries.page(frame, first);
         let next = self.next_page(first);
         // With one tile of rows, the keys' transposition is half of the work.
         let [transposing, scoring, mixing] = if self.has_one_tile() {
@@ -176,7 +179,12 @@ impl Block<'_> {
         for (_, keys, cache, column) in attention.key_parts() {
             let share = [column, column + cache.head_size].map(|end| end as f32 / key_size as f32);
             let to = self.staged.plus(column * SCORE_ROW_BYTES);
-            self.stage_keys(queries.cache_rows(frame, keys, page), to, &transposing.part(share[0]..share[1]));
+            self.stage_keys(
+                &queries.rows_from(frame, keys, first),
+                cache.head_size,
+                to,
+                &transposing.part(share[0]..share[1]),
+            );
         }
         let keys =
             |k: Val, position: Val| self.staged.at(k, SCORE_ROW_BYTES).at(position, 4).load(F32, lanes);
@@ -184,19 +192,19 @@ impl Block<'_> {
         self.multiply((self.scaled_queries, key_size), (int(key_size), &keys), scores, None, &scoring);
         repeat(self.rows, |row| self.weigh(row, first, part.softmax(row)));
 
-        let values = queries.cache_rows(frame, attention.values, page);
-        let cached = |position: Val, column: Val| values.skip(position).load(column, lanes);
+        let value_row = queries.rows_from(frame, attention.values, first);
         let staged = |position: Val, column: Val| self.staged.at(position, 4 * value_size).at(column, 4);
         let seen = (queries.positions() - first).min(PAGE_POSITIONS);
         if !self.has_one_tile() {
             repeat(seen, |position| {
+                let row = value_row(position);
                 for column in (0..value_size).step_by(lanes as usize).map(int) {
-                    staged(position, column).store(F32, cached(position, column));
+                    staged(position, column).store(F32, row.load(column, lanes));
                 }
             });
         }
         let values = |position, column| match self.has_one_tile() {
-            true => cached(position, column),
+            true => value_row(position).load(column, lanes),
             false => staged(position, column).load(F32, lanes),
         };
         let decay = |row| part.softmax(row).decay.load_float();
@@ -210,6 +218,9 @@ impl Block<'_> {
     /// The keys and values of the page after the one that starts at a position.
     fn next_page(&self, first: Val) -> Lookahead {
         let Self { attention, frame, queries, .. } = *self;
+        if queries.list.is_some() {
+            return Lookahead::new(std::iter::empty());
+        }
         let page = queries.page(frame, (first + PAGE_POSITIONS).min(queries.positions() - 1));
         let mut caches: Vec<_> = attention.key_parts().map(|(_, keys, ..)| keys).collect();
         if !caches.contains(&attention.values) {
@@ -219,14 +230,21 @@ impl Block<'_> {
         Lookahead::new(rows.map(|rows| (rows.number(int(0)), CacheRows::bytes(rows.cache))))
     }
 
-    fn stage_keys(&self, keys: CacheRows, to: Ptr, ahead: &Lookahead) {
+    fn stage_keys(&self, key_row: &dyn Fn(Val) -> CacheRows, size: u32, to: Ptr, ahead: &Lookahead) {
         let lanes = self.cpu.lanes;
-        let (down, across) = (PAGE_POSITIONS / lanes, keys.cache.head_size / lanes);
+        let (down, across) = (PAGE_POSITIONS / lanes, size / lanes);
         repeat(down, |y| {
+            let rows: Vec<CacheRows> = match self.queries.list {
+                Some(_) => (0..lanes).map(|i| key_row(y * lanes + i)).collect(),
+                None => {
+                    let first = key_row(y * lanes);
+                    (0..lanes).map(|i| first.skip(i)).collect()
+                }
+            };
             repeat(across, |x| {
                 ahead.step(y * across + x, down * across);
                 let (position, column) = (y * lanes, x * lanes);
-                let square = (0..lanes).map(|i| keys.skip(position).skip(i).load(column, lanes)).collect();
+                let square = rows.iter().map(|row| row.load(column, lanes)).collect();
                 for (i, vector) in (0..).zip(transposed(square)) {
                     to.at(column, SCORE_ROW_BYTES)
                         .at(position, 4)
@@ -326,19 +344,4 @@ impl Block<'_> {
             });
         });
     }
-}
-
-/// Transposes a square of vectors, by swapping ever smaller blocks across its diagonal.
-fn transposed(mut square: Vec<Val>) -> Vec<Val> {
-    let lanes = square.len() as u32;
-    for size in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
-        for upper in (0..lanes).filter(|row| row & size == 0) {
-            let (a, b) = (square[upper as usize], square[(upper + size) as usize]);
-            square[upper as usize] =
-                a.shuffle_with(b, |lane| if lane & size == 0 { lane } else { lanes + lane - size });
-            square[(upper + size) as usize] =
-                a.shuffle_with(b, |lane| if lane & size == 0 { lane + size } else { lanes + lane });
-        }
-    }
-    square
 }

@@ -247,6 +247,7 @@ impl Schedule<'_> {
         let tile =
             if self.on_outputs() { Tile::of_output(frame, index) } else { Tile::of_span(frame, index) };
         let end = frame.step_word(frame.step.positions, tile.first_token) + tile.tokens;
+        let end = self.attention.gather.map_or(end, |gather| gather.rows(end - 1));
         let stages = end.min(self.most_positions()).div_ceil(self.stage_positions).min(MOST_STAGES);
         Run { tile, tiles: tile.tokens.div_ceil(self.tile_tokens), stages }
     }
@@ -284,10 +285,7 @@ impl Schedule<'_> {
 
     /// The most positions that a tile sees.
     fn most_positions(&self) -> u32 {
-        let context = self.attention.context.limits.context;
-        self.attention
-            .reach()
-            .map_or(context, |reach| context.min(reach.saturating_add(PAGE_POSITIONS + self.tile_tokens)))
+        self.attention.most_positions(PAGE_POSITIONS + self.tile_tokens)
     }
 
     /// The most rows of the grid that belong to tiles with several splits.

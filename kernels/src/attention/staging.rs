@@ -40,7 +40,7 @@ pub(super) struct Source<'a> {
     pub positions: u32,
     /// One for every [`PAGE_POSITIONS`].
     pub pages: &'a [Val],
-    /// The place of the first position in its page.
+    /// The place of the first position in its page, or in a list.
     pub first: Val,
     /// Later rows repeat this one, which saves reading them. Only within one page.
     pub last: Option<Val>,
@@ -97,8 +97,10 @@ impl Stager<'_> {
     /// Starts copying rows of an f16 cache.
     pub fn copy(&self, source: &Source, to: Staged) {
         let pieces = self.attention.task.cache(source.cache).head_size / PIECE;
-        for turn in Deal::new(source.positions, pieces, self.frame.threads, 32).turns() {
-            let from = self.rows(source, turn).number(turn.cell * PIECE).plus(16 * turn.left);
+        let deal = Deal::new(source.positions, pieces, self.frame.threads, 32);
+        let rows_of = self.rows_of_turns(source, deal);
+        for turn in deal.turns() {
+            let from = rows_of(turn).number(turn.cell * PIECE).plus(16 * turn.left);
             when(turn.inside, || gpu::copy_start(to.piece(turn, 1, 0), from));
         }
     }
@@ -115,8 +117,9 @@ impl Stager<'_> {
 
     pub fn fetch(&self, source: &Source, into: &Fetched) {
         let cell_bytes = if into.format == CacheFormat::Q8_0 { FETCHED } else { FETCHED / 2 };
+        let rows_of = self.rows_of_turns(source, into.deal);
         for (turn, [numbers, scale]) in into.deal.turns().zip(&into.turns) {
-            let (rows, column) = (self.rows(source, turn), turn.cell * FETCHED);
+            let (rows, column) = (rows_of(turn), turn.cell * FETCHED);
             when(turn.inside, || {
                 numbers.set(rows.number(column).plus(cell_bytes * turn.left).load(I32, 4));
                 // Two cells share a scale of two bytes.
@@ -167,6 +170,18 @@ impl Stager<'_> {
             }));
         }
         operands
+    }
+
+    /// The entries of a list are all loaded first, so that their waits overlap.
+    fn rows_of_turns(&self, source: &Source, deal: Deal) -> impl Fn(Turn) -> CacheRows {
+        let listed: Option<Vec<CacheRows>> = self.queries.list.map(|_| {
+            let row = self.queries.rows_from(self.frame, source.cache, source.first);
+            deal.turns().filter(|turn| turn.left == 0).map(|turn| row(turn.row + turn.top)).collect()
+        });
+        move |turn| match &listed {
+            Some(rows) => rows[(turn.top / deal.patch_rows) as usize],
+            None => self.rows(source, turn),
+        }
     }
 
     fn rows(&self, source: &Source, turn: Turn) -> CacheRows {

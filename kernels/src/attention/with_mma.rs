@@ -67,8 +67,13 @@ impl Shape {
         // Small blocks hide each other's waits for memory, and large ones read the KV cache less often.
         let teams = (MOST_SUBGROUPS / slices).clamp(1, if prefills { 8 } else { 4 });
         let most_tokens = if attention.decodes(1) { 1 } else { attention.max_tokens() };
-        let useful_tiles =
-            if most_tokens == 1 { 1 } else { (most_tokens * attention.group).div_ceil(TILE_ROWS) };
+        // With many tokens that have rows of their own, more heads share a read of those.
+        let gathers_many = attention.gather.is_some() && attention.max_tokens() > 8;
+        let useful_tiles = if most_tokens == 1 && !gathers_many {
+            1
+        } else {
+            (most_tokens * attention.group).div_ceil(TILE_ROWS)
+        };
         let shape = |(row_tiles, positions)| {
             let heads = attention.heads_per_block(TILE_ROWS * row_tiles);
             // A thread of a small block holds many fetched rows, and without bands many scores too.
@@ -216,7 +221,7 @@ impl Block<'_> {
         let first_stages: Vec<Val> =
             (0..shape.buffers).map(|turn| split.index + split.count * turn).collect();
         let first_pages: Vec<Val> = first_stages.iter().map(|&stage| self.page(stage)).collect();
-        if !shape.prefills {
+        if !shape.prefills && queries.list.is_none() {
             (0..2).for_each(|turn| self.prefetch(&caches, split.index + split.count * turn));
         }
         frame.await_inputs();
@@ -322,7 +327,11 @@ impl Block<'_> {
     ) {
         let positions = self.shape.positions;
         let last = self.queries.positions() - 1 - stage * positions;
-        let first = if positions == PAGE_POSITIONS { int(0) } else { stage * positions % PAGE_POSITIONS };
+        let first = match self.queries.list {
+            Some(_) => stage * positions,
+            None if positions == PAGE_POSITIONS => int(0),
+            None => stage * positions % PAGE_POSITIONS,
+        };
         when(last.ge(0), || {
             for cache in caches {
                 let last = (!self.shape.prefills).then_some(last);

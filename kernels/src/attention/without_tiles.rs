@@ -9,8 +9,6 @@
 //! | Weigh | some positions of one row |
 //! | Mix | four columns of the values, for every row, and the positions of its *band* |
 
-use sinter_plan::PAGE_POSITIONS;
-
 use super::results::{Results, Split};
 use super::{Attention, NO_SCORE, Queries};
 use crate::frame::Frame;
@@ -47,7 +45,7 @@ impl Shape {
             let result_stride = Results::stride(attention);
             let alone = Self { heads, tokens, threads, splits: 1, key_size, value_size, result_stride };
             let splits = (BLOCKS_EACH * gpu.processors / alone.blocks(attention))
-                .min(attention.context.limits.context / threads);
+                .min(attention.most_positions(u32::MAX / 2) / threads);
             Self { splits: if gpu.atomics && tokens == 1 { splits.clamp(1, 32) } else { 1 }, ..alone }
         };
         // The epilogue and exchanges need a little local memory of their own.
@@ -164,9 +162,8 @@ impl Block<'_> {
         let position = first_position + gpu::thread();
         let scores: Vec<Var> = (0..self.shape.rows()).map(|_| Var::new(0.0)).collect();
         when(position.lt(queries.positions()), || {
-            let page = queries.page(frame, position);
             for (_, keys, cache, first) in attention.key_parts() {
-                let key = queries.cache_rows(frame, keys, page).skip(position % PAGE_POSITIONS);
+                let key = queries.rows_from(frame, keys, position)(int(0));
                 repeat_range(0, cache.head_size, 16, |column| {
                     let pieces = [0, 4, 8, 12].map(|offset| (offset, key.load(column + offset, 4)));
                     for (row, score) in (0..).zip(&scores) {
@@ -233,10 +230,8 @@ impl Block<'_> {
             band.lt(shape.bands()).select((queries.positions() - first_position).min(shape.threads), 0);
         repeat_range(band * MIXED_TOGETHER, count, shape.bands() * MIXED_TOGETHER, |first| {
             // Positions past the end lie in the same page, are finite, and have no weight.
-            let position = first_position + first;
-            let rows = queries.cache_rows(frame, attention.values, queries.page(frame, position));
-            let rows = rows.skip(position % PAGE_POSITIONS);
-            let values: Vec<Val> = (0..MIXED_TOGETHER).map(|i| rows.skip(i).load(column, 4)).collect();
+            let row = queries.rows_from(frame, attention.values, first_position + first);
+            let values: Vec<Val> = (0..MIXED_TOGETHER).map(|i| row(int(i)).load(column, 4)).collect();
             for (row, sum) in (0..).zip(&running.mixed) {
                 let weights = self.weights(int(row)).at(first, 4).load(F32, MIXED_TOGETHER);
                 sum.update(|sum| {

@@ -2,7 +2,7 @@
 
 mod tiles;
 
-use sinter_ir::{ExpertGroups, Gating, Operation, Route};
+use sinter_ir::{ExpertGroups, Gating, Operation, Route, Rows, ValueId};
 use sinter_plan::Grid;
 pub(crate) use tiles::tile_by_expert;
 
@@ -22,15 +22,18 @@ pub(crate) fn route(task: &Task, context: &Context, operation: &Operation, route
         chooser.gate(
             frame.row(operation.inputs[0], block_y()),
             route.gating,
-            operation.inputs.get(1).map(|&bias| frame.value(bias)),
+            operation.inputs.get(1).filter(|_| !route.by_token).map(|&bias| frame.value(bias)),
         );
         if let Some(groups) = route.groups {
             chooser.keep_best_groups(groups);
         }
         let (chosen, total) = (local(4 * route.used), Var::new(0.0));
-        let take_best = chooser.ranking();
+        let take_best = (!route.by_token).then(|| chooser.ranking());
         repeat(route.used, |rank| {
-            let expert = take_best();
+            let expert = match &take_best {
+                Some(take_best) => take_best(),
+                None => chooser.listed(operation.inputs[1], route.used, rank),
+            };
             total.update(|total| total + chooser.gates.at(expert, 4).load_float());
             when(frame.thread().equals(0), || chosen.at(rank, 4).store(I32, expert));
         });
@@ -86,14 +89,28 @@ impl Chooser<'_> {
             (weight, float(1.0) / self.fold(0.0, weight, |a, b| a + b))
         });
         self.each(|expert| {
-            let gate = softmax
-                .map_or_else(|| self.frame.sigmoid(logit(expert)), |(weight, scale)| weight(expert) * scale);
+            let gate = match softmax {
+                Some((weight, scale)) => weight(expert) * scale,
+                None if gating == Gating::Sigmoid => self.frame.sigmoid(logit(expert)),
+                None => self.frame.softplus(logit(expert)).sqrt(),
+            };
             let key = bias.map_or(gate, |bias| gate + bias.at(expert, 4).load_float());
             self.gates.at(expert, 4).store(F32, gate);
             // Even with a NaN, the choices must be distinct experts.
             self.keys.at(expert, 4).store(F32, key.gt(Self::EXCLUDED).select(key, Self::EXCLUDED));
         });
         self.frame.barrier();
+    }
+
+    /// The expert that a table has for this block's token.
+    fn listed(&self, table: ValueId, used: u32, rank: Val) -> Val {
+        let frame = self.frame;
+        let token = match frame.task.rows() {
+            Rows::Tokens => block_y(),
+            Rows::Outputs => frame.step_word(frame.step.outputs, block_y()),
+        };
+        let id = frame.step_word(frame.step.ids, token).min(frame.task.width(table) / used - 1);
+        frame.value(table).at(id * used + rank, 4).load_float().round().max(0).min(self.experts - 1)
     }
 
     fn keep_best_groups(&self, groups: ExpertGroups) {

@@ -70,8 +70,9 @@ pub(crate) enum Source {
 
 impl Format {
     pub fn named(name: &str) -> Result<&'static Self, Unsupported> {
-        let found = types::ALL.iter().find(|format| format.name == name);
-        found.copied().ok_or_else(|| Unsupported(format!("weights of type {name} are not supported")))
+        let found =
+            types::ALL.iter().copied().chain([&types::i32::FORMAT]).find(|format| format.name == name);
+        found.ok_or_else(|| Unsupported(format!("weights of type {name} are not supported")))
     }
 
     /// The activations that share a scale on a CPU, as in llama.cpp.

@@ -31,5 +31,5 @@ pub use control::{Var, branch, repeat, repeat_range, repeat_while, when};
 pub use ir::Element::{self, F16, F32, I8, I32, U8, U16};
 pub use memory::{LINE_BYTES, Ptr, argument, local, matrix_operation, table};
 pub use trace::trace;
-pub use value::{Operand, Val, block_x, block_y, first_block, float, int, vector};
+pub use value::{Operand, Val, block_x, block_y, first_block, float, int, transposed, vector};
 pub use verify::{VerifyError, verify};

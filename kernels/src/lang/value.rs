@@ -55,6 +55,21 @@ pub fn vector(lanes: &[Val]) -> Val {
     emit(Op::Vector, lanes, lanes[0].ty.with_lanes(lanes.len() as u32))
 }
 
+/// Transposes a square of vectors, by swapping ever smaller blocks across its diagonal.
+pub fn transposed(mut square: Vec<Val>) -> Vec<Val> {
+    let lanes = square.len() as u32;
+    for size in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
+        for upper in (0..lanes).filter(|row| row & size == 0) {
+            let (a, b) = (square[upper as usize], square[(upper + size) as usize]);
+            square[upper as usize] =
+                a.shuffle_with(b, |lane| if lane & size == 0 { lane } else { lanes + lane - size });
+            square[(upper + size) as usize] =
+                a.shuffle_with(b, |lane| if lane & size == 0 { lane + size } else { lanes + lane });
+        }
+    }
+    square
+}
+
 pub fn block_x() -> Val {
     emit(Op::BlockX, &[], Type::I32)
 }

@@ -92,6 +92,8 @@ impl<'a> Chain<'a> {
                     mixed_columns = mixed_columns.max(size);
                 }
                 Op::Rope { head_size } => needs("a head size", head_size, 16)?,
+                Op::Blend(blend) => needs("a residual stream", width / blend.outputs, 16)?,
+                Op::Pool { .. } => needs("a head size", width, 16)?,
                 Op::Combine => needs("an expert's output", width, 16)?,
                 Op::Columns { first, count } => needs("a range of columns", first | count, 16)?,
                 Op::Spread { .. } | Op::Resize { .. } => needs("a row", width, 16)?,
@@ -151,6 +153,7 @@ pub(super) fn split_operands<'a>(task: &Task, operation: &'a Operation) -> (&'a 
     inputs.split_at(match operation.op {
         Op::SelectOutputs | Op::Combine | Op::Columns { .. } | Op::Resize { .. } | Op::Angles(_) => 0,
         Op::Spread { .. } | Op::Earlier { .. } | Op::CacheRead { .. } | Op::Temperature { .. } => 0,
+        Op::Blend(_) | Op::Pool { .. } | Op::TokenDigits => 0,
         Op::Rope { .. } => 1,
         Op::Binary(_) if inputs.len() == 3 || is_stretched(task, inputs[1], inputs[0]) => 1,
         _ => inputs.len(),

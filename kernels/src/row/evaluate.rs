@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{Angles, Binary, Op, Operation, Type, Unary, ValueId};
+use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, Op, Operation, Type, Unary, ValueId};
 use sinter_plan::PAGE_POSITIONS;
 
 use super::Chain;
 use super::chain::split_operands;
+use super::pool::pooled;
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{CacheRows, RoutingRow, padded_width};
@@ -137,6 +138,14 @@ impl Evaluator<'_> {
                 row.ge(first_token).select(self.load(inputs[0], row.max(first_token), column), 0.0)
             }
             Op::CacheRead { lag } => self.cached(inputs[0], lag, column),
+            Op::Pool { stride } => pooled(frame, inputs, stride, self.row, column),
+            Op::Blend(blend) => self.blend(blend, inputs, column),
+            Op::TokenDigits => {
+                let number = frame.step_word(frame.step.ids, self.row) + 1;
+                let mut lanes = vec![float(0.0); frame.lanes() as usize];
+                lanes[..2].copy_from_slice(&[number % DIGIT_BASE, number / DIGIT_BASE].map(Val::to_float));
+                column.equals(0).select(vector(&lanes), 0.0)
+            }
             Op::Norm { .. } => {
                 let (x, (mean, scale)) = (input(0), self.norms[&operation.result]);
                 mean.map_or(x, |mean| x - mean) * scale
@@ -156,6 +165,17 @@ impl Evaluator<'_> {
             Op::Quantize(_) | Op::CacheWrite { .. } => input(0),
             _ => unreachable!("{:?} is not row-wise", operation.op),
         }
+    }
+
+    fn blend(&self, Blend { inputs, outputs, first }: Blend, operands: &[ValueId], column: Val) -> Val {
+        let slice = self.chain.width / outputs;
+        let (output, offset) = if outputs == 1 { (int(0), column) } else { (column / slice, column % slice) };
+        (0..inputs).fold(float(0.0), |sum, input| {
+            let factor = operands.get(1).map_or(float(1.0), |&factors| {
+                self.start(factors, self.row).at(output + (first + input * outputs), 4).load_float()
+            });
+            self.load(operands[0], self.row, offset + input * slice).mul_add(factor, sum)
+        })
     }
 
     fn cached(&self, value: ValueId, lag: u32, column: Val) -> Val {
@@ -179,10 +199,9 @@ impl Evaluator<'_> {
             }
             Unary::Sigmoid => sigmoid(x),
             Unary::Tanh => self.frame.tanh(x),
-            // ln(1 + t) is twice the inverse hyperbolic tangent of t / (2 + t).
-            Unary::Softplus => {
-                let small = self.frame.exp2(x.abs() * -std::f32::consts::LOG2_E);
-                math::small_atanh(small * self.frame.reciprocal(small + 2.0)).mul_add(2.0, x.max(0.0))
+            Unary::Softplus => self.frame.softplus(x),
+            Unary::SignedRoot { least } => {
+                x.abs().max(least).sqrt() * x.gt(0.0).select(1.0, x.lt(0.0).select(-1.0, x))
             }
             Unary::Scale(factor) => x * factor,
             Unary::Offset(by) => x + by,
@@ -204,7 +223,7 @@ impl Evaluator<'_> {
             true => frame.settled(frame.step_word(frame.step.token_spans, self.row)),
             false => frame.step_word(frame.step.positions, self.row),
         };
-        let (cos, sin) = math::cos_sin(frequency * position.to_float());
+        let (cos, sin) = math::cos_sin(frequency * (position - position % angles.stride).to_float());
         cos.shuffle_with(sin, |lane| lane + lane % 2 * lanes) * angles.magnitude
     }
 

@@ -3,6 +3,7 @@
 mod chain;
 mod evaluate;
 mod hadamard;
+mod pool;
 mod run;
 mod store;
 
@@ -63,6 +64,8 @@ fn name(task: &Task) -> String {
             Op::Quantize(_) => "encode",
             Op::Combine => "combine",
             Op::CacheWrite { .. } => "cache",
+            Op::Blend(_) => "blend",
+            Op::Pool { .. } => "pool",
             Op::CacheRead { .. } => "recall",
             _ => continue,
         };

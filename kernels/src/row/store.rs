@@ -24,7 +24,19 @@ impl Bundle<'_> {
     pub fn store(&self, value: ValueId) {
         let frame = self.frame;
         match *frame.task.ty(value) {
-            Type::Cache(cache) => self.store_cache(frame.value(value), cache),
+            Type::Cache(cache) if cache.stride == 1 => self.store_cache(frame.value(value), cache),
+            Type::Cache(cache) => {
+                let ends_block =
+                    ((frame.step_word(frame.step.positions, self.row) + 1) % cache.stride).equals(0);
+                let store =
+                    |live: Val| Self { live, ..self.map(|x| x) }.store_cache(frame.value(value), cache);
+                // Every thread of a GPU takes part in the exchanges.
+                if frame.is_gpu() {
+                    store(self.live & ends_block)
+                } else {
+                    when(ends_block, || store(self.live))
+                }
+            }
             Type::Activation(activation) => {
                 let row = frame.row(value, self.row);
                 match activation.encoding {
@@ -148,7 +160,8 @@ impl Bundle<'_> {
         let ring_page = frame.ring_page(cache, self.row, || frame.step_word(frame.step.positions, self.row));
         let page = ring_page.unwrap_or_else(|| kv_index / PAGE_POSITIONS);
         let rows = |column: Val| {
-            CacheRows::new(start, cache, page, column / cache.head_size).skip(kv_index % PAGE_POSITIONS)
+            CacheRows::new(start, cache, page, column / cache.head_size)
+                .skip(kv_index % PAGE_POSITIONS / cache.stride)
         };
         let number = |column: Val| rows(column).number(column % cache.head_size);
         // Attention multiplies rows that it masks by zero, so they must stay finite.

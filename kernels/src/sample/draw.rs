@@ -12,12 +12,12 @@ use std::f32::consts::LOG2_E;
 
 use sinter_plan::sampling::{LOGITS, NO_CANDIDATE, NOT_FINITE, SETTINGS, TOKENS, setting};
 
-use super::block::Block;
 use super::row::{GREATEST, LEAST, Row, key, logit};
 use super::search::{Goal, Search, Weights};
 use super::shortlist::{Entry, rank};
 use super::window::Cut;
 use super::{Layout, Ports};
+use crate::block::Block;
 use crate::lang::*;
 
 pub(super) const PORTS: [&str; 3] = [LOGITS, SETTINGS, TOKENS];

@@ -5,7 +5,6 @@
 //! only the groups that can matter. Nothing is atomic and every sum has a fixed order, so the same inputs
 //! give the same token. [`sinter_plan::sampling`] defines the inputs and the result.
 
-mod block;
 mod draw;
 mod row;
 mod search;
@@ -16,10 +15,10 @@ mod window;
 use sinter_plan::{Grid, RowCount, sampling};
 
 use crate::Gpu;
+use crate::block::SUBGROUP;
 use crate::lang::ir::{GpuOp, Kernel};
 use crate::lang::*;
 
-const SUBGROUP: u32 = 32;
 /// The tokens of one thread's load.
 const QUAD: u32 = 4;
 /// The tokens of one subgroup's load.

@@ -4,10 +4,10 @@
 //! to the bin in which the sum passes the goal. Once its tokens fit in a [`Shortlist`], they are sorted.
 //! A window of few tokens, such as top-k leaves, goes there at once.
 
-use super::block::Block;
 use super::row::{Row, Summary, key, logit};
 use super::shortlist::Shortlist;
 use super::window::{Cut, LiveGroups, Window};
+use crate::block::Block;
 use crate::lang::*;
 
 pub(super) const BINS: u32 = 32;

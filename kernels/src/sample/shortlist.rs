@@ -1,9 +1,9 @@
 //! A window's tokens, once they are so few that each thread can hold one.
 
-use super::block::Block;
 use super::row::{GREATEST, Row, key};
 use super::search::Columns;
 use super::window::{LiveGroups, Window};
+use crate::block::Block;
 use crate::lang::*;
 
 /// Thread `i` has the token that comes `i`th in the window.

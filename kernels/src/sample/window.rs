@@ -1,8 +1,8 @@
 //! The run of tokens that a search still looks at, and the pass that visits them.
 
-use super::block::Block;
 use super::row::{GREATEST, LEAST, Row, Summary, key};
 use super::{QUAD, SUBGROUP, TILE, UNROLL};
+use crate::block::Block;
 use crate::lang::*;
 
 /// The end of a run of the likeliest tokens. It holds every token with a lesser key, and those with this

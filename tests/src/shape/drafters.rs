@@ -17,7 +17,8 @@ impl Shape {
         // An odd layer has full attention.
         builder.layer(&block, 1);
         builder.matrix(&format!("{block}.nextn.eh_proj"), &[2 * width, width]);
-        builder.norms(&block, &["nextn.enorm", "nextn.hnorm"], width);
+        builder.norms(&block, &["nextn.enorm"], width);
+        builder.norms(&block, &["nextn.hnorm"], builder.hidden_gains());
         if has_own_ends {
             builder.matrix(&format!("{block}.nextn.embed_tokens"), &[width, vocabulary]);
             builder.matrix(&format!("{block}.nextn.shared_head_head"), &[width, vocabulary]);

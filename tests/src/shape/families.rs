@@ -60,7 +60,7 @@ impl Builder {
                 self.file.set("rope.dimension_count", head_size / 4);
                 self.file.set("full_attention_interval", 2u32);
             }
-            "qwen35" | "qwen35moe" => {
+            "qwen35" | "qwen35moe" | "qwen4exp" => {
                 let quarter = head_size as i32 / 16;
                 self.file.set("rope.dimension_count", head_size / 2);
                 self.file.set("rope.dimension_sections", array([2 * quarter, quarter, quarter, 0]));
@@ -145,7 +145,7 @@ impl Builder {
         self.norm(&format!("{block}.post_attention_norm"), self.shape.width);
     }
 
-    fn qwen35(&mut self, block: &str, is_full: bool) {
+    pub(super) fn qwen35(&mut self, block: &str, is_full: bool) {
         let Shape { width, heads, head_size, experts, .. } = self.shape;
         if is_full {
             self.attention(block);

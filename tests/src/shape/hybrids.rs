@@ -152,7 +152,7 @@ impl Builder {
         has_attention
     }
 
-    fn kimi_delta_attention(&mut self, block: &str, has_full_rank: bool) {
+    pub(super) fn kimi_delta_attention(&mut self, block: &str, has_full_rank: bool) {
         let Shape { width, heads, .. } = self.shape;
         let inner = heads * STATE_SIZE;
         self.file.set("ssm.conv_kernel", TAPS);

@@ -53,7 +53,7 @@ fn recurrences_on_amd_and_musa_gpus() {
 }
 
 /// Steps are so short that a sliding KV cache is a ring of two pages.
-fn judge(back_end: BackEnd, cases: impl IntoIterator<Item = Case>) {
+pub fn judge(back_end: BackEnd, cases: impl IntoIterator<Item = Case>) {
     let mut complaints = Vec::new();
     for case in cases {
         println!("compiling {}", case.name);
@@ -79,21 +79,24 @@ fn agreement_with_the_interpreter(back_end: BackEnd) {
 #[test]
 fn cpu_logits_keep_their_bits_in_a_ring_in_any_step_and_among_other_sequences() {
     for case in ["gemma4", "gpt-oss", "qwen35", "kimi-linear", "nemotron_h"].map(cases::named) {
-        let options = BackEnd::Native.options_for(&case);
-        let sequences: Vec<_> =
-            (0..3).map(|seed| Random::new(seed).tokens(150 - 9 * seed as u32, 64)).collect();
-        let mut paged = Plan::new(&case.file(), &options).engine();
-        let alone: Vec<_> = sequences.iter().map(|ids| run(&mut paged, ids, 0, ids.len())).collect();
+        assert_bits_under_any_batching(&case);
+    }
+}
 
-        let plan = Plan::new(&case.file(), &Options { step_tokens: 45, sequences: 3, ..options });
-        let mut engine = plan.engine_with(sinter_runtime::Options { threads: Some(2), ..Default::default() });
-        for step in [1, 2, 45] {
-            let what = format!("{} in steps of {step}", case.name);
-            assert_same_bits(&run(&mut engine, &sequences[0], 0, step), &alone[0], &what);
-        }
-        for (together, alone) in run_together(&mut engine, &sequences).iter().zip(&alone) {
-            assert_same_bits(together, alone, &format!("{} among others", case.name));
-        }
+pub fn assert_bits_under_any_batching(case: &Case) {
+    let options = BackEnd::Native.options_for(case);
+    let sequences: Vec<_> = (0..3).map(|seed| Random::new(seed).tokens(150 - 9 * seed as u32, 64)).collect();
+    let mut paged = Plan::new(&case.file(), &options).engine();
+    let alone: Vec<_> = sequences.iter().map(|ids| run(&mut paged, ids, 0, ids.len())).collect();
+
+    let plan = Plan::new(&case.file(), &Options { step_tokens: 45, sequences: 3, ..options });
+    let mut engine = plan.engine_with(sinter_runtime::Options { threads: Some(2), ..Default::default() });
+    for step in [1, 2, 45] {
+        let what = format!("{} in steps of {step}", case.name);
+        assert_same_bits(&run(&mut engine, &sequences[0], 0, step), &alone[0], &what);
+    }
+    for (together, alone) in run_together(&mut engine, &sequences).iter().zip(&alone) {
+        assert_same_bits(together, alone, &format!("{} among others", case.name));
     }
 }
 

@@ -55,4 +55,5 @@ mod prefix_reuse;
 mod random_shapes;
 mod released;
 mod serving;
+mod sparse_attention;
 mod speculation;

@@ -3,8 +3,8 @@
 use sinter_ir::{Gating, Unary, ValueId};
 
 use crate::import::blocks::{
-    Decoder, Experts, Gate, LatentAttention, RopeLayout, has_attention, hidden_width, is_dense_layer,
-    kimi_delta_attention, latent_attention,
+    Decoder, DeltaAttention, Experts, Gate, LatentAttention, RopeLayout, has_attention, hidden_width, is_dense_layer,
+    latent_attention,
 };
 use crate::import::{ImportError, Importer, Result};
 
@@ -15,7 +15,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if has_attention(model)? {
         let layout = Some(RopeLayout::Adjacent.unless_sectioned(model));
-        let form = LatentAttention { layout, gate: Some(Unary::Sigmoid), yarn_in_scores: false };
+        let form = LatentAttention { layout, gate: Some(Unary::Sigmoid), ..Default::default() };
         return latent_attention(model, form, x);
     }
     let (keys, key) = (model.keys, "kda.gate_lower_bound");
@@ -26,7 +26,7 @@ fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
             keys.full_name(key)
         )));
     }
-    kimi_delta_attention(model, Some(floor), x)
+    DeltaAttention { floor: Some(floor), has_full_rank: true, epsilon: None }.build(model, x)
 }
 
 fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {

@@ -7,17 +7,20 @@ use crate::import::blocks::{
 };
 use crate::import::{Importer, Result};
 
+pub const ATTENTION: LatentAttention =
+    LatentAttention { layout: Some(RopeLayout::Adjacent), gate: None, yarn_in_scores: true, indexer: None };
+
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    let form = LatentAttention { layout: Some(RopeLayout::Adjacent), gate: None, yarn_in_scores: true };
-    Decoder::RMS.build(model, |model, x| latent_attention(model, form, x), feed_forward)
+    // Early files of GLM 4.7 Flash name no gating, and only their sizes tell them from DeepSeek V2.
+    let is_glm_flash = model.vocabulary == 154_880 && matches!(model.layers, 47 | 48);
+    let gating = if is_glm_flash { Gating::Sigmoid } else { Gating::Softmax };
+    Decoder::RMS.build(model, |model, x| latent_attention(model, ATTENTION, x), |model, x, _| feed_forward(model, gating, x))
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+/// `gating` holds where the file names none.
+pub fn feed_forward(model: &mut Importer, gating: Gating, x: ValueId) -> Result<ValueId> {
     if is_dense_layer(model)? {
         return dense_feed_forward(model, x);
     }
-    // Early files of GLM 4.7 Flash name no gating, and only their sizes tell them from DeepSeek V2.
-    let is_glm_flash = model.vocabulary == 154_880 && matches!(model.layers, 47 | 48);
-    Experts::read(model, if is_glm_flash { Gating::Sigmoid } else { Gating::Softmax })?
-        .build_with_shared(model, x)
+    Experts::read(model, gating)?.build_with_shared(model, x)
 }

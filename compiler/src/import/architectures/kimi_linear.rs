@@ -3,8 +3,8 @@
 use sinter_ir::{Gating, ValueId};
 
 use crate::import::blocks::{
-    Decoder, Experts, LatentAttention, dense_feed_forward, has_attention, is_dense_layer,
-    kimi_delta_attention, latent_attention,
+    Decoder, DeltaAttention, Experts, LatentAttention, dense_feed_forward, has_attention, is_dense_layer,
+    latent_attention,
 };
 use crate::import::{Importer, Result};
 
@@ -16,7 +16,7 @@ fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if has_attention(model)? {
         latent_attention(model, LatentAttention::default(), x)
     } else {
-        kimi_delta_attention(model, None, x)
+        DeltaAttention::default().build(model, x)
     }
 }
 

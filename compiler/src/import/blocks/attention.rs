@@ -28,6 +28,10 @@ pub struct Attention {
     pub cap: Option<f32>,
     pub window: Option<u32>,
     pub sight: Sight,
+    /// Any biases of queries, keys and values count for nothing.
+    pub drops_biases: bool,
+    /// Those that an indexer chose.
+    pub positions: Option<ValueId>,
     pub sliding_rope: SlidingRope,
 }
 
@@ -64,6 +68,8 @@ impl Attention {
             cap: None,
             window: None,
             sight: Sight::Causal,
+            drops_biases: false,
+            positions: None,
             row_norms: false,
             gate: None,
             tempered: false,
@@ -120,11 +126,18 @@ impl Attention {
             model,
             &[queries, keys],
             values,
-            Weighing { scale, cap: self.cap, sinks, sight: self.sight },
+            Weighing {
+                scale,
+                cap: self.cap,
+                sinks,
+                sight: self.sight,
+                positions: self.positions,
+                recent: None,
+            },
         )?;
         mixed = resized(model, "attn.unpadded", mixed, padded(value_size), value_size)?;
         if let Some(to_gates) = to_gates {
-            let gates = apply_linear(model, "attn_gate", to_gates, x)?;
+            let gates = layer.project(model, "attn_gate", to_gates, x)?;
             let gates = model.unary("attn_gate.sigmoid", Unary::Sigmoid, gates)?;
             mixed = model.mul("attn_gated", mixed, gates)?;
         }
@@ -248,6 +261,15 @@ impl Layer {
         ))
     }
 
+    fn project(self, model: &mut Importer, name: &str, linear: Linear, x: ValueId) -> Result<ValueId> {
+        apply_linear(
+            model,
+            name,
+            Linear { bias: linear.bias.filter(|_| !self.form.drops_biases), ..linear },
+            x,
+        )
+    }
+
     /// What happens to queries and keys alike before their dot product.
     fn positioned(
         self,
@@ -260,7 +282,7 @@ impl Layer {
         let head_size = self.key_size;
         let pairing =
             self.rope.zip(self.form.rope).and_then(|(rope, layout)| rope.pairing(layout, head_size));
-        let mut x = apply_linear(model, stem, linear.paired(pairing), x)?;
+        let mut x = self.project(model, stem, linear.paired(pairing), x)?;
         if self.form.head_norms || self.form.row_norms {
             let group = if self.form.row_norms { heads * head_size } else { head_size };
             let gain = model.vector(&format!("{stem}_norm.weight"), group)?.paired(pairing);
@@ -278,7 +300,7 @@ impl Layer {
     ) -> Result<Caches> {
         let Self { key_heads, key_size, value_size, .. } = self;
         let keys = self.positioned(model, "attn_k", key_heads, to_keys, x)?;
-        let mut values = apply_linear(model, "attn_v", to_values, x)?;
+        let mut values = self.project(model, "attn_v", to_values, x)?;
         if self.form.value_norm {
             values = Norm::Rms.apply_without_gain(model, "attn_v_norm", values, value_size)?;
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_ir::{Op, RowSlice, ValueId, WeightShape};
+use sinter_ir::{CacheFormat, Op, RowSlice, ValueId, WeightShape};
 
 use super::primitives::{apply_linear, project};
 use crate::import::parameter::{Parameter, interleaved};
@@ -32,14 +32,37 @@ impl Taps {
         x: ValueId,
     ) -> Result<ValueId> {
         let mut operands = vec![x];
-        for index in 0..self.count {
-            let slice =
-                RowSlice { period: self.count, offset: channels.start * self.count + index, count: 1 };
-            let mut tap = self.all.part(&format!("tap{index}"), slice);
-            tap.weight.shape = WeightShape::Vector { length: channels.end - channels.start };
-            operands.push(model.weight(tap));
-        }
+        operands.extend((0..self.count).map(|index| self.tap(model, index, &channels)));
         model.op(name, Op::Convolve, &operands)
+    }
+
+    /// Convolves all channels with taps that are `dilation` positions apart.
+    pub fn apply_dilated(
+        &self,
+        model: &mut Importer,
+        name: &str,
+        channels: u32,
+        dilation: u32,
+        x: ValueId,
+    ) -> Result<ValueId> {
+        let window = Some((self.count - 1) * dilation + 1);
+        let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window, stride: 1 };
+        let latest = model.op(&format!("{name}.latest"), write, &[x])?;
+        let mut sum = None;
+        for index in 0..self.count {
+            let (tap, lag) = (self.tap(model, index, &(0..channels)), (self.count - 1 - index) * dilation);
+            let earlier = model.op(&format!("{name}.input{index}"), Op::CacheRead { lag }, &[latest])?;
+            let term = model.mul(&format!("{name}.term{index}"), earlier, tap)?;
+            sum = Some(sum.map_or(Ok(term), |sum| model.add(&format!("{name}.sum{index}"), term, sum))?);
+        }
+        Ok(sum.expect("there is a tap"))
+    }
+
+    fn tap(&self, model: &mut Importer, index: u32, channels: &Range<u32>) -> ValueId {
+        let slice = RowSlice { period: self.count, offset: channels.start * self.count + index, count: 1 };
+        let mut tap = self.all.part(&format!("tap{index}"), slice);
+        tap.weight.shape = WeightShape::Vector { length: channels.end - channels.start };
+        model.weight(tap)
     }
 }
 

@@ -3,6 +3,7 @@
 use sinter_ir::{EmbedIndex, Op, Unary, ValueId};
 
 use super::primitives::{Norm, add_bias, apply_scale, scaled};
+use super::streams::{Mixer, Streams};
 use crate::import::{ImportError, Importer, Result};
 
 /// Each layer adds attention and then a feed-forward block to the residual stream.
@@ -32,6 +33,8 @@ pub struct Decoder {
     pub logit_cap: Option<f32>,
     /// The last norm of an MTP head, if it is of another kind.
     pub mtp_norm: Option<Norm>,
+    /// Where there are several, "the stream" is all of them.
+    pub streams: Option<Streams>,
 }
 
 /// Constants that multiply the embedding, what each block adds, and the logits.
@@ -63,6 +66,7 @@ impl Decoder {
         output_bias: true,
         logit_cap: None,
         mtp_norm: None,
+        streams: None,
     };
 
     /// The same, with the name that some files give the norm between the two blocks.
@@ -128,6 +132,9 @@ impl Decoder {
             let positions = model.op("position_embd", Op::Embed(EmbedIndex::Position), &[table])?;
             stream = model.add("input", stream, positions)?;
         }
+        if let Some(streams) = self.streams {
+            stream = streams.repeat(model, "streams", stream)?;
+        }
         Ok((stream, embedding))
     }
 
@@ -138,7 +145,7 @@ impl Decoder {
         block: impl FnOnce(&mut Importer, ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
         model.taps.streams.push(stream);
-        self.add(model, ["attn_norm", "post_attention_norm", "attn_residual"], stream, block)
+        self.add(model, ["attn_norm", "post_attention_norm", "attn_residual", "hc_attn"], stream, block)
     }
 
     pub fn add_feed_forward(
@@ -147,12 +154,18 @@ impl Decoder {
         stream: ValueId,
         block: impl FnOnce(&mut Importer, ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
-        self.add(model, [self.feed_forward_norm, "post_ffw_norm", "ffn_residual"], stream, block)
+        self.add(model, [self.feed_forward_norm, "post_ffw_norm", "ffn_residual", "hc_ffn"], stream, block)
     }
 
     pub fn logits(self, model: &mut Importer, stream: ValueId, embedding: ValueId) -> Result<ValueId> {
-        let selected = model.op("selected", Op::SelectOutputs, &[stream])?;
-        let input = self.norm.apply(model, self.output_norm, selected, model.width)?;
+        let single =
+            self.streams.map_or(Ok(stream), |streams| streams.collapse(model, "output_hc", stream))?;
+        model.taps.collapsed = Some(single);
+        let selected = model.op("selected", Op::SelectOutputs, &[single])?;
+        let input = match self.has_output_norm() {
+            true => self.norm.apply(model, self.output_norm, selected, model.width)?,
+            false => selected,
+        };
         let matrix = if model.has("output.weight") {
             let matrix = model.matrix("output.weight", model.vocabulary, model.width)?;
             model.weight(matrix)
@@ -179,16 +192,32 @@ impl Decoder {
         model.unary("logits.capped", Unary::Scale(cap), bounded)
     }
 
+    /// Gated streams are normalized as they are collapsed.
+    pub fn has_output_norm(self) -> bool {
+        self.streams.is_none_or(|streams| streams.mixer != Mixer::Gated)
+    }
+
+    /// Those that an MTP block works on, if it has several.
+    pub fn mtp_streams(self) -> Option<Streams> {
+        self.streams.filter(|streams| streams.mixer != Mixer::BalancedThenMean)
+    }
+
     fn add(
         self,
         model: &mut Importer,
-        [norm, post_norm, sum]: [&str; 3],
+        [norm, post_norm, sum, mixer]: [&str; 4],
         stream: ValueId,
         block: impl FnOnce(&mut Importer, ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
         let width = model.width;
-        let input = if self.pre_norms { self.norm.apply(model, norm, stream, width)? } else { stream };
-        let mut update = block(model, input)?;
+        let normalized_block = |model: &mut Importer, x| {
+            let input = if self.pre_norms { self.norm.apply(model, norm, x, width)? } else { x };
+            block(model, input)
+        };
+        if let Some(streams) = if model.mtp_input.is_some() { self.mtp_streams() } else { self.streams } {
+            return streams.add(model, mixer, stream, normalized_block);
+        }
+        let mut update = normalized_block(model, stream)?;
         if let Some(epsilon) = self.post_norm_epsilon {
             let op = Op::Norm { group: width, epsilon, centered: false };
             let unit = model.op(&format!("{post_norm}.unit"), op, &[update])?;

@@ -3,13 +3,14 @@
 use sinter_ir::{DeltaRule, Op, Unary, ValueId};
 
 use super::convolution::Taps;
-use super::primitives::{Norm, apply_linear, project};
+use super::primitives::{Norm, apply_linear, project, scaled};
 use crate::import::hyperparameters::limits;
 use crate::import::parameter::{Linear, interleaved};
 use crate::import::{Importer, Result};
 
 /// With `consecutive`, the heads that share a key are neighbours, and so are their rows in joined tensors.
-pub fn gated_delta_net(model: &mut Importer, consecutive: bool, x: ValueId) -> Result<ValueId> {
+/// `gate` activates the gates on the result.
+pub fn gated_delta_net(model: &mut Importer, consecutive: bool, gate: Unary, x: ValueId) -> Result<ValueId> {
     let keys = model.keys;
     let heads = keys.required_count("ssm.time_step_rank", limits::HEADS)?;
     let key_heads = keys.required_count("ssm.group_count", heads)?;
@@ -57,64 +58,83 @@ pub fn gated_delta_net(model: &mut Importer, consecutive: bool, x: ValueId) -> R
     let recalled = model.op("ssm_recalled", Op::DeltaRule(rule), &operands)?;
     let recalled = Norm::Rms.apply(model, "ssm_norm", recalled, size)?;
     let gates = apply_linear(model, "attn_gate", to_gates, x)?;
-    let gates = model.unary("attn_gate.silu", Unary::Silu, gates)?;
+    let gates = model.unary("attn_gate.activated", gate, gates)?;
     let gated = model.mul("ssm_gated", recalled, gates)?;
     project(model, "ssm_out", gated, inner, model.width)
 }
 
-/// Kimi Delta Attention: each number of a key has its own decay. With a `floor`, the logarithm of a decay lies
-/// between that and zero, and the gates have full rank.
-pub fn kimi_delta_attention(model: &mut Importer, floor: Option<f32>, x: ValueId) -> Result<ValueId> {
-    let (keys, width) = (model.keys, model.width);
-    let heads = keys.of_layer(0).required_count("attention.head_count", limits::HEADS)?;
-    let size = keys.required_count("kda.head_dim", limits::HEAD_SIZE)?;
-    let inner = heads * size;
-    let joined =
-        model.has("attn_qkv.weight").then(|| model.linear("attn_qkv", 3 * inner, width)).transpose()?;
-    let mut operands = Vec::new();
-    for (part, rows) in ["q", "k", "v"].into_iter().zip(interleaved([inner; 3])) {
-        let (stem, convolution) = (format!("attn_{part}"), format!("ssm_conv1d_{part}"));
-        let linear = joined
-            .as_ref()
-            .map_or_else(|| model.linear(&stem, inner, width), |joined| Ok(joined.part(part, rows)))?;
-        // As in llama.cpp, a bias here counts for nothing.
-        let inputs = apply_linear(model, &stem, Linear { bias: None, ..linear }, x)?;
-        let taps = Taps::read(model, "ssm.conv_kernel", &format!("{convolution}.weight"), &[1, inner])?;
-        let inputs = taps.apply(model, &convolution, 0..inner, inputs)?;
-        operands.push(model.unary(&format!("{convolution}.silu"), Unary::Silu, inputs)?);
+/// Kimi Delta Attention: each number of a key has its own decay.
+#[derive(Clone, Copy, Default)]
+pub struct DeltaAttention {
+    /// The logarithm of a decay lies between this and zero.
+    pub floor: Option<f32>,
+    /// The gates have one matrix each, and `ssm_a` is positive.
+    pub has_full_rank: bool,
+    /// Of the norms on queries and keys, unless it is the usual.
+    pub epsilon: Option<f32>,
+}
+
+impl DeltaAttention {
+    pub fn build(self, model: &mut Importer, x: ValueId) -> Result<ValueId> {
+        let Self { floor, has_full_rank, epsilon } = self;
+        let (keys, width) = (model.keys, model.width);
+        let heads = keys.of_layer(0).required_count("attention.head_count", limits::HEADS)?;
+        let size = keys.required_count("kda.head_dim", limits::HEAD_SIZE)?;
+        let inner = heads * size;
+        let joined =
+            model.has("attn_qkv.weight").then(|| model.linear("attn_qkv", 3 * inner, width)).transpose()?;
+        let mut operands = Vec::new();
+        for (part, rows) in ["q", "k", "v"].into_iter().zip(interleaved([inner; 3])) {
+            let (stem, convolution) = (format!("attn_{part}"), format!("ssm_conv1d_{part}"));
+            let linear = joined
+                .as_ref()
+                .map_or_else(|| model.linear(&stem, inner, width), |joined| Ok(joined.part(part, rows)))?;
+            // As in llama.cpp, a bias here counts for nothing.
+            let inputs = apply_linear(model, &stem, Linear { bias: None, ..linear }, x)?;
+            let taps = Taps::read(model, "ssm.conv_kernel", &format!("{convolution}.weight"), &[1, inner])?;
+            let inputs = taps.apply(model, &convolution, 0..inner, inputs)?;
+            operands.push(model.unary(&format!("{convolution}.silu"), Unary::Silu, inputs)?);
+        }
+
+        let gates = |model: &mut Importer, stem: &str| {
+            let first =
+                project(model, &format!("{stem}_a"), x, width, if has_full_rank { inner } else { size })?;
+            if has_full_rank { Ok(first) } else { project(model, &format!("{stem}_b"), first, size, inner) }
+        };
+        let rates = gates(model, "ssm_f")?;
+        let rows = if model.rows_of("ssm_a")? == 1 { 1 } else { heads };
+        let factors = model.flattened("ssm_a", rows, heads / rows)?;
+        let factors = model.weight(factors);
+        let factors =
+            model.op("ssm_a.spread", Op::Spread { first: 0, count: heads, times: size }, &[factors])?;
+        operands.push(match floor {
+            None => {
+                let steps = time_steps(model, rates, inner)?;
+                model.mul("ssm_log_decays", steps, factors)?
+            }
+            Some(floor) => {
+                let rates = biased_rates(model, rates, inner)?;
+                let steep = model.mul("ssm_steep_rates", rates, factors)?;
+                let steep =
+                    scaled(model, "ssm_steep_rates.negated", (!has_full_rank).then_some(-1.0), steep)?;
+                let shares = model.unary("ssm_decay_shares", Unary::Sigmoid, steep)?;
+                model.unary("ssm_log_decays", Unary::Scale(floor), shares)?
+            }
+        });
+        let strengths = project(model, "ssm_beta", x, width, heads)?;
+        operands.push(model.unary("ssm_strengths", Unary::Sigmoid, strengths)?);
+
+        let rule = DeltaRule {
+            decays_by_key: true,
+            ..DeltaRule::new(heads, size, epsilon.unwrap_or(Norm::Rms.epsilon(model)?))
+        };
+        let recalled = model.op("ssm_recalled", Op::DeltaRule(rule), &operands)?;
+        let recalled = Norm::Rms.apply(model, "ssm_norm", recalled, size)?;
+        let gates = gates(model, "ssm_g")?;
+        let gates = model.unary("ssm_g.sigmoid", Unary::Sigmoid, gates)?;
+        let gated = model.mul("ssm_gated", recalled, gates)?;
+        project(model, "attn_output", gated, inner, width)
     }
-
-    let gates = |model: &mut Importer, stem: &str| {
-        let first =
-            project(model, &format!("{stem}_a"), x, width, if floor.is_some() { inner } else { size })?;
-        if floor.is_some() { Ok(first) } else { project(model, &format!("{stem}_b"), first, size, inner) }
-    };
-    let rates = gates(model, "ssm_f")?;
-    let factors = model.flattened("ssm_a", heads, 1)?;
-    let factors = model.weight(factors);
-    let factors = model.op("ssm_a.spread", Op::Spread { first: 0, count: heads, times: size }, &[factors])?;
-    operands.push(match floor {
-        None => {
-            let steps = time_steps(model, rates, inner)?;
-            model.mul("ssm_log_decays", steps, factors)?
-        }
-        Some(floor) => {
-            let rates = biased_rates(model, rates, inner)?;
-            let steep = model.mul("ssm_steep_rates", rates, factors)?;
-            let shares = model.unary("ssm_decay_shares", Unary::Sigmoid, steep)?;
-            model.unary("ssm_log_decays", Unary::Scale(floor), shares)?
-        }
-    });
-    let strengths = project(model, "ssm_beta", x, width, heads)?;
-    operands.push(model.unary("ssm_strengths", Unary::Sigmoid, strengths)?);
-
-    let rule = DeltaRule { decays_by_key: true, ..DeltaRule::new(heads, size, Norm::Rms.epsilon(model)?) };
-    let recalled = model.op("ssm_recalled", Op::DeltaRule(rule), &operands)?;
-    let recalled = Norm::Rms.apply(model, "ssm_norm", recalled, size)?;
-    let gates = gates(model, "ssm_g")?;
-    let gates = model.unary("ssm_g.sigmoid", Unary::Sigmoid, gates)?;
-    let gated = model.mul("ssm_gated", recalled, gates)?;
-    project(model, "attn_output", gated, inner, width)
 }
 
 /// Two projections by their stems and rows, which the file may hold as one.

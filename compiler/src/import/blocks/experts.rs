@@ -19,12 +19,22 @@ pub struct Experts {
     pub scale: f32,
     /// The width that the experts read and write, if it is not the stream's.
     pub latent: Option<u32>,
+    /// A table lists the experts of each token id.
+    pub by_token: bool,
 }
 
 impl Experts {
     /// Experts whose factors are a softmax over the chosen ones.
     pub fn softmax(hidden: u32) -> Self {
-        Self { hidden, gate: Gate::Silu, gating: Gating::Softmax, normalize: true, scale: 1.0, latent: None }
+        Self {
+            hidden,
+            gate: Gate::Silu,
+            gating: Gating::Softmax,
+            normalize: true,
+            scale: 1.0,
+            latent: None,
+            by_token: false,
+        }
     }
 
     /// Experts that are routed as the keys say. `gating` holds where those name none.
@@ -44,6 +54,7 @@ impl Experts {
                 0 => gating,
                 1 => Gating::Softmax,
                 2 => Gating::Sigmoid,
+                4 => Gating::RootSoftplus,
                 other => return Err(ImportError::Unsupported(format!("expert gating function {other}"))),
             },
             ..Self::softmax(expert_width(model)?)
@@ -128,11 +139,20 @@ impl Experts {
     }
 
     fn route(self, model: &mut Importer, x: ValueId, count: u32) -> Result<ValueId> {
-        let Self { gating, normalize, scale, .. } = self;
-        let route =
-            Route { used: experts_used(model)?, gating, groups: groups(model, count)?, normalize, scale };
+        let Self { gating, normalize, scale, by_token, .. } = self;
+        let route = Route {
+            used: experts_used(model)?,
+            gating,
+            groups: groups(model, count)?,
+            normalize,
+            scale,
+            by_token,
+        };
         let mut inputs = vec![project(model, "ffn_gate_inp", x, model.width, count)?];
-        if let Some(bias) = model.optional_vector("exp_probs_b.bias", count)? {
+        if by_token {
+            let table = model.integers("ffn_gate_tid2eid.weight", model.vocabulary, route.used)?;
+            inputs.push(model.weight(table));
+        } else if let Some(bias) = model.optional_vector("exp_probs_b.bias", count)? {
             inputs.push(model.weight(bias));
         }
         model.op("routing", Op::Route(route), &inputs)

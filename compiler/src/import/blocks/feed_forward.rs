@@ -19,6 +19,8 @@ pub enum Gate {
     },
     /// SiLU, with the activated gate held below this limit, and the other projection within it.
     Held(f32),
+    /// The same, but the gate is held before its activation.
+    Limited(f32),
     /// The block has no gate, and squares what is positive of its one projection.
     SquaredRelu,
 }
@@ -53,6 +55,11 @@ impl Gate {
                 up = unary("up_held", Unary::Clamp { low: -limit, high: limit }, up)?;
                 let activated = unary("silu", Unary::Silu, gate)?;
                 unary("gate_held", Unary::Clamp { low: f32::MIN, high: limit }, activated)?
+            }
+            Self::Limited(limit) => {
+                up = unary("up_held", Unary::Clamp { low: -limit, high: limit }, up)?;
+                let held = unary("gate_held", Unary::Clamp { low: f32::MIN, high: limit }, gate)?;
+                unary("silu", Unary::Silu, held)?
             }
             Self::SquaredRelu => {
                 up = unary("relu", Unary::Clamp { low: 0.0, high: f32::MAX }, up)?;

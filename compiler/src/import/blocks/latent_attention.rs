@@ -4,12 +4,13 @@
 //! query, its value matrix moves behind the weighted sum, and the KV cache holds only the latent and
 //! one small rotated key that all heads share.
 
-use sinter_ir::{Pairing, Unary, ValueId};
+use sinter_ir::{Angles, Unary, ValueId};
 
+use super::indexer::Cues;
 use super::primitives::{Norm, Weighing, apply_linear, attend, gate_heads, multiply, project, write_cache};
 use super::rope::{Rope, RopeLayout, yarn_magnitude};
 use crate::import::hyperparameters::limits;
-use crate::import::parameter::{Parameter, interleaved};
+use crate::import::parameter::{Linear, Parameter, interleaved};
 use crate::import::{ImportError, Importer, Result};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,36 +21,45 @@ pub struct LatentAttention {
     pub gate: Option<Unary>,
     /// YaRN's correction goes into the scale of the scores, and so reaches the part of a head that does not turn.
     pub yarn_in_scores: bool,
+    /// Chooses the positions that a token attends to.
+    pub indexer: Option<fn(&mut Importer, Cues) -> Result<ValueId>>,
 }
 
 pub fn latent_attention(model: &mut Importer, form: LatentAttention, x: ValueId) -> Result<ValueId> {
-    let LatentAttention { layout, gate, yarn_in_scores } = form;
+    let LatentAttention { layout, gate, yarn_in_scores, indexer } = form;
     let sizes = Sizes::read(model)?;
     let Sizes { heads, latent: latent_size, plain, rotated, value } = sizes;
-    let (rope, scale) = rope_and_scale(model, plain + rotated, yarn_in_scores)?;
+    let (rope, scale) = rope_and_scale(model, sizes, yarn_in_scores)?;
     let (to_keys, to_values) = expansions(model, sizes)?;
     let pairing = layout.and_then(|layout| rope.pairing(layout, rotated));
-    let turn = |model: &mut Importer, name, x| layout.map_or(Ok(x), |_| rope.apply(model, name, x, rotated));
+    let turned = |model: &mut Importer, name: &str, linear: Linear, x| {
+        let x = apply_linear(model, &format!("{name}.rope"), linear.paired(pairing), x)?;
+        layout.map_or(Ok(x), |_| rope.apply(model, name, x, rotated))
+    };
 
-    let (plain_queries, rope_queries) = queries(model, sizes, pairing, x)?;
+    let (stem, reduced) = query_input(model, x)?;
+    let widen = model.linear(stem, heads * (plain + rotated), reduced.1)?;
+    let [plain_rows, rope_rows] = interleaved([plain, rotated]);
+    let plain_queries = apply_linear(model, "attn_q.plain", widen.part("plain", plain_rows), reduced.0)?;
     let latent_queries = multiply(model, "attn_q.latent", to_keys, plain_queries)?;
-    let rope_queries = turn(model, "attn_q", rope_queries)?;
 
     let compress = model.linear("attn_kv_a_mqa", latent_size + rotated, model.width)?;
-    let [latent_rows, rope_rows] = interleaved([latent_size, rotated]);
+    let [latent_rows, key_rows] = interleaved([latent_size, rotated]);
     let latent = apply_linear(model, "attn_kv.latent", compress.part("latent", latent_rows), x)?;
-    let rope_keys = apply_linear(model, "attn_k.rope", compress.part("rope", rope_rows).paired(pairing), x)?;
     let latent = Norm::Rms.apply(model, "attn_kv_a_norm", latent, latent_size)?;
-    let rope_keys = turn(model, "attn_k", rope_keys)?;
-
     // The latent serves as key and as value, so it gets the finer of their two formats.
     let (key_format, value_format) = (model.options.cache_k, model.options.cache_v);
     let latent =
         write_cache(model, "cache_latent", latent, (1, latent_size), key_format.max(value_format), None)?;
-    let rope_keys = write_cache(model, "cache_k", rope_keys, (1, rotated), key_format, None)?;
 
-    let mixed =
-        attend(model, &[latent_queries, latent, rope_queries, rope_keys], latent, Weighing::scaled(scale))?;
+    let mut pairs = vec![latent_queries, latent];
+    if rotated > 0 {
+        pairs.push(turned(model, "attn_q", widen.part("rope", rope_rows), reduced.0)?);
+        let rope_keys = turned(model, "attn_k", compress.part("rope", key_rows), x)?;
+        pairs.push(write_cache(model, "cache_k", rope_keys, (1, rotated), key_format, None)?);
+    }
+    let positions = indexer.map(|indexer| indexer(model, Cues { x, reduced, rope })).transpose()?;
+    let mixed = attend(model, &pairs, latent, Weighing { positions, ..Weighing::scaled(scale) })?;
     let values = multiply(model, "attn_v", to_values, mixed)?;
     let values = gate.map_or(Ok(values), |gate| gate_heads(model, gate, x, values, [heads, value]))?;
     project(model, "attn_output", values, heads * value, model.width)
@@ -74,7 +84,8 @@ impl Sizes {
             size => Ok(size),
         };
         let key = head_size("attention.key_length")?;
-        let rotated = keys.required_count("rope.dimension_count", limits::HEAD_SIZE)?;
+        let rotated = keys.count_or_zero("rope.dimension_count", limits::HEAD_SIZE)?;
+        keys.required("rope.dimension_count", keys.value("rope.dimension_count"))?;
         if rotated >= key {
             let fault = format!("rope turns {rotated} of a key's {key} numbers, leaving none to the latent");
             return Err(ImportError::Inconsistent(fault));
@@ -90,7 +101,12 @@ impl Sizes {
 }
 
 /// The rope, and the scale of the scores.
-fn rope_and_scale(model: &mut Importer, key_size: u32, yarn_in_scores: bool) -> Result<(Rope, f32)> {
+fn rope_and_scale(model: &mut Importer, sizes: Sizes, yarn_in_scores: bool) -> Result<(Rope, f32)> {
+    let key_size = sizes.plain + sizes.rotated;
+    if sizes.rotated == 0 {
+        let none = Rope { angles: Angles::plain(0, 1.0), divisors: None, yarn_factor: None };
+        return Ok((none, (key_size as f32).sqrt().recip()));
+    }
     let mut rope = Rope::read(model, key_size)?;
     let mut correction = 1.0;
     let log_multiplier = model.keys.number("rope.scaling.yarn_log_multiplier")?.unwrap_or(0.0);
@@ -103,25 +119,15 @@ fn rope_and_scale(model: &mut Importer, key_size: u32, yarn_in_scores: bool) -> 
     Ok((rope, correction * correction / (key_size as f32).sqrt()))
 }
 
-/// The plain and the rotated parts of every head's query.
-fn queries(
-    model: &mut Importer,
-    sizes: Sizes,
-    pairing: Option<Pairing>,
-    x: ValueId,
-) -> Result<(ValueId, ValueId)> {
-    let (stem, input, columns) = match model.keys.count_or_zero("attention.q_lora_rank", limits::WIDTH)? {
-        0 => ("attn_q", x, model.width),
+/// The stem of the matrix that makes the queries, with its input and that one's width.
+fn query_input(model: &mut Importer, x: ValueId) -> Result<(&'static str, (ValueId, u32))> {
+    Ok(match model.keys.count_or_zero("attention.q_lora_rank", limits::WIDTH)? {
+        0 => ("attn_q", (x, model.width)),
         rank => {
             let reduced = project(model, "attn_q_a", x, model.width, rank)?;
-            ("attn_q_b", Norm::Rms.apply(model, "attn_q_a_norm", reduced, rank)?, rank)
+            ("attn_q_b", (Norm::Rms.apply(model, "attn_q_a_norm", reduced, rank)?, rank))
         }
-    };
-    let joined = model.linear(stem, sizes.heads * (sizes.plain + sizes.rotated), columns)?;
-    let [plain_rows, rope_rows] = interleaved([sizes.plain, sizes.rotated]);
-    let plain = apply_linear(model, "attn_q.plain", joined.part("plain", plain_rows), input)?;
-    let rope = apply_linear(model, "attn_q.rope", joined.part("rope", rope_rows).paired(pairing), input)?;
-    Ok((plain, rope))
+    })
 }
 
 /// For each head, the matrix that takes its plain query into the latent space, and the one that

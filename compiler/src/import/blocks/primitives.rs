@@ -21,11 +21,14 @@ pub struct Weighing {
     pub cap: Option<f32>,
     pub sinks: Option<ValueId>,
     pub sight: Sight,
+    /// In sparse attention, the chosen positions, and a cache of the latest ones that is seen too.
+    pub positions: Option<ValueId>,
+    pub recent: Option<ValueId>,
 }
 
 impl Weighing {
     pub fn scaled(scale: f32) -> Self {
-        Self { scale, cap: None, sinks: None, sight: Sight::Causal }
+        Self { scale, cap: None, sinks: None, sight: Sight::Causal, positions: None, recent: None }
     }
 }
 
@@ -135,12 +138,21 @@ pub fn write_cache(
     format: CacheFormat,
     window: Option<u32>,
 ) -> Result<ValueId> {
-    if format != CacheFormat::F16 && !head_size.is_multiple_of(32) {
-        let what = format!("a quantized KV cache with heads of {head_size} numbers, not a multiple of 32,");
-        return Err(ImportError::Unsupported(what));
-    }
     let x = rotate(model, name, x, head_size, format)?;
-    model.op(name, Op::CacheWrite { heads, format, window }, &[x])
+    model.op(name, Op::CacheWrite { heads, format, window, stride: 1 }, &[x])
+}
+
+/// A KV cache of one head, with a row for every `stride` positions.
+pub fn write_compressed(
+    model: &mut Importer,
+    name: &str,
+    x: ValueId,
+    head_size: u32,
+    format: CacheFormat,
+    stride: u32,
+) -> Result<ValueId> {
+    let x = rotate(model, name, x, head_size, format)?;
+    model.op(name, Op::CacheWrite { heads: 1, format, window: None, stride }, &[x])
 }
 
 /// A quantized KV cache holds rotated heads, so that a few large numbers do not swamp the scale of
@@ -154,6 +166,9 @@ fn rotate(
 ) -> Result<ValueId> {
     if format == CacheFormat::F16 {
         return Ok(x);
+    } else if !head_size.is_multiple_of(32) {
+        let what = format!("a quantized KV cache with heads of {head_size} numbers, not a multiple of 32,");
+        return Err(ImportError::Unsupported(what));
     }
     model.op(&format!("{name}.rotated"), Op::Hadamard { size: 1 << head_size.trailing_zeros().min(7) }, &[x])
 }
@@ -172,13 +187,14 @@ pub fn attend(
     values: ValueId,
     weighing: Weighing,
 ) -> Result<ValueId> {
-    let Weighing { scale, cap, sinks, sight } = weighing;
+    let Weighing { scale, cap, sinks, sight, positions, recent } = weighing;
+    let reach: Vec<ValueId> = positions.into_iter().chain(recent).collect();
     let mut pairs = pairs.to_vec();
     for pair in pairs.chunks_mut(2) {
         pair[0] = rotate_for(model, "queries", pair[0], pair[1])?;
     }
-    let scores = model.op("scores", Op::Scores { scale, cap, sight }, &pairs)?;
+    let scores = model.op("scores", Op::Scores { scale, cap, sight }, &[&pairs[..], &reach].concat())?;
     let shares = model.op("softmax", Op::Softmax, &[&[scores], sinks.as_slice()].concat())?;
-    let mixed = model.op("attention", Op::Mix, &[shares, values])?;
+    let mixed = model.op("attention", Op::Mix, &[&[shares, values], &reach[..]].concat())?;
     rotate_for(model, "attention", mixed, values)
 }

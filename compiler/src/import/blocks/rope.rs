@@ -153,7 +153,7 @@ fn original_context(model: &Importer) -> Result<u32> {
     Ok(if stated == 0 { model.trained_context } else { stated })
 }
 
-fn context(model: &Importer) -> u32 {
+pub(super) fn context(model: &Importer) -> u32 {
     if model.options.context == 0 { model.trained_context } else { model.options.context }
 }
 
@@ -168,7 +168,7 @@ fn plain_angles(rotated: u32, base: f32) -> Result<Angles> {
             "rope needs an even count of numbers and a base above 1, not {rotated} and {base}"
         )));
     }
-    Ok(Angles { pairs: rotated / 2, base, scale: 1.0, ramp: None, magnitude: 1.0, settled: false })
+    Ok(Angles::plain(rotated / 2, base))
 }
 
 /// LongRoPE has one set of divisors for contexts up to the original, and one for longer ones.

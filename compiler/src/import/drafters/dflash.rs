@@ -76,7 +76,7 @@ fn features(model: &mut Importer, target: &Imported) -> Result<ValueId> {
                 streams.len() - 1
             ));
         };
-        inputs.push(stream);
+        inputs.push(target.taps.single(model, stream)?);
     }
     if inputs.len() > streams.len() {
         return unsuited(format!(

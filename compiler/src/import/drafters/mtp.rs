@@ -9,6 +9,7 @@ use sinter_plan::{DRAFT_LOGITS, DrafterKind};
 
 use super::taps::{keep_rows, project_joined};
 use super::{Part, Wiring, caches_from, check_width, unsuited};
+use crate::import::blocks::Mixer;
 use crate::import::{ImportError, Imported, Importer, Result, architectures};
 
 pub fn has_head(model: &Model) -> bool {
@@ -40,7 +41,12 @@ pub fn build(model: &mut Importer, target: &Imported) -> Result<Wiring> {
     let (hidden, previous) = taps.previous_hidden(model)?;
     let embedded = taps.embed(model, &tensors(&own("embed_tokens.weight"), &["token_embd.weight"]))?;
     let embedded = decoder.norm.apply(model, &own("enorm"), embedded, width)?;
-    let previous = decoder.norm.apply(model, &own("hnorm"), previous, width)?;
+    let previous = match decoder.mtp_streams() {
+        Some(streams) if streams.mixer == Mixer::Gated => {
+            streams.normalize(model, &own("hnorm"), previous)?
+        }
+        _ => decoder.norm.apply(model, &own("hnorm"), previous, width)?,
+    };
     model.mtp_input = Some(project_joined(model, &own("eh_proj"), &[embedded, previous], width)?);
     let stream = architectures::find(keys.architecture)?(model)?;
     if is_recurrent_from(model.graph(), hidden) {
@@ -48,13 +54,18 @@ pub fn build(model: &mut Importer, target: &Imported) -> Result<Wiring> {
     }
     let fed = caches_from(model, hidden);
 
+    let single = match decoder.mtp_streams() {
+        Some(streams) if streams.mixer == Mixer::Gated => streams.collapse(model, &own("hc_head"), stream)?,
+        Some(streams) => streams.collapse(model, "output_hc", stream)?,
+        None => stream,
+    };
     let mut norms = tensors(&own("shared_head_norm"), &[decoder.output_norm]);
     norms.insert(1, format!("blk.{block}.layer_output_norm"));
     let guessed = match norms.iter().find(|stem| model.has(&format!("{stem}.weight"))) {
-        Some(stem) => decoder.mtp_norm.unwrap_or(decoder.norm).apply(model, stem, stream, width)?,
-        None => taps.normalize(model, stream)?,
+        Some(stem) => decoder.mtp_norm.unwrap_or(decoder.norm).apply(model, stem, single, width)?,
+        None => taps.normalize(model, single)?,
     };
-    let kept = keep_rows(model, "guessed_hidden", guessed)?;
+    let kept = keep_rows(model, "guessed_hidden", decoder.mtp_streams().map_or(guessed, |_| stream))?;
     let heads = tensors(&own("shared_head_head.weight"), &["output.weight", "token_embd.weight"]);
     let logits = taps.logits(model, &heads, guessed)?;
     let output = decoder.shaped(model, logits)?;

@@ -1,6 +1,6 @@
 //! What a drafter reads of its target's graph, and the blocks that read it.
 
-use sinter_ir::{CacheFormat, EmbedIndex, Graph, Op, Operation, RowSlice, Type, ValueId, WeightShape};
+use sinter_ir::{Blend, CacheFormat, EmbedIndex, Graph, Op, Operation, RowSlice, Type, ValueId, WeightShape};
 
 use crate::import::blocks::{Caches, Decoder, add_bias, apply_scale, multiply};
 use crate::import::parameter::{Linear, Parameter};
@@ -13,6 +13,8 @@ pub struct Taps {
     pub embedded: Option<ValueId>,
     /// The residual stream before each layer, and after the last.
     pub streams: Vec<ValueId>,
+    /// What the last becomes, as a single stream.
+    pub collapsed: Option<ValueId>,
     /// The matrix that yields the logits, and its input.
     pub head: Option<(ValueId, ValueId)>,
     pub head_scale: Option<Parameter>,
@@ -23,7 +25,13 @@ pub struct Taps {
 
 impl Taps {
     pub fn width(&self, graph: &Graph) -> u32 {
-        width_of(graph, self.streams[0])
+        width_of(graph, self.collapsed.expect("every architecture has a head"))
+    }
+
+    /// One of [`Self::streams`], or the mean of a model's several.
+    pub fn single(&self, model: &mut Importer, stream: ValueId) -> Result<ValueId> {
+        let several = self.decoder.and_then(|decoder| decoder.streams);
+        several.map_or(Ok(stream), |several| several.mean(model, "mean_stream", stream))
     }
 
     /// The tokens' rows of the drafter's own table if it has one, and otherwise of the target's.
@@ -60,9 +68,13 @@ impl Taps {
         })
     }
 
-    /// The cache of what the target multiplies by its head, and from there each token's predecessor's row.
+    /// The cache of what the target multiplies by its head, or of its last streams if an MTP block takes several,
+    /// and from there each token's predecessor's row.
     pub fn previous_hidden(&self, model: &mut Importer) -> Result<(ValueId, ValueId)> {
-        let hidden = self.normalize(model, *self.streams.last().expect("a model has layers"))?;
+        let hidden = match self.decoder.and_then(Decoder::mtp_streams) {
+            Some(_) => *self.streams.last().expect("a model has layers"),
+            None => self.normalize(model, self.collapsed.expect("every architecture has a head"))?,
+        };
         let cache = keep_rows(model, "hidden", hidden)?;
         Ok((cache, model.op("previous_hidden", Op::CacheRead { lag: 1 }, &[cache])?))
     }
@@ -74,18 +86,25 @@ impl Taps {
 
 /// Keeps each token's row for its own position and the next.
 pub fn keep_rows(model: &mut Importer, name: &str, x: ValueId) -> Result<ValueId> {
-    model.op(name, Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(2) }, &[x])
+    model.op(name, Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(2), stride: 1 }, &[x])
 }
 
 /// Multiplies inputs of one width, side by side, by `STEM.weight`. Each meets its own part of the matrix, so
-/// they need not be joined.
+/// they need not be joined. A later input may be several streams, each of which gets a result of its own.
 pub fn project_joined(model: &mut Importer, stem: &str, inputs: &[ValueId], rows: u32) -> Result<ValueId> {
     let (period, columns) = (inputs.len() as u32, width_of(model.graph(), inputs[0]));
     let Linear { mut matrix, scale, bias } = model.linear(stem, rows, period * columns)?;
     matrix.weight.shape = WeightShape::Matrices { count: 1, rows: rows * period, columns };
     let mut sum = None;
     for (offset, &x) in (0..).zip(inputs) {
-        let part = matrix.part(&offset.to_string(), RowSlice { period, offset, count: 1 });
+        let mut part = matrix.part(&offset.to_string(), RowSlice { period, offset, count: 1 });
+        let count = width_of(model.graph(), x) / columns;
+        if count > 1 {
+            part.weight.shape = WeightShape::Matrices { count, rows, columns };
+            part.weight.source.tensors = vec![part.weight.source.tensors[0].clone(); count as usize];
+            let repeat = Op::Blend(Blend { inputs: 1, outputs: count, first: 0 });
+            sum = sum.map(|sum| model.op(&format!("{stem}.repeated"), repeat, &[sum])).transpose()?;
+        }
         let product = multiply(model, &format!("{stem}.{offset}"), part, x)?;
         sum = Some(sum.map_or(Ok(product), |sum| model.add(&format!("{stem}.sum{offset}"), product, sum))?);
     }

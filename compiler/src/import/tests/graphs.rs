@@ -23,7 +23,7 @@ fn slice(period: u32, offset: u32, count: u32) -> Option<RowSlice> {
 }
 
 fn cache(heads: u32, head_size: u32, format: CacheFormat) -> Type {
-    Type::Cache(Cache { heads, head_size, format, window: None })
+    Type::Cache(Cache { heads, head_size, format, window: None, stride: 1 })
 }
 
 fn with_yarn(fixture: Fixture) -> Fixture {
@@ -66,10 +66,7 @@ fn absent_keys_have_their_usual_defaults() {
         .tensor("blk.*.attn_v.weight", &[64, 64])
         .graph();
     assert_eq!(graph.ty("blk.0.cache_k"), &cache(2, 32, CacheFormat::F16));
-    assert_eq!(
-        angles(&graph),
-        Angles { pairs: 16, base: 10_000.0, scale: 1.0, ramp: None, magnitude: 1.0, settled: false }
-    );
+    assert_eq!(angles(&graph), Angles::plain(16, 10_000.0));
 }
 
 #[test]
@@ -130,14 +127,7 @@ fn yarn_corrects_the_angles_or_with_a_multiplier_the_scores() {
     assert_close(score_scale(&qwen), 1.0 / 32f32.sqrt());
 
     let deepseek = with_yarn(Fixture::new("deepseek2")).key("rope.scaling.yarn_log_multiplier", 0.1).graph();
-    let expected = Angles {
-        pairs: 32,
-        base: 10_000.0,
-        scale: 0.025,
-        ramp: Some((10.0, 23.0)),
-        magnitude: 1.0,
-        settled: false,
-    };
+    let expected = Angles { scale: 0.025, ramp: Some((10.0, 23.0)), ..Angles::plain(32, 10_000.0) };
     assert_eq!(angles(&deepseek), expected);
     assert_close(score_scale(&deepseek), correction * correction / 112f32.sqrt());
 }
@@ -216,7 +206,14 @@ fn latent_attention_needs_no_query_rank() {
 
 #[test]
 fn routing_follows_the_keys() {
-    let plain = Route { used: 2, gating: Gating::Softmax, groups: None, normalize: false, scale: 1.0 };
+    let plain = Route {
+        used: 2,
+        gating: Gating::Softmax,
+        groups: None,
+        normalize: false,
+        scale: 1.0,
+        by_token: false,
+    };
     assert_eq!(Fixture::new("deepseek2").graph().op("blk.1.routing"), &Op::Route(plain));
     assert_eq!(
         Fixture::new("qwen3moe").graph().op("blk.1.routing"),
@@ -232,7 +229,8 @@ fn routing_follows_the_keys() {
         .tensor("blk.1.exp_probs_b.bias", &[4])
         .graph();
     let groups = Some(ExpertGroups { count: 2, used: 1 });
-    let expected = Route { used: 2, gating: Gating::Sigmoid, groups, normalize: true, scale: 2.5 };
+    let expected =
+        Route { used: 2, gating: Gating::Sigmoid, groups, normalize: true, scale: 2.5, by_token: false };
     assert_eq!(graph.op("blk.1.routing"), &Op::Route(expected));
     assert_eq!(graph.inputs("blk.1.routing")[1], "blk.1.exp_probs_b.bias");
 }

@@ -6,6 +6,8 @@ use super::places::{six_bit_pairs, stacked, strided};
 use super::{Decoder, Field, Format, Group, Integers};
 use crate::lang::{Ptr, U8, Val};
 
+pub mod i32;
+
 macro_rules! formats {
     ($($name:ident,)*) => {
         $(mod $name;)*

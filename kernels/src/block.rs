@@ -1,19 +1,20 @@
 //! What the threads of a block compute together. All of them must call each function, and each ends with a
 //! barrier.
 
-use super::SUBGROUP;
 use crate::lang::ir::Scalar;
 use crate::lang::*;
 
+pub(crate) const SUBGROUP: u32 = 32;
+
 #[derive(Clone, Copy)]
-pub(super) struct Block {
+pub(crate) struct Block {
     pub threads: u32,
     /// A word for each subgroup, and at least two.
     words: Ptr,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct PrefixSum {
+pub(crate) struct PrefixSum {
     /// Over the threads before this one.
     pub before: Val,
     pub total: Val,
