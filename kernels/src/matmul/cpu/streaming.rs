@@ -34,7 +34,10 @@ pub(super) fn block_columns(cpu: Cpu, all_columns: u32) -> u32 {
 pub(super) fn multiply(strips: &Strips, rows: u32) {
     let columns = strips.all_columns();
     match strips.cpu.memory.streams.min(columns / PANEL_ROWS) {
-        ..=1 => repeat_range(0, columns, strips.width(), |column| one_stream(&strips.at(column), rows)),
+        // The strips of a panel take turns at each unit. One after the other, all but the first would leave memory idle.
+        ..=1 if strips.width() >= PANEL_ROWS => {
+            repeat_range(0, columns, strips.width(), |column| one_stream(&strips.at(column), rows))
+        }
         streams => repeat_range(0, columns, streams * PANEL_ROWS, |first| {
             several_streams(strips, first, streams, rows)
         }),
