@@ -58,6 +58,10 @@ pub fn compile(machine: &Machine, kernels: &[Kernel], programs: &[Vec<Launch>]) 
         Backend::Rocm(chip) => (llvm::lower_amdgcn(chip, kernels)?, vec![0; kernels.len()]),
         #[cfg(feature = "llvm")]
         Backend::Musa(chip) => (llvm::lower_musa(*chip, kernels)?.into_bytes(), vec![0; kernels.len()]),
+        #[cfg(feature = "llvm")]
+        Backend::MusaAsPtx(chip) => {
+            (llvm::lower_musa_as_ptx(*chip, kernels)?.into_bytes(), vec![0; kernels.len()])
+        }
     };
     let program_entries = match machine.cpu() {
         _ if programs.is_empty() => Vec::new(),

@@ -9,7 +9,7 @@ use sinter_plan::{Grid, PAGE_POSITIONS, Retention, StepLayout};
 use crate::lang::ir::GpuOp;
 use crate::lang::*;
 use crate::storage::row_bytes;
-use crate::{Argument, Context, Generated, Target, Task};
+use crate::{Argument, Context, Generated, Gpu, Target, Task};
 
 /// With more rows than this, even row-wise kernels fill a GPU for a while.
 const BRIEF_ROWS: u32 = 128;
@@ -39,6 +39,7 @@ impl<'a> Frame<'a> {
         let kernel = trace(name, threads, || body(&frame));
         let kernel = match context.target {
             Target::Gpu(gpu) if !gpu.shuffles => exchange::replace_shuffles(kernel),
+            Target::Gpu(Gpu { wmma: Some(fragments), .. }) => wmma::replace_wgmmas(kernel, fragments),
             _ => kernel,
         };
         Generated { kernel, grid, arguments: frame.arguments.into_inner() }

@@ -36,7 +36,7 @@ pub use sample::{LogitsShape, Sampling, SamplingArgument, SamplingLaunch, sampli
 pub use self_test::{SelfTest, self_test};
 use sinter_ir::{Op, Operation};
 pub use storage::{page_bytes, positions_row_bytes, routing_row_bytes, row_bytes, value_bytes};
-pub use target::{Cpu, Dot, Gpu, Memory, Target};
+pub use target::{Cpu, Dot, Fragments, Gpu, Memory, Target};
 pub use task::{Argument, Context, Generated, Task, Unsupported};
 
 use crate::attention::Attention;

@@ -201,6 +201,25 @@ impl CacheRows {
         integers.to_float() * self.scale(column).load(F16, 1)
     }
 
+    /// Starts a GPU thread's loads of 4 or 16 numbers. The function that it gives converts each four, and so waits.
+    pub fn request(self, column: Val, numbers: u32) -> impl Fn(u32) -> Val {
+        let format = self.cache.format;
+        let words = if format == CacheFormat::F16 { numbers / 2 } else { numbers / 4 };
+        let load = |first: u32| self.number(column).plus(4 * first).load(I32, words.min(4));
+        let loaded: Vec<Val> = (0..words).step_by(4).map(load).collect();
+        let scale = (format != CacheFormat::F16).then(|| self.scale(column).load(U16, 1));
+        move |four| {
+            let word = |index: u32| loaded[index as usize / 4].lane(index % 4);
+            let number = |i: u32| match format {
+                CacheFormat::F16 => (word(2 * four + i / 2) >> (i % 2 * 16)).half_to_float(),
+                CacheFormat::Q8_0 => (word(four) >> (8 * i)).signed(8).to_float(),
+                CacheFormat::Q4_0 => ((word(four) >> ((column & 16) / 4)).bits(8 * i, 4) - 8).to_float(),
+            };
+            let numbers = vector(&[0, 1, 2, 3].map(number));
+            scale.map_or(numbers, |scale| numbers * scale.half_to_float())
+        }
+    }
+
     /// One head's share of a page.
     pub fn bytes(cache: Cache) -> u32 {
         let scales = if cache.format == CacheFormat::F16 { 0 } else { 2 * cache.head_size / GROUP };

@@ -17,6 +17,8 @@ pub struct Cpu {
     pub byte_tables: bool,
     /// It has [`MatrixOp`](crate::lang::ir::MatrixOp).
     pub matrix_unit: bool,
+    /// It has [`CpuOp::DotOctets`](crate::lang::ir::CpuOp::DotOctets).
+    pub octets: bool,
     pub memory: Memory,
 }
 
@@ -55,10 +57,52 @@ pub struct Gpu {
     pub atomics: bool,
     /// It has [`GpuOp::Exp2`](crate::lang::ir::GpuOp::Exp2).
     pub exponentials: bool,
-    /// It has the operations on tiles, and those on words of half floats.
+    /// It multiplies matrices of half floats, and has the operations on words of those.
     pub tensor_cores: bool,
     /// It has [`GpuOp::Wgmma`](crate::lang::ir::GpuOp::Wgmma).
     pub wgmma: bool,
+    /// Its tensor cores have [`GpuOp::Wmma`](crate::lang::ir::GpuOp::Wmma) alone, of which its wgmmas are made.
+    pub wmma: Option<Fragments>,
     /// A launch can start before the previous one has ended.
     pub early_launch: bool,
+}
+
+impl Gpu {
+    /// Whether it has [`GpuOp::Mma`](crate::lang::ir::GpuOp::Mma) and the loads of its tiles.
+    pub fn has_mma(self) -> bool {
+        self.tensor_cores && self.wmma.is_none()
+    }
+}
+
+/// How the lanes of a wave hold the matrices of a [`GpuOp::Wmma`](crate::lang::ir::GpuOp::Wmma).
+///
+/// Every 16 lanes are a *part*. Lane `i` of part `p` has terms of row `i` of both factors, and sums of column `i`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fragments {
+    /// Two parts, each with all 16 terms. Sum `r` is of row `2r + p`. This is the WMMA of RDNA 3.
+    Repeated,
+    /// Two parts, each with 8 terms. Sum `r` is of row `8p + r`. This is the WMMA of RDNA 4.
+    Halves,
+    /// Four parts, each with 4 terms. Sum `r` is of row `4p + r`. This is the MFMA of CDNA.
+    Quarters,
+}
+
+impl Fragments {
+    pub fn lanes(self) -> u32 {
+        if self == Self::Quarters { 64 } else { 32 }
+    }
+
+    /// A lane's words of each factor.
+    pub fn words(self) -> u32 {
+        match self {
+            Self::Repeated => 8,
+            Self::Halves => 4,
+            Self::Quarters => 2,
+        }
+    }
+
+    /// A lane's sums.
+    pub fn sums(self) -> u32 {
+        16 * 16 / self.lanes()
+    }
 }

@@ -267,6 +267,7 @@ fn as_collective(op: GpuOp) -> Option<(Collective, u32, usize)> {
         GpuOp::ShuffleXor(mask) => (Collective::ShuffleXor, mask, 0),
         GpuOp::LoadTiles { transposed } => (Collective::LoadTiles, transposed.into(), 0),
         GpuOp::Mma => (Collective::Mma, 0, 6),
+        GpuOp::Wmma(fragments) => (Collective::Wmma, fragments.words(), 2 * fragments.words() as usize),
         GpuOp::Wgmma { columns, transposed }
             if columns.is_multiple_of(8) && columns as usize <= MAX_WIDE_COLUMNS =>
         {

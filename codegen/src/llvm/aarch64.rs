@@ -38,6 +38,7 @@ impl Primitives for Aarch64<'_> {
         match op {
             Op::Cpu(CpuOp::FirstBlock) => Ok(vec![cpu::first_block(b)]),
             Op::Cpu(CpuOp::AtomicAdd) => Ok(vec![cpu::atomic_add(b, x[0], x[1])]),
+            Op::Cpu(CpuOp::DotOctets) => Ok(vec![byte_product(b, "smmla", [x[0], x[1], x[2]])]),
             _ => Err(format!("an Arm processor has no {op:?}")),
         }
     }

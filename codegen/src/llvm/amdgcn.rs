@@ -1,13 +1,15 @@
 //! The primitives of AMD GPUs.
 //!
-//! A subgroup is a wave of 32 threads on RDNA, and half of a wave of 64 on GCN and CDNA. Every
-//! shuffle here stays within such a half, so the two halves may take different branches.
+//! A subgroup is a wave of 32 threads on RDNA, and half of a wave of 64 on GCN and CDNA. A shuffle
+//! stays within such a half, so the two halves may take different branches. Only kernels with MFMAs
+//! use the whole wave.
 
 use inkwell::AtomicOrdering;
 use inkwell::GlobalVisibility;
 use inkwell::module::FlagBehavior;
 use inkwell::targets::FileType;
-use inkwell::values::InstructionOpcode::{And, LShr, Or};
+use inkwell::values::InstructionOpcode::{And, FSub, LShr, Or, Shl, Xor};
+use sinter_kernels::Fragments;
 use sinter_kernels::lang::ir::{Access, GpuOp, Kernel, Op, Space};
 
 use super::builder::{Builder, Lane, Value, lanes};
@@ -69,6 +71,10 @@ impl Amdgcn<'_> {
                 let operands = [word, word, b.word(0x7654_3210), b.word(0xfedc_ba98), no, no];
                 b.intrinsic("llvm.amdgcn.permlanex16.i32", ty, &operands)
             }
+            32.. => {
+                let source = b.immediate(And, b.immediate(Xor, index(b, "workitem.id.x"), mask), 63);
+                b.intrinsic("llvm.amdgcn.ds.bpermute", ty, &[b.immediate(Shl, source, 2), word])
+            }
             // Three fields of five bits are applied to a lane's number: and, or, xor.
             _ => b.intrinsic("llvm.amdgcn.ds.swizzle", ty, &[word, b.word(mask << 10 | 31)]),
         }
@@ -126,7 +132,7 @@ impl Primitives for Amdgcn<'_> {
                 b.fence(AtomicOrdering::Acquire, "workgroup");
                 Vec::new()
             }
-            GpuOp::ShuffleXor(mask @ ..32) if b.bits(x[0].get_type()) == 32 * lanes(x[0]) => {
+            GpuOp::ShuffleXor(mask) if b.bits(x[0].get_type()) == 32 * lanes(x[0]) => {
                 let words = b.per_lane([b.view(x[0], Lane::Word)], |[word]| self.shuffle_xor(b, word, mask));
                 vec![b.bitcast(words, x[0].get_type())]
             }
@@ -137,6 +143,16 @@ impl Primitives for Amdgcn<'_> {
                 let places = [0, 4, 8, 12].map(|shift| (selector >> shift & 7) as u8);
                 vec![permute(b, x[0], x[1], b.word(u32::from_le_bytes(places)))]
             }
+            GpuOp::Uniform => vec![b.lanewise_intrinsic("llvm.amdgcn.readfirstlane", x)],
+            GpuOp::PackHalves => vec![gpu::clamp_and_pack(b, x[0], x[1])],
+            GpuOp::HalvesSub => {
+                vec![b.view(b.binary(FSub, halves(b, &x[..1]), halves(b, &x[1..])), Lane::Word)]
+            }
+            GpuOp::HalvesMulAdd => {
+                let operands: Vec<_> = x.chunks(1).map(|word| halves(b, word)).collect();
+                vec![b.view(b.intrinsic("llvm.fma.v2f16", b.ty(Lane::Half, 2), &operands), Lane::Word)]
+            }
+            GpuOp::Wmma(fragments) => wmma(b, fragments, x),
             GpuOp::CopyStart => {
                 gpu::copy_at_once(b, x[0], x[1]);
                 Vec::new()
@@ -189,6 +205,28 @@ impl Primitives for Amdgcn<'_> {
     fn round<'c>(&self, b: &Builder<'c>, x: Value<'c>) -> Value<'c> {
         gpu::round(b, x)
     }
+}
+
+fn wmma<'c>(b: &Builder<'c>, fragments: Fragments, x: &[Value<'c>]) -> Vec<Value<'c>> {
+    let (factors, sums) = x.split_at(2 * fragments.words() as usize);
+    let mut operands: Vec<_> =
+        factors.chunks(fragments.words() as usize).map(|words| halves(b, words)).collect();
+    operands.push(b.vector(sums));
+    let name = match fragments {
+        Fragments::Repeated => "wmma.f32.16x16x16.f16.v8f32.v16f16",
+        Fragments::Halves => "wmma.f32.16x16x16.f16.v8f32.v8f16",
+        Fragments::Quarters => {
+            // No lane takes another's factors.
+            operands.extend([b.word(0); 3]);
+            "mfma.f32.16x16x16f16"
+        }
+    };
+    let results = b.intrinsic(&format!("llvm.amdgcn.{name}"), operands[2].get_type(), &operands);
+    (0..fragments.sums()).map(|sum| b.lane(results, sum)).collect()
+}
+
+fn halves<'c>(b: &Builder<'c>, words: &[Value<'c>]) -> Value<'c> {
+    b.view(b.vector(words), Lane::Half)
 }
 
 fn index<'c>(b: &Builder<'c>, name: &str) -> Value<'c> {

@@ -3,7 +3,7 @@
 use inkwell::attributes::AttributeLoc;
 use inkwell::module::Linkage;
 use inkwell::values::FunctionValue;
-use inkwell::values::InstructionOpcode::FPToSI;
+use inkwell::values::InstructionOpcode::{FPToSI, FPTrunc};
 use sinter_kernels::lang::ir::Kernel;
 
 use super::builder::{Builder, Lane, Value};
@@ -48,4 +48,14 @@ pub fn copy_at_once<'c>(b: &Builder<'c>, to: Value<'c>, from: Value<'c>) {
 
 pub fn round<'c>(b: &Builder<'c>, x: Value<'c>) -> Value<'c> {
     b.cast(FPToSI, b.lanewise_intrinsic("llvm.rint", &[x]), Lane::Word)
+}
+
+/// A `PackHalves` for GPUs whose conversions do not saturate.
+pub fn clamp_and_pack<'c>(b: &Builder<'c>, low: Value<'c>, high: Value<'c>) -> Value<'c> {
+    let floats = b.vector(&[low, high]);
+    let [least, most] =
+        [-65504f32, 65504.0].map(|limit| b.view(b.word_like(floats, limit.to_bits()), Lane::Float));
+    let clamped =
+        b.lanewise_intrinsic("llvm.minnum", &[b.lanewise_intrinsic("llvm.maxnum", &[floats, least]), most]);
+    b.view(b.cast(FPTrunc, clamped, Lane::Half), Lane::Word)
 }

@@ -12,6 +12,7 @@ mod gpu;
 mod link;
 mod lld;
 mod mtgpu;
+mod mtgpu_as_ptx;
 mod nvptx;
 mod portable;
 mod primitives;
@@ -64,6 +65,11 @@ pub(crate) fn lower_musa(chip: moore_threads::Chip, kernels: &[Kernel]) -> Resul
     Ok(mtgpu::join(kernels, &compile_all(&mtgpu::Mtgpu { chip }, kernels)?))
 }
 
+pub(crate) fn lower_musa_as_ptx(chip: moore_threads::Chip, kernels: &[Kernel]) -> Result<String> {
+    let target = mtgpu_as_ptx::MtgpuAsPtx::new(chip);
+    Ok(target.nvptx.join(&compile_all(&target, kernels)?))
+}
+
 /// One kernel's IR or assembly.
 pub(crate) fn listing(backend: &Backend, kernel: &Kernel, form: Form) -> Result<String> {
     initialize();
@@ -77,6 +83,7 @@ pub(crate) fn listing(backend: &Backend, kernel: &Kernel, form: Form) -> Result<
             Backend::Cuda(architecture) => compile_one(&nvptx::Nvptx::new(*architecture), kernel, output),
             Backend::Rocm(chip) => compile_one(&amdgcn::Amdgcn { chip }, kernel, output),
             Backend::Musa(chip) => compile_one(&mtgpu::Mtgpu { chip: *chip }, kernel, output),
+            Backend::MusaAsPtx(chip) => compile_one(&mtgpu_as_ptx::MtgpuAsPtx::new(*chip), kernel, output),
             _ => Err(internal(kernel, "LLVM does not lower it")),
         }
     };

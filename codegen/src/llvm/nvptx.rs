@@ -9,7 +9,7 @@ use inkwell::targets::FileType;
 use inkwell::types::BasicTypeEnum;
 use inkwell::values::BasicValue;
 use inkwell::values::InstructionOpcode::{
-    Add, And, FPTrunc, GetElementPtr, LShr, Or, PtrToInt, Shl, Trunc, Xor, ZExt,
+    Add, And, GetElementPtr, LShr, Or, PtrToInt, Shl, Trunc, Xor, ZExt,
 };
 use sinter_kernels::lang::ir::{Access, GpuOp, Kernel, Op, Space};
 
@@ -21,6 +21,8 @@ use crate::machine::nvidia::Architecture;
 
 /// PTX 8.1 is the first with saturating conversions to half floats, and needs driver 530.
 const PTX_VERSION: (u32, u32) = (8, 1);
+/// Earlier GPUs have only fences, and no hints on eviction either.
+const FIRST_WITH_MEMORY_ORDERS: u32 = 70;
 const PTX_KERNEL_CONVENTION: u32 = 71;
 /// The last line of a module's header.
 const HEADER_END: &str = ".address_size 64\n";
@@ -106,6 +108,9 @@ impl Primitives for Nvptx {
             GpuOp::ShuffleXor(mask) => vec![b.per_lane([x[0]], |[value]| shuffle_xor(b, value, mask))],
             // The assembler knows that a broadcast is uniform.
             GpuOp::Uniform => ptx(b, "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", Effect::Collective, &[word], x),
+            GpuOp::AtomicAdd if capability < FIRST_WITH_MEMORY_ORDERS => {
+                ordered("membar.gl; atom.global.add.u32 $0, [$1], $2; membar.gl;", &[word])
+            }
             GpuOp::AtomicAdd => ordered("atom.acq_rel.gpu.global.add.u32 $0, [$1], $2;", &[word]),
             GpuOp::Exp2 => vec![pure(b, "ex2.approx.ftz.f32", Lane::Float, [x[0]])],
             GpuOp::Reciprocal => vec![pure(b, "rcp.approx.f32", Lane::Float, [x[0]])],
@@ -114,7 +119,7 @@ impl Primitives for Nvptx {
                 vec![permute(b, x[0], x[1], b.word(u32::from(selector & 0x7777)))]
             }
             GpuOp::PickBytes => vec![permute(b, x[0], x[1], x[2])],
-            GpuOp::PackHalves if capability < 80 => vec![clamp_and_pack(b, x[0], x[1])],
+            GpuOp::PackHalves if capability < 80 => vec![gpu::clamp_and_pack(b, x[0], x[1])],
             GpuOp::PackHalves => vec![pure(b, "cvt.rn.satfinite.f16x2.f32", Lane::Word, [x[1], x[0]])],
             GpuOp::HalvesSub => vec![pure(b, "sub.rn.f16x2", Lane::Word, [x[0], x[1]])],
             GpuOp::HalvesMulAdd => vec![pure(b, "fma.rn.f16x2", Lane::Word, [x[0], x[1], x[2]])],
@@ -165,6 +170,7 @@ impl Primitives for Nvptx {
                 in_place(b, &format!("wgmma.wait_group.sync.aligned {groups};"), x, &[])
             }
             GpuOp::WidePublish => ordered("fence.proxy.async.shared::cta;", &[]),
+            GpuOp::Wmma(_) => return Err(format!("sm_{capability} has no {op:?}")),
         })
     }
 
@@ -193,8 +199,11 @@ impl Primitives for Nvptx {
     }
 
     fn load<'c>(&self, b: &Builder<'c>, load: Load<'c>) -> Value<'c> {
+        let is_old = self.architecture.capability < FIRST_WITH_MEMORY_ORDERS;
         let kind = match (load.space, load.access) {
             (Space::Local, _) | (_, Access::Plain) => return portable::load(b, load),
+            (_, Access::Streaming) if is_old => "global.cs",
+            (_, Access::Coherent) if is_old => "volatile.global",
             // With `.nc`, the assembler would move it past barriers, to just before its use.
             (_, Access::Streaming) => "global.L1::no_allocate",
             (_, Access::Coherent) => "relaxed.gpu.global",
@@ -241,15 +250,6 @@ fn shuffle_xor<'c>(b: &Builder<'c>, value: Value<'c>, mask: u32) -> Value<'c> {
     }
     let text = format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;");
     ptx(b, &text, Effect::Collective, &[value.get_type()], &[value])[0]
-}
-
-fn clamp_and_pack<'c>(b: &Builder<'c>, low: Value<'c>, high: Value<'c>) -> Value<'c> {
-    let floats = b.vector(&[low, high]);
-    let [least, most] =
-        [-65504f32, 65504.0].map(|limit| b.view(b.word_like(floats, limit.to_bits()), Lane::Float));
-    let clamped =
-        b.lanewise_intrinsic("llvm.minnum", &[b.lanewise_intrinsic("llvm.maxnum", &[floats, least]), most]);
-    b.view(b.cast(FPTrunc, clamped, Lane::Half), Lane::Word)
 }
 
 /// An MMA over 8 columns for each word of `right`.

@@ -68,6 +68,7 @@ impl Primitives for X86 {
     fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
         let Op::Cpu(op) = op else { return Err(format!("a CPU has no {op:?}")) };
         Ok(vec![match op {
+            CpuOp::DotOctets => return Err(format!("an x86 processor has no {op:?}")),
             CpuOp::FirstBlock => cpu::first_block(b),
             CpuOp::AtomicAdd => cpu::atomic_add(b, x[0], x[1]),
             &CpuOp::Matrix(op) => {

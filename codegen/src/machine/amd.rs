@@ -1,6 +1,6 @@
 //! AMD GPUs, by target id: a processor, and optionally settings, as in `gfx906:sramecc+:xnack-`.
 
-use sinter_kernels::{Dot, Gpu};
+use sinter_kernels::{Dot, Fragments, Gpu};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Chip {
@@ -13,8 +13,11 @@ pub(crate) struct Chip {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Family {
-    /// Vega 20, and CDNA 1 and 2.
+    /// Vega 20.
     Gcn,
+    /// CDNA 1 and 2.
+    Cdna,
+    /// CDNA 3 and 4.
     Cdna3,
     Rdna2,
     Rdna3,
@@ -22,21 +25,27 @@ pub(crate) enum Family {
 }
 
 /// Processor, family, and compute units on a typical GPU.
-const CHIPS: [(&str, Family, u32); 16] = [
+const CHIPS: [(&str, Family, u32); 22] = [
     ("gfx906", Family::Gcn, 60),
-    ("gfx908", Family::Gcn, 120),
-    ("gfx90a", Family::Gcn, 104),
+    ("gfx908", Family::Cdna, 120),
+    ("gfx90a", Family::Cdna, 104),
     ("gfx942", Family::Cdna3, 304),
+    ("gfx950", Family::Cdna3, 256),
     ("gfx1030", Family::Rdna2, 60),
     ("gfx1031", Family::Rdna2, 40),
     ("gfx1032", Family::Rdna2, 32),
+    ("gfx1033", Family::Rdna2, 8),
+    ("gfx1034", Family::Rdna2, 16),
     ("gfx1035", Family::Rdna2, 12),
+    ("gfx1036", Family::Rdna2, 2),
     ("gfx1100", Family::Rdna3, 96),
     ("gfx1101", Family::Rdna3, 60),
     ("gfx1102", Family::Rdna3, 32),
     ("gfx1103", Family::Rdna3, 12),
     ("gfx1150", Family::Rdna3, 16),
     ("gfx1151", Family::Rdna3, 40),
+    ("gfx1152", Family::Rdna3, 8),
+    ("gfx1153", Family::Rdna3, 4),
     ("gfx1200", Family::Rdna4, 32),
     ("gfx1201", Family::Rdna4, 64),
 ];
@@ -80,6 +89,12 @@ impl Chip {
     }
 
     pub fn gpu(&self) -> Gpu {
+        let wmma = match self.family {
+            Family::Gcn | Family::Rdna2 => None,
+            Family::Cdna | Family::Cdna3 => Some(Fragments::Quarters),
+            Family::Rdna3 => Some(Fragments::Repeated),
+            Family::Rdna4 => Some(Fragments::Halves),
+        };
         Gpu {
             // A wave of 64 threads runs as two subgroups.
             subgroup: 32,
@@ -89,8 +104,9 @@ impl Chip {
             shuffles: true,
             atomics: true,
             exponentials: true,
-            tensor_cores: false,
-            wgmma: false,
+            tensor_cores: wmma.is_some(),
+            wgmma: wmma.is_some(),
+            wmma,
             early_launch: false,
         }
     }

@@ -15,12 +15,15 @@ use crate::{Error, Result};
 use nvidia::Architecture;
 
 const USUAL_MEMORY: Memory = Memory { streams: 1, staging_bytes: 160 << 10 };
+const MOST_PROCESSORS: u32 = 1024;
 
 /// One device's processor, and the code generator that serves it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     name: String,
     pub(crate) backend: Backend,
+    /// A GPU's multiprocessors, in place of the typical count for its architecture.
+    processors: Option<u32>,
 }
 
 /// Who lowers CPU kernels.
@@ -48,16 +51,25 @@ pub(crate) enum Backend {
     Rocm(amd::Chip),
     #[cfg(feature = "llvm")]
     Musa(moore_threads::Chip),
+    /// A Moore Threads GPU's kernels as PTX, to test them on an NVIDIA GPU.
+    #[cfg(feature = "llvm")]
+    MusaAsPtx(moore_threads::Chip),
 }
 
 impl Machine {
     /// Reads `cpu`, `cpu:NAME`, `cuda:sm_NN`, `rocm:gfxNNN`, `musa:mp_NN`, or `sim:` and any of those
-    /// GPUs. A plain vendor such as `cuda` takes a driver to resolve, and is the caller's job.
+    /// GPUs. `cuda:mp_NN` is a MUSA target's kernels as PTX. A GPU's name may end in `@` and its count of
+    /// multiprocessors. A plain vendor such as `cuda` takes a driver to resolve, and is the caller's job.
     pub fn parse(spec: &str, codegen: CpuCodegen) -> Result<Self> {
         let refuse = |reason: String| Error::Target { target: spec.to_owned(), reason };
-        let backend = match spec.split_once(':').unwrap_or((spec, "")) {
+        let (name, processors) = split_processors(spec).map_err(refuse)?;
+        let backend = match name.split_once(':').unwrap_or((name, "")) {
             ("cpu", "" | "native") => return Self::host(codegen),
             ("cpu", name) => Backend::for_cpu(named_cpu(name).map_err(refuse)?, codegen),
+            #[cfg(feature = "llvm")]
+            ("cuda", name) if name.starts_with("mp_") => {
+                Backend::MusaAsPtx(moore_threads::Chip::parse(name).map_err(refuse)?)
+            }
             #[cfg(feature = "llvm")]
             ("cuda", name) => Backend::Cuda(Architecture::parse(name).map_err(refuse)?),
             #[cfg(feature = "llvm")]
@@ -77,17 +89,17 @@ impl Machine {
                 ));
             }
         };
-        Ok(Self { name: spec.to_owned(), backend })
+        Ok(Self { name: name.to_owned(), backend, processors })
     }
 
     /// This machine's processor, with every feature that kernels can use.
     pub fn host(codegen: CpuCodegen) -> Result<Self> {
-        Ok(Self { name: "cpu".to_owned(), backend: Backend::for_cpu(detect()?, codegen) })
+        Ok(Self::with_features(detect()?, codegen))
     }
 
     /// The processor that a plan's host code was compiled for.
     pub fn with_features(host: HostCode, codegen: CpuCodegen) -> Self {
-        Self { name: "cpu".to_owned(), backend: Backend::for_cpu(host, codegen) }
+        Self { name: "cpu".to_owned(), backend: Backend::for_cpu(host, codegen), processors: None }
     }
 
     /// The oldest supported processor of this machine's architecture, for a host that runs no
@@ -103,7 +115,7 @@ impl Machine {
         }
     }
 
-    /// As `--target` spells it.
+    /// As `--target` spells it, without a count of multiprocessors.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -119,8 +131,15 @@ impl Machine {
 
     /// What kernel generators may know about it.
     pub fn target(&self) -> Target {
+        match (self.typical_target(), self.processors) {
+            (Target::Gpu(gpu), Some(processors)) => Target::Gpu(Gpu { processors, ..gpu }),
+            (target, _) => target,
+        }
+    }
+
+    fn typical_target(&self) -> Target {
         if let Some(host) = self.cpu().filter(|host| host.architecture == arm::ARCHITECTURE) {
-            return Target::Cpu(arm::cpu(host));
+            return Target::Cpu(arm::cpu(host, !matches!(self.backend, Backend::Cranelift(_))));
         }
         match &self.backend {
             Backend::Cranelift(host) => {
@@ -131,6 +150,7 @@ impl Machine {
                     dot,
                     byte_tables: false,
                     matrix_unit: false,
+                    octets: false,
                     memory: x86::memory(host),
                 })
             }
@@ -142,7 +162,7 @@ impl Machine {
             #[cfg(feature = "llvm")]
             Backend::Rocm(chip) => Target::Gpu(chip.gpu()),
             #[cfg(feature = "llvm")]
-            Backend::Musa(chip) => Target::Gpu(chip.gpu()),
+            Backend::Musa(chip) | Backend::MusaAsPtx(chip) => Target::Gpu(chip.gpu()),
         }
     }
 
@@ -165,6 +185,12 @@ impl Machine {
             Backend::Rocm(chip) => DeviceKind::Rocm { ordinal: 0, architecture: chip.id() },
             #[cfg(feature = "llvm")]
             Backend::Musa(chip) => DeviceKind::Musa { ordinal: 0, capability: chip.capability },
+            #[cfg(feature = "llvm")]
+            Backend::MusaAsPtx(_) => DeviceKind::Cuda {
+                ordinal: 0,
+                capability: Architecture::FOR_MUSA_KERNELS.capability,
+                exact: false,
+            },
         }
     }
 
@@ -195,8 +221,16 @@ impl Backend {
     }
 }
 
+fn split_processors(spec: &str) -> Result<(&str, Option<u32>), String> {
+    match spec.split_once('@').map(|(name, count)| (name, count.parse())) {
+        None => Ok((spec, None)),
+        Some((name, Ok(count @ 1..=MOST_PROCESSORS))) if !name.starts_with("cpu") => Ok((name, Some(count))),
+        Some(_) => Err(format!("`@` gives a GPU's count of multiprocessors, from 1 to {MOST_PROCESSORS}")),
+    }
+}
+
 fn named_cpu(name: &str) -> Result<HostCode, String> {
-    x86::named(name).or_else(|| arm::named(name)).ok_or_else(|| {
+    HostCode::named(name).ok_or_else(|| {
         "not a supported processor; name x86-64-v2, x86-64-v3, x86-64-v4, armv8-a, armv8.2-a+dotprod, armv8.6-a, \
          or a processor as LLVM does, such as haswell, emeraldrapids, znver5 or neoverse-n1"
             .to_owned()
@@ -220,7 +254,7 @@ fn simulation_host() -> Result<HostCode> {
 }
 
 fn detect() -> Result<HostCode> {
-    x86::detect().or_else(arm::detect).ok_or_else(|| Error::Target {
+    HostCode::detect().ok_or_else(|| Error::Target {
         target: "cpu".to_owned(),
         reason: "this machine's processor is neither AArch64 nor x86-64-v2 or later".to_owned(),
     })

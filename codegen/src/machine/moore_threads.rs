@@ -37,6 +37,7 @@ impl Chip {
             exponentials: false,
             tensor_cores: false,
             wgmma: false,
+            wmma: None,
             early_launch: false,
         }
     }

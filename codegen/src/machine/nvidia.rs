@@ -9,7 +9,9 @@ pub(crate) struct Architecture {
 }
 
 /// Capability, processors on a typical GPU, and KiB of shared memory that a block can have.
-const ARCHITECTURES: [(u32, u32, u32); 11] = [
+const ARCHITECTURES: [(u32, u32, u32); 13] = [
+    (61, 30, 48),
+    (70, 80, 96),
     (75, 40, 64),
     (80, 108, 163),
     (86, 82, 99),
@@ -24,17 +26,22 @@ const ARCHITECTURES: [(u32, u32, u32); 11] = [
 ];
 
 impl Architecture {
+    /// The oldest that has as much shared memory as any Moore Threads GPU.
+    #[cfg(feature = "llvm")]
+    pub const FOR_MUSA_KERNELS: Self = Self { capability: 61 };
+
     pub fn parse(name: &str) -> Result<Self, String> {
         let name = if name == "sm_90a" { "sm_90" } else { name };
         let digits =
             name.strip_prefix("sm_").filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()));
         match digits.and_then(|digits| digits.parse().ok()) {
-            Some(..75) => Err("the oldest supported architecture is sm_75".to_owned()),
+            Some(..61) => Err("the oldest supported architecture is sm_61".to_owned()),
             Some(capability @ 100..1000) => Ok(Self { capability }),
             Some(capability) if ARCHITECTURES.iter().any(|architecture| architecture.0 == capability) => {
                 Ok(Self { capability })
             }
-            _ => Err("expected sm_75, sm_80, sm_86, sm_87, sm_89, sm_90, or sm_100 and later".to_owned()),
+            _ => Err("expected sm_61, sm_70, sm_75, sm_80, sm_86, sm_87, sm_89, sm_90, or sm_100 and later"
+                .to_owned()),
         }
     }
 
@@ -55,8 +62,10 @@ impl Architecture {
             shuffles: true,
             atomics: true,
             exponentials: true,
-            tensor_cores: true,
+            // Volta's multiply another shape, and it has no load of tiles.
+            tensor_cores: self.capability >= 75,
             wgmma: self.has_wgmma(),
+            wmma: None,
             early_launch: self.capability >= 90,
         }
     }

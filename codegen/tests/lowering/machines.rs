@@ -13,17 +13,25 @@ fn parse(spec: &str) -> Machine {
 fn processors_have_their_width_and_dot_product() {
     for (name, lanes, registers, dot) in [
         ("x86-64-v2", 4, 16, Dot::Pairs),
+        ("x86-64-v3", 8, 16, Dot::Pairs),
         ("haswell", 8, 16, Dot::Pairs),
         ("alderlake", 8, 16, Dot::Quads),
         ("x86-64-v4", 16, 32, Dot::Pairs),
         ("emeraldrapids", 16, 32, Dot::Quads),
     ] {
         let memory = match name.starts_with("x86-64") {
-            true => Memory { streams: 1, staging_bytes: 160 << 10 },
+            true => Memory { streams: if lanes == 8 { 4 } else { 1 }, staging_bytes: 160 << 10 },
             false => Memory { streams: 8, staging_bytes: 24 << 10 },
         };
-        let narrow =
-            Target::Cpu(Cpu { lanes: 4, registers: 16, dot, byte_tables: false, matrix_unit: false, memory });
+        let narrow = Target::Cpu(Cpu {
+            lanes: 4,
+            registers: 16,
+            dot,
+            byte_tables: false,
+            matrix_unit: false,
+            octets: false,
+            memory,
+        });
         let widest = if cfg!(feature = "llvm") {
             Target::Cpu(Cpu {
                 lanes,
@@ -31,6 +39,7 @@ fn processors_have_their_width_and_dot_product() {
                 dot,
                 byte_tables: name == "emeraldrapids",
                 matrix_unit: name == "emeraldrapids",
+                octets: false,
                 memory,
             })
         } else {
@@ -93,10 +102,13 @@ fn a_refusal_names_the_target_and_the_cause() {
         ("sim:gfx906:xnack+:xnack-", "each once"),
         ("sim:gfx1100:xnack-", "no settings"),
         ("sim:mp_10", "expected mp_21"),
-        ("sim:sm_61", "oldest supported"),
-        ("sim:sm_83", "expected sm_75"),
-        ("sim:sm_99999999999", "expected sm_75"),
-        ("cuda:h100", if cfg!(feature = "llvm") { "expected sm_75" } else { "needs LLVM" }),
+        ("sim:sm_52", "oldest supported"),
+        ("sim:sm_86@0", "count of multiprocessors"),
+        ("sim:sm_86@", "count of multiprocessors"),
+        ("cpu:haswell@4", "count of multiprocessors"),
+        ("sim:sm_83", "expected sm_61"),
+        ("sim:sm_99999999999", "expected sm_61"),
+        ("cuda:h100", if cfg!(feature = "llvm") { "expected sm_61" } else { "needs LLVM" }),
     ] {
         let message = Machine::parse(spec, CpuCodegen::Auto).unwrap_err().to_string();
         assert!(message.contains(&format!("`{spec}`")) && message.contains(cause), "{message}");

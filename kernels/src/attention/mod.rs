@@ -9,6 +9,7 @@ mod softmax;
 mod staging;
 mod with_mma;
 mod with_wgmma;
+mod with_wmma;
 mod without_tiles;
 
 use std::f32::consts::LOG2_E;
@@ -136,13 +137,14 @@ impl<'a> Attention<'a> {
     pub fn generate(&self) -> Result<Generated, Unsupported> {
         match self.context.target {
             Target::Cpu(cpu) => Ok(on_cpu::generate(self, cpu)),
-            Target::Gpu(gpu) if gpu.tensor_cores => {
+            Target::Gpu(gpu) if gpu.has_mma() => {
                 match with_wgmma::Shape::choose(self, gpu).filter(|_| self.gather.is_none()) {
                     Some(shape) => Ok(with_wgmma::generate(self, gpu, shape)),
                     // The widest heads leave no room for a tile in a small shared memory.
                     None => with_mma::generate(self, gpu).or_else(|_| without_tiles::generate(self, gpu)),
                 }
             }
+            Target::Gpu(gpu) if with_wmma::suits(self, gpu) => Ok(with_wmma::generate(self, gpu)),
             Target::Gpu(gpu) => without_tiles::generate(self, gpu),
         }
     }
@@ -177,7 +179,7 @@ impl<'a> Attention<'a> {
     }
 
     fn on_tensor_cores(&self) -> bool {
-        matches!(self.context.target, Target::Gpu(gpu) if gpu.tensor_cores)
+        matches!(self.context.target, Target::Gpu(gpu) if gpu.has_mma())
     }
 
     /// The KV caches that it reads, each once.

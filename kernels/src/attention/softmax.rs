@@ -133,15 +133,24 @@ impl<'a> Softmax<'a> {
 
     /// Stores the sums from `first_column` on, `rows_later` rows after their own.
     pub fn store(&self, rows_later: Val, first_column: Val) {
+        self.store_rows(rows_later, first_column, &|_| true.val());
+    }
+
+    /// Stores the rows that pass a test.
+    pub fn store_rows(&self, rows_later: Val, first_column: Val, is_wanted: &dyn Fn(Val) -> Val) {
         let quarter = gpu::thread() % 4;
         for (half, row) in self.rows.iter().enumerate() {
-            let index = row.index + rows_later;
+            let (index, wanted) = (row.index + rows_later, is_wanted(row.index));
             let first = self.results.row(index).at(first_column + quarter * 2, 4);
-            for (eight, four) in (0..).zip(self.mixed.chunks(4)) {
-                first.plus(32 * eight).store(F32, vector(&[four[2 * half].get(), four[2 * half + 1].get()]));
-            }
+            when(wanted, || {
+                for (eight, four) in (0..).zip(self.mixed.chunks(4)) {
+                    first
+                        .plus(32 * eight)
+                        .store(F32, vector(&[four[2 * half].get(), four[2 * half + 1].get()]));
+                }
+            });
             let total = gpu::reduce(row.total.get(), 4, |a, b| a + b);
-            when((first_column | quarter).equals(0), || {
+            when(wanted & (first_column | quarter).equals(0), || {
                 self.results.store_softmax(index, row.maximum.get(), total)
             });
         }

@@ -19,8 +19,8 @@ const MOST_ROWS: u32 = 16;
 /// The blocks that keep a processor busy.
 const BLOCKS_EACH: u32 = 4;
 const MOST_THREADS: u32 = 512;
-/// The positions whose values a thread loads at once.
-const MIXED_TOGETHER: u32 = 4;
+/// With so few rows a block mostly waits for memory, and has the registers to ask for twice as much at once.
+const FEW_ROWS: u32 = 8;
 
 #[derive(Clone, Copy)]
 struct Shape {
@@ -67,6 +67,11 @@ impl Shape {
 
     fn rows(&self) -> u32 {
         self.heads * self.tokens
+    }
+
+    /// The positions whose values a thread loads at once. Of a key, it loads four times as many columns.
+    fn loaded_together(&self) -> u32 {
+        if self.rows() <= FEW_ROWS { 16 } else { 8 }
     }
 
     /// The threads that weigh one row.
@@ -164,10 +169,13 @@ impl Block<'_> {
         when(position.lt(queries.positions()), || {
             for (_, keys, cache, first) in attention.key_parts() {
                 let key = queries.rows_from(frame, keys, position)(int(0));
-                repeat_range(0, cache.head_size, 16, |column| {
-                    let pieces = [0, 4, 8, 12].map(|offset| (offset, key.load(column + offset, 4)));
-                    for (row, score) in (0..).zip(&scores) {
-                        for (offset, key) in pieces {
+                let columns = 1 << (cache.head_size | (4 * self.shape.loaded_together())).trailing_zeros();
+                repeat_range(0, cache.head_size, columns, |column| {
+                    let sixteens: Vec<_> =
+                        (0..columns / 16).map(|i| key.request(column + 16 * i, 16)).collect();
+                    for offset in (0..columns).step_by(4) {
+                        let key = sixteens[offset as usize / 16](offset % 16 / 4);
+                        for (row, score) in (0..).zip(&scores) {
                             let query =
                                 self.query(int(row)).at(column, 4).plus(4 * (first + offset)).load(F32, 4);
                             score.update(|sum| {
@@ -228,15 +236,19 @@ impl Block<'_> {
         let (band, column) = self.mixer();
         let count =
             band.lt(shape.bands()).select((queries.positions() - first_position).min(shape.threads), 0);
-        repeat_range(band * MIXED_TOGETHER, count, shape.bands() * MIXED_TOGETHER, |first| {
+        let together = shape.loaded_together();
+        repeat_range(band * together, count, shape.bands() * together, |first| {
             // Positions past the end lie in the same page, are finite, and have no weight.
             let row = queries.rows_from(frame, attention.values, first_position + first);
-            let values: Vec<Val> = (0..MIXED_TOGETHER).map(|i| row(int(i)).load(column, 4)).collect();
-            for (row, sum) in (0..).zip(&running.mixed) {
-                let weights = self.weights(int(row)).at(first, 4).load(F32, MIXED_TOGETHER);
-                sum.update(|sum| {
-                    (0..).zip(&values).fold(sum, |sum, (i, value)| value.mul_add(weights.lane(i), sum))
-                });
+            let requested: Vec<_> = (0..together).map(|i| row(int(i)).request(column, 4)).collect();
+            for (four, requested) in (0..).zip(requested.chunks(4)) {
+                let values: Vec<Val> = requested.iter().map(|value| value(0)).collect();
+                for (row, sum) in (0..).zip(&running.mixed) {
+                    let weights = self.weights(int(row)).at(first, 4).plus(16 * four).load(F32, 4);
+                    sum.update(|sum| {
+                        (0..).zip(&values).fold(sum, |sum, (i, value)| value.mul_add(weights.lane(i), sum))
+                    });
+                }
             }
         });
     }

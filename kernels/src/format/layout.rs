@@ -70,7 +70,7 @@ pub struct Group<'a> {
 impl Layout {
     pub fn new(format: &'static Format, target: &Target) -> Self {
         let byte_tables = matches!(target, Target::Cpu(cpu) if cpu.byte_tables);
-        let picks_bytes = matches!(target, Target::Gpu(gpu) if gpu.tensor_cores);
+        let picks_bytes = matches!(target, Target::Gpu(gpu) if gpu.has_mma());
         Self { byte_tables, picks_bytes, ..Self::of(format, matches!(target, Target::Gpu(_))) }
     }
 

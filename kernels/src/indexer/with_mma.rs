@@ -32,7 +32,7 @@ pub(super) fn generate(indexer: Indexer, gpu: Gpu) -> Option<Generated> {
     let fitting = gpu.local_bytes.saturating_sub(1024) / (heads * (query_stride + 4));
     let tile_tokens = (HEADS_IN_A_BLOCK / heads).clamp(1, 16).min(fitting).min(indexer.context.max_tokens);
     let group_rows = (GROUP_NUMBERS / size / 16 * 16).min(64);
-    if !gpu.tensor_cores || !size.is_multiple_of(32) || tile_tokens == 0 || group_rows == 0 {
+    if !gpu.has_mma() || !size.is_multiple_of(32) || tile_tokens == 0 || group_rows == 0 {
         return None;
     }
     let block_rows = SUBGROUPS * group_rows;

@@ -4,6 +4,8 @@
 //! lanes of [`Scalar::I32`]. Float operations round exactly as written: a back end neither fuses
 //! nor reorders them. Loops run as written too, since generators do their own unrolling.
 
+use crate::Fragments;
+
 /// The code of one block of a launch. All of its arguments are global pointers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
@@ -219,6 +221,9 @@ pub enum CpuOp {
     DotPairs,
     /// `(sums)`: the sum of the two signed halves.
     AddHalves,
+    /// `(sums, a, b)`, of four lanes: `a` and `b` are two *octets* of signed bytes each, and lane `2i + j` adds the
+    /// dot product of `a`'s octet `i` with `b`'s octet `j`. Only with [`Cpu::octets`](crate::Cpu::octets).
+    DotOctets,
     /// `(word, low, high)`: replaces each byte by the byte of `low` followed by `high` that its low
     /// seven bits pick. This and the next two are only for vectors of 16 lanes, with
     /// [`Cpu::byte_tables`](crate::Cpu::byte_tables).
@@ -262,13 +267,14 @@ pub enum GpuOp {
     /// Waits for the whole block, and orders its memory accesses.
     Barrier,
     /// As [`Self::Barrier`], but whole subgroups may reach it by different statements. Only with
-    /// tensor cores. `threads` are the block's.
+    /// MMAs. `threads` are the block's.
     Rendezvous { threads: u32 },
     /// `(value)`: the value of the thread whose index differs by this mask. The whole subgroup
     /// takes part.
     ShuffleXor(u32),
     /// `(integer)`: gives it back. The whole subgroup takes part, with the same value, which can then
-    /// stay in a register that its threads share. Only with tensor cores.
+    /// stay in a register that its threads share. Only with tensor cores. Where they work on waves of
+    /// 64 lanes, so does this.
     Uniform,
     /// `(global pointer, value)`: gives the earlier integer. Acquires and releases device-wide.
     AtomicAdd,
@@ -330,6 +336,9 @@ pub enum GpuOp {
     WgmmaWait(u32),
     /// Comes between a thread's writes to local memory and the barrier before wgmmas read them.
     WidePublish,
+    /// `(a..., b..., c...)`: gives `c + a * transpose(b)`, with all three 16 by 16, by a whole wave.
+    /// Generators write wgmmas, and `lang/wmma.rs` turns them into these.
+    Wmma(Fragments),
 
     /// Lets the next launch start. That one then runs as far as its [`Self::AwaitPrevious`].
     LaunchDependents,

@@ -39,6 +39,10 @@ pub fn matrix_operation(op: MatrixOp, operands: &[Ptr]) {
 }
 
 impl Ptr {
+    pub(super) fn new(base: Val) -> Self {
+        Self { base, offset: 0 }
+    }
+
     /// This address plus a constant number of bytes.
     pub fn plus(self, bytes: u32) -> Ptr {
         Ptr { offset: self.offset + bytes as i32, ..self }

@@ -26,6 +26,7 @@ pub(crate) mod tables;
 mod trace;
 mod value;
 mod verify;
+pub mod wmma;
 
 pub use control::{Var, branch, repeat, repeat_range, repeat_while, when};
 pub use ir::Element::{self, F16, F32, I8, I32, U8, U16};

@@ -262,6 +262,12 @@ impl Val {
         emit(Op::Cpu(CpuOp::DotPairs), &operands, operands[0].ty)
     }
 
+    /// See [`CpuOp::DotOctets`].
+    pub fn dot_octets(self, a: Val, b: Val) -> Val {
+        let operands = matched([self, a, b]);
+        emit(Op::Cpu(CpuOp::DotOctets), &operands, operands[0].ty)
+    }
+
     /// See [`CpuOp::AddHalves`].
     pub fn add_halves(self) -> Val {
         emit(Op::Cpu(CpuOp::AddHalves), &[self], self.ty)

@@ -21,14 +21,24 @@ const SUBGROUPS: u32 = 16;
 const BYTES_IN_FLIGHT: u32 = 5000;
 /// What a block fetches into the shared cache besides, which keeps memory busy during the prologue.
 const PREFETCH_BYTES: u32 = 80 << 10;
+/// Without MMAs, the blocks are small and as many as this many processors would have. More than a GPU
+/// holds at once cost little, so one plan suits every size of GPU, up to [`MOST_WAVES`] of them.
+const LEAST_PROCESSORS: u32 = 128;
+const MOST_WAVES: u32 = 8;
+/// The pieces of the input that a thread loads before it stores any, where copies are not asynchronous.
+const COPIED_TOGETHER: u32 = 8;
 
 pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
     let all_panels: u32 =
         matmul.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
     let panel_sum_bytes = subgroups(matmul, gpu) * parts(gpu) * 4 * PANEL_ROWS;
     // Two rows are enough to fill the GPU.
-    let row_subgroups = if gpu.tensor_cores && matmul.max_rows() > 1 { SUBGROUPS / 2 } else { SUBGROUPS };
-    let wave = gpu.processors * row_subgroups / subgroups(matmul, gpu);
+    let row_subgroups = if gpu.has_mma() && matmul.max_rows() > 1 { SUBGROUPS / 2 } else { SUBGROUPS };
+    let processors = match gpu.has_mma() {
+        true => gpu.processors,
+        false => LEAST_PROCESSORS.clamp(gpu.processors, MOST_WAVES * gpu.processors),
+    };
+    let wave = processors * row_subgroups / subgroups(matmul, gpu);
     let place_panels = (all_panels * matmul.slices).div_ceil(wave);
     let waves = place_panels.div_ceil((gpu.local_bytes / 3 / panel_sum_bytes).min(64));
     let fair_share = place_panels.div_ceil(waves);
@@ -83,11 +93,11 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
 /// Simpler GPUs take smaller blocks, which leave a thread more registers and need less local memory.
 /// So do experts, whose blocks start by waiting for memory: several on a processor cover for each other.
 fn subgroups(matmul: &Matmul, gpu: Gpu) -> u32 {
-    match gpu {
-        Gpu { tensor_cores: true, .. } if matmul.max_rows() > 1 && matmul.choice.is_some() => SUBGROUPS / 8,
-        Gpu { tensor_cores: true, .. } if matmul.max_rows() > 1 => SUBGROUPS / 4,
-        Gpu { tensor_cores: true, .. } if matmul.choice.is_none() => SUBGROUPS,
-        Gpu { shuffles: true, .. } => SUBGROUPS / 2,
+    match gpu.has_mma() {
+        true if matmul.max_rows() > 1 && matmul.choice.is_some() => SUBGROUPS / 8,
+        true if matmul.max_rows() > 1 => SUBGROUPS / 4,
+        true if matmul.choice.is_none() => SUBGROUPS,
+        _ if gpu.shuffles => SUBGROUPS / 2,
         _ => SUBGROUPS / 4,
     }
 }
@@ -95,6 +105,18 @@ fn subgroups(matmul: &Matmul, gpu: Gpu) -> u32 {
 /// The sums that a subgroup keeps for each row: without shuffles, one for each of the row's threads.
 fn parts(gpu: Gpu) -> u32 {
     if gpu.shuffles { 1 } else { 4 }
+}
+
+fn copy_through_registers(frame: &Frame, from: Ptr, to: Ptr, pieces: u32) {
+    let together = pieces.div_ceil(frame.threads).min(COPIED_TOGETHER);
+    repeat_range(0, pieces, together * frame.threads, |first| {
+        let own: Vec<Val> = (0..together).map(|turn| first + turn * frame.threads + gpu::thread()).collect();
+        let loaded: Vec<Val> =
+            own.iter().map(|piece| from.at(piece.min(pieces - 1), 16).load(I32, 4)).collect();
+        for (piece, words) in own.into_iter().zip(loaded) {
+            when(piece.lt(pieces), || to.at(piece, 16).store(I32, words));
+        }
+    });
 }
 
 struct Block<'a> {
@@ -175,11 +197,15 @@ impl Block<'_> {
         let Self { matmul, frame, .. } = *self;
         matmul.run_prologue(frame);
         let row = matmul.input_row(frame, self.batch, int(0));
-        if let Some(copy) = copy_to {
-            let pieces = column_bytes(matmul.encoding, matmul.columns) / 16;
-            frame.share(pieces, |piece| gpu::copy_start(copy.at(piece, 16), row.at(piece, 16)));
-            gpu::signal(ir::GpuOp::CopyCommit);
-            gpu::signal(ir::GpuOp::CopyWait(0));
+        let pieces = column_bytes(matmul.encoding, matmul.columns) / 16;
+        match copy_to {
+            Some(copy) if self.gpu.has_mma() => {
+                frame.share(pieces, |piece| gpu::copy_start(copy.at(piece, 16), row.at(piece, 16)));
+                gpu::signal(ir::GpuOp::CopyCommit);
+                gpu::signal(ir::GpuOp::CopyWait(0));
+            }
+            Some(copy) => copy_through_registers(frame, row, copy, pieces),
+            None => {}
         }
         gpu::barrier();
         copy_to.unwrap_or(row)

@@ -89,7 +89,7 @@ pub(super) fn block_columns(form: Form, context: &Context) -> Result<u32, Unsupp
 }
 
 pub(super) fn has_chunked_form(context: &Context) -> bool {
-    matches!(context.target, Target::Gpu(gpu) if gpu.tensor_cores)
+    matches!(context.target, Target::Gpu(gpu) if gpu.has_mma())
         && context.max_tokens > FEW_TOKENS_ON_TENSOR_CORES
 }
 

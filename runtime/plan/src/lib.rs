@@ -57,7 +57,7 @@ pub use {
     entry_point::*,
     header::HUGE_PAGE_BYTES,
     manifest::*,
-    processor::has_feature,
+    processor::{has_feature, names as processor_names},
     speculation::{DRAFT_LOGITS, DRAFT_SELECTOR, Drafter, DrafterKind, MOST_DRAFTS, Speculation},
     step::{Grid, RowCount, StepCounts, StepLayout},
     watch::Watch,

@@ -106,6 +106,8 @@ pub enum Collective {
     Mma,
     /// The parameter is the number of columns, plus any of [`WGMMA_TRANSPOSED`] and [`WGMMA_LOCAL_LEFT`].
     Wgmma,
+    /// The parameter is a lane's words of each factor: 8, 4, or 2 in a wave of 64.
+    Wmma,
 }
 
 /// The kernel IR's operations of the same names. The parameter of a wait is the number of groups

@@ -10,7 +10,10 @@ use crate::error::Blame;
 use crate::fiber::{Fiber, Stacks, Stop};
 use crate::host::{self, Context, State};
 use crate::memory::Memory;
-use crate::{Error, Fault, Options, Problem};
+use crate::{Error, Fault, Options, Problem, wmma};
+
+/// The most threads that take part in one shuffle or WMMA.
+const WAVE_THREADS: u32 = 64;
 
 /// What the blocks of a launch share.
 pub(crate) struct Job<'a> {
@@ -61,16 +64,11 @@ impl Processor {
 
 impl Scheduler<'_> {
     fn run_block(&mut self) -> Result<(), Blame> {
-        let (threads, width) = (self.job.threads, self.job.options.subgroup);
-        let subgroups = threads.div_ceil(width);
-        // Odd blocks take their subgroups backwards, so that no kernel can rely on one order.
-        let backwards = (self.context.block.x ^ self.context.block.y) & 1 == 1;
         loop {
             let mut leader = None;
-            for turn in 0..subgroups {
-                let first = width * if backwards { subgroups - 1 - turn } else { turn };
-                let stop = self.run_subgroup(first..threads.min(first + width))?;
-                agree(*leader.get_or_insert((first, stop)), (first, stop))?;
+            for wave in self.in_turn(0..self.job.threads, WAVE_THREADS) {
+                let stopped = self.run_wave(wave)?;
+                agree(*leader.get_or_insert(stopped), stopped)?;
             }
             let mut state = self.context.state.borrow_mut();
             state.check_wgmma_match()?;
@@ -81,7 +79,34 @@ impl Scheduler<'_> {
         }
     }
 
-    /// Runs until all of the threads are at one barrier, or have ended.
+    /// Odd blocks take their threads' runs backwards, so that no kernel can rely on one order.
+    fn in_turn(&self, threads: Range<u32>, width: u32) -> impl Iterator<Item = Range<u32>> + use<> {
+        let count = (threads.end - threads.start).div_ceil(width);
+        let backwards = (self.context.block.x ^ self.context.block.y) & 1 == 1;
+        (0..count).map(move |turn| {
+            let first = threads.start + width * if backwards { count - 1 - turn } else { turn };
+            first..threads.end.min(first + width)
+        })
+    }
+
+    /// Runs until all of the threads are at one barrier, or have ended. Gives the first that did.
+    fn run_wave(&mut self, threads: Range<u32>) -> Result<(u32, Stop), Blame> {
+        loop {
+            let mut leader = None;
+            for subgroup in self.in_turn(threads.clone(), self.job.options.subgroup) {
+                let stopped = (subgroup.start, self.run_subgroup(subgroup)?);
+                agree(*leader.get_or_insert(stopped), stopped)?;
+            }
+            match leader.expect("a wave has a subgroup") {
+                (_, Stop::Meeting { collective, parameter, .. }) if collective != Collective::Barrier => {
+                    self.context.state.borrow_mut().perform(collective, parameter, threads.clone())?;
+                }
+                stopped => return Ok(stopped),
+            }
+        }
+    }
+
+    /// Runs until all of the threads wait for other subgroups, or have ended.
     fn run_subgroup(&mut self, threads: Range<u32>) -> Result<Stop, Blame> {
         loop {
             let mut leader = None;
@@ -94,7 +119,7 @@ impl Scheduler<'_> {
                 agree((threads.start, *leader.get_or_insert(stop)), (thread, stop))?;
             }
             match leader.expect("a subgroup has a thread") {
-                Stop::Meeting { collective, parameter, .. } if collective != Collective::Barrier => {
+                Stop::Meeting { collective, parameter, .. } if !spans_subgroups(collective, parameter) => {
                     self.context.state.borrow_mut().perform(collective, parameter, threads.clone())?;
                 }
                 stop => return Ok(stop),
@@ -111,6 +136,15 @@ impl Scheduler<'_> {
         // SAFETY: the context outlives the scheduler and its fibers, and the state's buffers do not
         // move while a block runs.
         unsafe { self.fibers[index as usize].resume(self.stacks, start) }
+    }
+}
+
+fn spans_subgroups(collective: Collective, parameter: u32) -> bool {
+    match collective {
+        Collective::Barrier => true,
+        Collective::ShuffleXor => parameter >= WAVE_THREADS / 2,
+        Collective::Wmma => wmma::lanes(parameter) == WAVE_THREADS,
+        _ => false,
     }
 }
 

@@ -12,7 +12,7 @@ use crate::local::WgmmaReads;
 use crate::local::{Local, Piece};
 use crate::memory::Memory;
 use crate::tiles::{self, Register, TILE_THREADS};
-use crate::{Problem, halves};
+use crate::{Problem, halves, wmma};
 
 /// Threads that start a wgmma together.
 const WGMMA_THREADS: usize = 128;
@@ -127,7 +127,7 @@ impl State {
         self.exchange.as_mut_ptr().wrapping_add(group).cast::<u32>().wrapping_add(lane)
     }
 
-    /// Performs an operation at which all threads of a subgroup have arrived.
+    /// Performs an operation at which all threads of a subgroup or a wave have arrived.
     pub fn perform(
         &mut self,
         collective: Collective,
@@ -139,6 +139,16 @@ impl State {
         }
         if !threads.len().is_multiple_of(TILE_THREADS) {
             return Err((threads.start, Problem::Deadlock { collective, absent: threads.end }));
+        }
+        if collective == Collective::Wmma {
+            let lanes = wmma::lanes(parameter) as usize;
+            if !threads.len().is_multiple_of(lanes) {
+                return Err((threads.start, Problem::Deadlock { collective, absent: threads.end }));
+            }
+            let groups = &mut self.exchange
+                [threads.start as usize / TILE_THREADS..threads.end as usize / TILE_THREADS];
+            groups.chunks_mut(lanes / TILE_THREADS).for_each(|wave| wmma::multiply(wave, parameter as usize));
+            return Ok(());
         }
         for first in threads.step_by(TILE_THREADS) {
             let registers = &mut self.exchange[first as usize / TILE_THREADS];
@@ -156,7 +166,9 @@ impl State {
                         thread.wgmma_started += 1;
                     }
                 }
-                Collective::Barrier | Collective::ShuffleXor => unreachable!("not a tensor core operation"),
+                Collective::Barrier | Collective::ShuffleXor | Collective::Wmma => {
+                    unreachable!("not an operation on tiles")
+                }
             }
         }
         Ok(())

@@ -16,6 +16,7 @@ mod host;
 mod local;
 mod memory;
 mod tiles;
+mod wmma;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

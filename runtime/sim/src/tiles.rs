@@ -15,7 +15,7 @@ pub(crate) const TILE_THREADS: usize = EXCHANGE_STRIDE;
 /// One word from each thread. A tile is one register, with its half floats in row-major order.
 pub(crate) type Register = [u32; TILE_THREADS];
 
-type Registers = [Register; EXCHANGE_REGISTERS];
+pub(crate) type Registers = [Register; EXCHANGE_REGISTERS];
 
 /// A tile as floats: the even columns and then the odd ones, each indexed by thread.
 type Widened = [[f32; TILE_THREADS]; 2];
@@ -166,7 +166,7 @@ fn widen(tile: &Register) -> Widened {
 
 /// Has no branches, so that it vectorizes.
 #[inline(always)]
-fn half_to_float(half: u32) -> f32 {
+pub(crate) fn half_to_float(half: u32) -> f32 {
     const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
     // Exponent 31 lands on 255, which keeps infinities and NaNs; the product removes the excess.
     let normal = f32::from_bits(half << 13 & 0x0fff_e000 | 0x7000_0000) * f32::from_bits(15 << 23);

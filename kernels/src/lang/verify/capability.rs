@@ -3,7 +3,7 @@
 use super::signature::Signature;
 use super::{Verdict, require};
 use crate::lang::ir::{Access, CpuOp, GpuOp, Kernel, Op};
-use crate::{Cpu, Dot, Gpu, Target};
+use crate::{Cpu, Dot, Fragments, Gpu, Target};
 
 const MOST_GPU_THREADS: u32 = 1024;
 const GPU_LANES: u32 = 4;
@@ -53,6 +53,7 @@ fn lacking_on_cpu(op: &Op, cpu: &Cpu) -> Option<&'static str> {
         Op::Cpu(CpuOp::ByteTable | CpuOp::SelectBytes { .. } | CpuOp::SpreadBits { .. }) => {
             unless(cpu.byte_tables, "byte tables")
         }
+        Op::Cpu(CpuOp::DotOctets) => unless(cpu.octets, "dot product of octets"),
         Op::Cpu(CpuOp::Matrix(_)) => unless(cpu.matrix_unit, "AMX"),
         _ => None,
     }
@@ -64,15 +65,16 @@ fn lacking_on_gpu(op: &Op, gpu: &Gpu) -> Option<&'static str> {
         Op::Cpu(_) => Some("CPU operations"),
         Op::SignedDot4 => unless(gpu.dot == Dot::SignedQuads, "dot product of signed bytes"),
         Op::Gpu(ShuffleXor(mask)) => {
-            unless(gpu.shuffles, "shuffles").or(unless(*mask < gpu.subgroup, "shuffles between subgroups"))
+            let lanes = gpu.wmma.map_or(gpu.subgroup, Fragments::lanes);
+            unless(gpu.shuffles, "shuffles").or(unless(*mask < lanes, "shuffles between subgroups"))
         }
         Op::Gpu(AtomicAdd) | Op::Load { access: Access::Coherent, .. } => unless(gpu.atomics, "atomics"),
         Op::Gpu(Exp2) => unless(gpu.exponentials, "exponentials"),
-        Op::Gpu(
-            PackHalves | HalvesSub | HalvesMulAdd | LoadTiles { .. } | Mma | Rendezvous { .. } | Uniform,
-        ) => unless(gpu.tensor_cores, "tensor cores"),
+        Op::Gpu(PackHalves | HalvesSub | HalvesMulAdd | Uniform) => unless(gpu.tensor_cores, "tensor cores"),
+        Op::Gpu(LoadTiles { .. } | Mma | Rendezvous { .. }) => unless(gpu.has_mma(), "tensor cores with MMA"),
+        Op::Gpu(Wmma(fragments)) => unless(gpu.wmma == Some(*fragments), "WMMA of this kind"),
         Op::Gpu(Wgmma { .. } | WgmmaFence | WgmmaCommit | WgmmaWait(_) | WidePublish) => {
-            unless(gpu.wgmma, "wgmma")
+            unless(gpu.wgmma && gpu.wmma.is_none(), "wgmma")
         }
         // Where they can do nothing, the operations on copies, prefetches and launches are left out.
         _ => None,

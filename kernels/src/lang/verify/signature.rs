@@ -127,6 +127,7 @@ fn on_cpu(op: CpuOp, ints: Type, pointer: Type, found: &Signature) -> Result<Sig
         CpuOp::FirstBlock => signature(&[], &[Type::BOOL]),
         CpuOp::AtomicAdd => signature(&[GLOBAL, INT], &[INT]),
         CpuOp::DotPairs => uniform(ints, 3),
+        CpuOp::DotOctets => uniform(INT.with_lanes(4), 3),
         CpuOp::AddHalves => uniform(ints, 1),
         CpuOp::ByteTable | CpuOp::SelectBytes { .. } => uniform(sixteen, 3),
         CpuOp::SpreadBits { .. } => uniform(sixteen, 1),
@@ -164,6 +165,7 @@ fn on_gpu(op: GpuOp, found: &Signature) -> Result<Signature, String> {
             let left: &[Type] = if found.operand(0) == LOCAL { &[LOCAL] } else { &[INT; 4] };
             with_sums(&[left, &[LOCAL]].concat(), columns as usize / 2)
         }
+        Wmma(fragments) => with_sums(&vec![INT; 2 * fragments.words() as usize], fragments.sums() as usize),
         WgmmaWait(_) => with_sums(&[], found.takes.len()),
         WgmmaFence | WgmmaCommit | WidePublish => signature(&[], &[]),
     })

@@ -9,6 +9,7 @@ const CPU: Target = Target::Cpu(Cpu {
     dot: Dot::Quads,
     byte_tables: false,
     matrix_unit: false,
+    octets: false,
     memory: Memory { streams: 1, staging_bytes: 1 << 16 },
 });
 
@@ -24,6 +25,7 @@ fn gpu_with(all: bool) -> Target {
         exponentials: all,
         tensor_cores: all,
         wgmma: all,
+        wmma: None,
         early_launch: all,
     })
 }

@@ -5,7 +5,7 @@
 
 use super::packed_block::{PackedBlock, Staged, group_bytes};
 use super::tile::Tile;
-use super::{Strips, matrix_unit};
+use super::{Strips, matrix_unit, octets};
 use crate::Cpu;
 use crate::format::GROUP;
 use crate::lang::*;
@@ -19,7 +19,7 @@ const SHORT_PACKED_BYTES: u32 = 512;
 
 /// The vectors and the rows of a register tile. A wide one reads the activations less often.
 pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
-    if cpu.registers >= 32 { (4, 3) } else { (2, 4) }
+    if cpu.registers >= 32 && !cpu.octets { (4, 3) } else { (2, 4) }
 }
 
 /// `dots` is the memory of a matrix unit, if that is to multiply.
@@ -43,7 +43,7 @@ pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
 
             let packed =
                 PackedBlock { strip: &strips.at(column), staging, first, columns: length, following };
-            packed.decode(dots.is_some());
+            packed.decode(dots.is_some() || strips.cpu.octets);
             match dots {
                 Some(dots) => matrix_unit::sweep(&packed, dots),
                 None => sweep(&packed),
@@ -108,7 +108,11 @@ fn multiply_tile(packed: &PackedBlock, row: Val, rows: u32, prefetch_weights: &i
         tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
             prefetch_weights();
             upcoming.step(first_group + group, packed.columns / GROUP);
-            sums.add(0, &staged(group), activations);
+            if !strip.cpu.octets {
+                return sums.add(0, &staged(group), activations);
+            }
+            let bytes: Vec<Ptr> = blocks.iter().map(|block| block.at(group, GROUP)).collect();
+            octets::add_group(sums, integers.span, &staged(group), activations, &bytes);
         });
     });
     tile.close();

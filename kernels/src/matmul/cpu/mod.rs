@@ -6,6 +6,7 @@
 
 mod blocked;
 mod matrix_unit;
+mod octets;
 mod packed_block;
 mod streaming;
 mod strip;

@@ -1,6 +1,6 @@
 //! A packed K block: some columns of a strip, decoded to bytes and scales that fit a core's caches.
 
-use super::Strip;
+use super::{Strip, octets};
 use crate::format::{Decoder, GROUP, Integers, Layout, PANEL_ROWS};
 use crate::lang::*;
 use crate::matmul::integer::{Decoded, Weights};
@@ -67,7 +67,7 @@ impl PackedBlock<'_> {
                     let (staged, group) = (self.later(first, int(index), 0), words.group(0, index));
                     match &layout.format.decoder {
                         Decoder::Integers(integers) => {
-                            staged.store(integers, &Decoded::new(integers, group), signed)
+                            staged.store(integers, &Decoded::new(integers, group), signed, strip.cpu.octets)
                         }
                         Decoder::Floats(weight) => {
                             (0..GROUP).for_each(|i| staged.entry(i).store(F32, weight(&group, i)))
@@ -108,10 +108,10 @@ impl Staged {
         self.vectors * 4 * self.lanes
     }
 
-    fn store(&self, integers: &Integers, weights: &Decoded, signed: bool) {
-        for quad in 0..8 {
-            let bytes = weights.quad(quad);
-            self.entry(quad).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
+    fn store(&self, integers: &Integers, weights: &Decoded, signed: bool, as_octets: bool) {
+        let quads = std::array::from_fn(|quad| weights.quad(quad as u32));
+        for (entry, bytes) in (0..).zip(if as_octets { octets::from_quads(quads) } else { quads }) {
+            self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
         }
         for span in 0..self.spans {
             self.entry(8 + span).store(F32, weights.scale(span));

@@ -6,7 +6,7 @@
 /// The driver assembles it for any GPU that Sinter compiles for. Each thread moves one word.
 pub(super) const PTX: &[u8] = b"
 .version 6.3
-.target sm_75
+.target sm_61
 .address_size 64
 .visible .entry sinter_copy(.param .u64 to, .param .u64 from, .param .u64 bytes)
 {

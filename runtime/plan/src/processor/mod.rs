@@ -1,5 +1,7 @@
 //! What this machine's processor has.
 
+pub mod names;
+
 use crate::HostCode;
 
 impl HostCode {
