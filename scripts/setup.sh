@@ -60,6 +60,27 @@ choose_features() {
     fi
 }
 
+# A test that lacks its tool fails.
+ensure_test_tools() {
+    # The linker of AMD code, and the assembler of the LLVM release that the MUSA SDK is built on.
+    if have_llvm; then
+        have ld.lld-22 && have llvm-as-14 || install_packages lld-22 llvm-14 || fail "lld-22 and llvm-14 are needed"
+    fi
+    have strace && have qemu-x86_64 && have openssl || install_packages strace qemu-user openssl ||
+        fail "the tests of plans as artifacts need strace, QEMU and OpenSSL"
+    have chromium-headless-shell || have chromium || install_packages chromium-headless-shell ||
+        fail "the tests of the explorer and the chat page need Chromium"
+}
+
+# ensure_hip_headers FOLDER: unpacks them there. Installing them would bring a driver, which the tests would find.
+ensure_hip_headers() {
+    [ -e "$1/usr/include/hip/hip_runtime_api.h" ] && return 0
+    have c++ || install_packages build-essential
+    mkdir -p "$1"
+    (cd "$1" && apt-get -qq download libamdhip64-dev >&2 && dpkg -x ./*.deb .) ||
+        fail "the check of HIP's bindings needs the package libamdhip64-dev; try apt-get update"
+}
+
 build_commands() {
     choose_features
     (cd "$root" && cargo build --release --locked "${features[@]}")

@@ -54,7 +54,9 @@ pub struct Placed {
 
 impl Blueprint {
     pub fn new(models: Models, options: &Options) -> Result<Self> {
-        let options = &each_level(options)?[0];
+        let mut options = each_level(options)?.remove(0);
+        let notes = crate::resolve_vendors(&mut options)?;
+        let options = &options;
         let prefixes = models.prefixes()?;
         let mut imports = vec![import_verified(models.main, 0, options)?];
         let capacity = options.capacity(imports[0].trained_context)?;
@@ -63,7 +65,7 @@ impl Blueprint {
             imports.push(import_verified(companion.model, index, options)?);
         }
         let imports: Vec<_> = imports.iter().zip(prefixes.iter().map(String::as_str)).collect();
-        let mut warnings = capacity_warnings(capacity, options);
+        let mut warnings = [notes, capacity_warnings(capacity, options)].concat();
         let mut candidates = speculation::candidates(models, imports[0].0, options, capacity, &mut warnings)?;
         let build = |sources: &Sources| Self::with_sources(&imports, sources, options, capacity, &warnings);
 
@@ -176,7 +178,7 @@ impl Blueprint {
         &self.graphs[0]
     }
 
-    /// The blueprints of all processor levels but the first, which is this one.
+    /// The blueprints of all levels of processors and GPUs but the first, which is this one.
     pub fn fallbacks(&self, models: Models, options: &Options) -> Result<Vec<Self>> {
         let fallback = |level: &Options| {
             let blueprint = Self::new(models, level)?;
@@ -186,7 +188,13 @@ impl Blueprint {
             {
                 return Ok(blueprint);
             }
-            let [own, best] = [&blueprint, self].map(|each| each.devices[0].device.machine.name().to_owned());
+            let [own, best] = [&blueprint, self].map(|each| {
+                each.devices
+                    .iter()
+                    .map(|contents| contents.device.machine.name())
+                    .collect::<Vec<_>>()
+                    .join(" with ")
+            });
             Err(Error::Refused(format!(
                 "{own} and {best} would place the weights differently; compile a plan for each"
             )))

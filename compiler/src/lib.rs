@@ -25,6 +25,7 @@ mod family;
 pub mod import;
 mod inspect;
 mod levels;
+mod local;
 mod lora;
 mod memory;
 mod models;
@@ -45,6 +46,8 @@ pub use error::{Error, Result};
 pub use import::ImportError;
 #[doc(hidden)]
 pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
+#[doc(hidden)]
+pub use local::{FoundGpu, add_every_gpu, resolve_vendors};
 #[doc(hidden)]
 pub use lora::{Adapter, add_adapters};
 #[doc(hidden)]

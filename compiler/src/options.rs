@@ -46,6 +46,12 @@ pub struct Options {
     /// Most rows of logits that a program yields at once. `None` stands for one for each sequence.
     #[doc(hidden)]
     pub max_outputs: Option<u32>,
+    /// The targets' GPUs that were found on this machine.
+    #[doc(hidden)]
+    pub found_gpus: Vec<crate::FoundGpu>,
+    /// The names of those whose targets only keep the others' numbers.
+    #[doc(hidden)]
+    pub unusable_gpus: Vec<String>,
     #[doc(hidden)]
     pub _more: (),
 }
@@ -139,6 +145,8 @@ impl Default for Options {
             constraints: Constraints::default(),
             show_progress: false,
             max_outputs: None,
+            found_gpus: Vec::new(),
+            unusable_gpus: Vec::new(),
             _more: (),
         }
     }

@@ -17,17 +17,26 @@ pub struct Loaded {
     entries: Vec<u64>,
 }
 
+const ROWS: [&str; 6] = ["x86-64-v2", "x86-64-v3", "alderlake", "x86-64-v4", "cascadelake", "znver5"];
+
+#[test]
+#[ignore = "needs AVX-512 and AVX-VNNI; elsewhere these tests cover only the rows that the processor has"]
+fn with_avx512vbmi_and_avx_vnni_every_row_is_tested() {
+    let tested: Vec<String> = runners().iter().map(|runner| runner.machine.to_string()).collect();
+    assert!(ROWS.iter().all(|row| tested.contains(&format!("cpu:{row}"))), "{tested:?}");
+}
+
+/// The rows that this processor runs, through each code generator.
 pub fn runners() -> Vec<Runner> {
     let available = features(&Machine::host(CpuCodegen::Auto).unwrap());
     let mut runners: Vec<Runner> = Vec::new();
-    for name in ["x86-64-v2", "x86-64-v3", "alderlake", "x86-64-v4", "cascadelake", "znver5"] {
+    for name in ROWS {
         for codegen in [CpuCodegen::Auto, CpuCodegen::Cranelift] {
             let machine = Machine::parse(&format!("cpu:{name}"), codegen).unwrap();
             let Target::Cpu(cpu) = machine.target() else { panic!("{machine} is a CPU") };
             let label = format!("{machine} through {}", machine.generator());
-            if !features(&machine).iter().all(|feature| available.contains(feature)) {
-                eprintln!("skipped: this processor cannot run {label}");
-            } else if runners.iter().all(|runner| runner.machine != machine) {
+            let runs_here = features(&machine).iter().all(|feature| available.contains(feature));
+            if runs_here && runners.iter().all(|runner| runner.machine != machine) {
                 runners.push(Runner { machine, cpu, label });
             }
         }

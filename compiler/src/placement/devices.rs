@@ -4,7 +4,7 @@ use sinter_codegen::Machine;
 use sinter_plan::DeviceKind;
 
 use super::Speed;
-use crate::{Error, Options, Result, TargetSpec};
+use crate::{Error, Options, Result};
 
 const MOST_GPUS: usize = 64;
 
@@ -23,6 +23,8 @@ pub struct Device {
     /// The part of the budget that is left to the driver.
     pub driver_bytes: u64,
     pub speed: Speed,
+    /// It is an integrated GPU, whose budget the host draws on too.
+    pub shares_host_memory: bool,
     /// Its number among its vendor's GPUs.
     ordinal: u32,
 }
@@ -31,16 +33,21 @@ pub struct Device {
 pub fn resolve(options: &Options) -> Result<Vec<Device>> {
     let (mut hosts, mut gpus) = (Vec::new(), Vec::<Device>::new());
     for spec in &options.targets {
-        for mut device in of_target(spec, options)? {
-            let vendor = vendor(&device.machine);
-            if vendor == "CPU" {
-                hosts.push(device);
-            } else {
-                device.ordinal = gpus.iter().filter(|gpu| gpu.name.starts_with(vendor)).count() as u32;
-                device.name = format!("{vendor}{}", device.ordinal);
-                gpus.push(device);
+        let mut device = Device::new(Machine::parse(&spec.name, options.cpu_codegen)?, spec.budget_bytes);
+        let vendor = vendor(&device.machine);
+        if vendor == "CPU" {
+            hosts.push(device);
+            continue;
+        }
+        device.ordinal = gpus.iter().filter(|gpu| gpu.name.starts_with(vendor)).count() as u32;
+        device.name = format!("{vendor}{}", device.ordinal);
+        if let Some(found) = options.found_gpus.iter().find(|found| found.name == device.name) {
+            device.shares_host_memory = found.is_integrated;
+            if found.has_free_memory_as_budget && device.budget_bytes.is_some() {
+                device.driver_bytes = DRIVER_BYTES_OF_FREE_MEMORY;
             }
         }
+        gpus.push(device);
     }
     if hosts.len() > 1 {
         return Err(Error::Refused(format!(
@@ -68,6 +75,7 @@ pub fn resolve(options: &Options) -> Result<Vec<Device>> {
         }
         devices[index].speed.bandwidth = *bandwidth;
     }
+    devices.retain(|device| !options.unusable_gpus.contains(&device.name));
     let Some(names) = &options.constraints.gpus else { return Ok(devices) };
     let mut chosen = vec![0];
     for name in names {
@@ -121,7 +129,15 @@ impl Device {
         let name = vendor(&machine).to_owned();
         let driven = budget_bytes.filter(|_| name != "CPU" && name != "SIM");
         let driver_bytes = driven.map_or(0, |budget| DRIVER_BYTES.min(budget / 8));
-        Self { name, speed: Speed::of(&machine), machine, budget_bytes, driver_bytes, ordinal: 0 }
+        Self {
+            name,
+            speed: Speed::of(&machine),
+            machine,
+            budget_bytes,
+            driver_bytes,
+            shares_host_memory: false,
+            ordinal: 0,
+        }
     }
 
     fn name_in_hardware(&self) -> String {
@@ -139,30 +155,4 @@ fn vendor(machine: &Machine) -> &'static str {
         DeviceKind::Musa { .. } => "MUSA",
         DeviceKind::Simulated { .. } => "SIM",
     }
-}
-
-/// One device, or for plain `cuda` each local GPU, whose budget defaults to its free memory.
-fn of_target(spec: &TargetSpec, options: &Options) -> Result<Vec<Device>> {
-    if spec.name != "cuda" {
-        return Ok(vec![Device::new(Machine::parse(&spec.name, options.cpu_codegen)?, spec.budget_bytes)]);
-    }
-    if options.targets.iter().filter(|other| other.name.starts_with("cuda")).count() > 1 {
-        return Err(Error::Refused(
-            "target `cuda` stands for all local GPUs, so it must be the only cuda target".into(),
-        ));
-    }
-    let gpus = sinter_runtime::cuda_devices().map_err(|error| {
-        Error::Refused(format!(
-            "target `cuda`: {error}; to compile without a GPU, name its architecture, as in cuda:sm_90"
-        ))
-    })?;
-    let of_gpu = |gpu: &sinter_runtime::CudaDevice| {
-        let machine = Machine::parse(&format!("cuda:sm_{}", gpu.capability), options.cpu_codegen)?;
-        let mut device = Device::new(machine, spec.budget_bytes.or(Some(gpu.free_bytes)));
-        if spec.budget_bytes.is_none() {
-            device.driver_bytes = DRIVER_BYTES_OF_FREE_MEMORY;
-        }
-        Ok(device)
-    };
-    gpus.iter().map(of_gpu).collect()
 }

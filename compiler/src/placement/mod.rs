@@ -130,8 +130,11 @@ impl<'a> Placer<'a> {
             let alike = if device == 0 { 0..1 } else { 1..self.devices.len() };
             self.overheads[alike].iter_mut().for_each(|known| *known = overhead.max(*known));
         }
-        let lacks =
-            |(device, need): (usize, u64)| (need.saturating_sub(self.devices[device].room()), device, need);
+        let host_need = needs().next().map_or(0, |(_, need)| need);
+        let lacks = |(device, need): (usize, u64)| {
+            let shared = if self.devices[device].shares_host_memory { host_need } else { 0 };
+            (need.saturating_add(shared).saturating_sub(self.devices[device].room()), device, need)
+        };
         let Some((missing_bytes @ 1.., device, need)) = needs().map(lacks).max() else { return Ok(true) };
         if self.solve(&self.demand, self.capacity) != placement.layout {
             return Ok(false);

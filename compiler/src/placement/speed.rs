@@ -14,7 +14,9 @@ pub struct Speed {
 
 /// GB/s of a typical GPU of each architecture. Only sm_90's is measured, on an H100; the others
 /// are round estimates somewhat below the GPU's peak.
-const BANDWIDTHS: [(&str, f64); 12] = [
+const BANDWIDTHS: [(&str, f64); 14] = [
+    ("sm_61", 290.0),
+    ("sm_70", 780.0),
     ("sm_75", 270.0),
     ("sm_80", 1700.0),
     ("sm_86", 800.0),

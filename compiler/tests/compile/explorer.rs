@@ -83,7 +83,7 @@ fn shown(browser: &mut Browser) -> String {
 #[test]
 fn every_layer_stays_across_views_and_batch_sizes_with_its_own_addresses() {
     let folder = folder();
-    let Some(mut browser) = Browser::open(&page(&folder, "")) else { return };
+    let mut browser = Browser::open(&page(&folder, ""));
     // For each layer, a weight whose reader moves to the layer before in large steps, and one that stays.
     let walk = "(async () => {
         const [seen, $] = [[], (selector) => document.querySelector(selector)];
@@ -144,7 +144,7 @@ fn every_layer_stays_across_views_and_batch_sizes_with_its_own_addresses() {
 #[test]
 fn search_puts_the_exact_match_first_and_the_address_keeps_it() {
     let folder = folder();
-    let Some(mut browser) = Browser::open(&page(&folder, "")) else { return };
+    let mut browser = Browser::open(&page(&folder, ""));
     let first_on_second_gpu =
         nodes(1).iter().find(|node| node["device"] == 2 && !node["layer"].is_null()).unwrap();
     let gpu = first_on_second_gpu["launch"]["device"].as_str().unwrap();
@@ -200,7 +200,7 @@ fn search_puts_the_exact_match_first_and_the_address_keeps_it() {
 #[test]
 fn the_keyboard_reaches_results_nodes_buffers_and_kernels() {
     let folder = folder();
-    let Some(mut browser) = Browser::open(&page(&folder, "--layer 4")) else { return };
+    let mut browser = Browser::open(&page(&folder, "--layer 4"));
     assert_eq!(shown(&mut browser), "4 fused 1 layer 4");
     type_query(&mut browser, "blk.4.ffn_");
     browser.press("ArrowDown");
@@ -253,7 +253,7 @@ fn each_view_reads_in_light_and_dark_and_at_400_pixels() {
         "--profile profile.json --all-layers --stage imported"
     };
     folder.refuse(&format!("{INSPECT} -o page.html {}", profile(&json!("other"))), "another plan");
-    let Some(mut browser) = Browser::open(&page(&folder, profile(&launch["kernel"]))) else { return };
+    let mut browser = Browser::open(&page(&folder, profile(&launch["kernel"])));
     assert_eq!(shown(&mut browser), "0 imported 1 layer 0");
     assert!(
         browser.text(".entry-point").starts_with("logits(ids: u32[tokens, 1]) -> logits: f32[outputs, 128]")
@@ -319,7 +319,7 @@ fn hostile_names_stay_text_and_long_listings_are_shortened() {
     let html = inspection.html(FOLDED, &sinter_compiler::all_kernel_code(&inspection), None).unwrap();
     assert!(!html.contains("<img"));
     folder.write("page.html", html.as_bytes());
-    let Some(mut browser) = Browser::open(&address(&folder)) else { return };
+    let mut browser = Browser::open(&address(&folder));
     assert!(browser.text("#model").starts_with("</script><img"));
     for view in ["imported", "fused", "memory", "kernels"] {
         browser.click(&format!("[data-view={view}]"));

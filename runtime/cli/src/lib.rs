@@ -8,6 +8,7 @@ mod bench;
 mod ceilings;
 mod chat;
 mod check;
+mod doctor;
 mod generate;
 mod history;
 mod load;
@@ -54,6 +55,8 @@ enum Command {
     Perplexity(perplexity::Arguments),
     /// Check every byte of a plan, and its signature, without running it
     Check(check::Arguments),
+    /// Describe and measure this machine, and run a plan's self-tests: what a bug report needs
+    Doctor(doctor::Arguments),
     #[command(flatten)]
     Manual(sinter_flags::manual::Command),
 }
@@ -69,6 +72,7 @@ pub fn run(arguments: Arguments) -> ExitCode {
         Command::Logits(arguments) => logits::run(&arguments),
         Command::Perplexity(arguments) => perplexity::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Manual(command) => command.run(Arguments::command()),
     };
     match result {

@@ -166,6 +166,7 @@ impl PlanArguments {
             ..Options::default()
         };
         let plan = options.open(path)?;
+        let plan = options.for_local_gpus(&plan)?.unwrap_or(plan);
         if self.gguf.is_some() && !plan.has_external_weights() {
             crate::note("warning: --gguf is not used, since this plan holds its weights");
         }

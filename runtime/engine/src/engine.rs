@@ -41,6 +41,8 @@ impl Engine {
         options: &Options,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Self> {
+        let suited = options.for_local_gpus(plan)?;
+        let plan = suited.as_ref().unwrap_or(plan);
         let manifest = plan.manifest();
         let capacity = options.capacity(plan)?;
         let drafting = options.speculation.resolve(manifest)?;

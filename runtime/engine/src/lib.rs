@@ -59,8 +59,9 @@ pub use system::{MAX_THREADS, Numa, default_threads};
 #[doc(hidden)]
 pub use {
     executable::Executable,
-    gpu::{CudaDevice, LocalGpu, cuda_bandwidth, cuda_devices, finish_musa_code, local_gpus},
+    gpu::{Bandwidths, GpuVendor, LocalGpu, cuda_bandwidth, finish_musa_code},
     inputs::Batch,
+    machine::{TestedDevice, test_devices},
     port::Rows,
     probe::Probe,
     speculation::Drafting,

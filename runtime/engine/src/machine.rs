@@ -27,8 +27,29 @@ unsafe impl Send for Machine {}
 // SAFETY: nothing is written, and no driver is called, through a shared reference.
 unsafe impl Sync for Machine {}
 
+/// A device that has passed its self-test, if the plan has one for it.
+pub struct TestedDevice {
+    pub device: Device,
+    /// Whether a GPU replays steps as graphs.
+    pub has_graphs: bool,
+}
+
+/// Makes every check and self-test of a load, and moves no weights.
+pub fn test_devices(plan: &PlanFile, options: &Options) -> Result<Vec<TestedDevice>> {
+    let (loading, mut gpus, _) = Machine::start(plan, options, &|_, _| {})?;
+    Host::load_code(&loading)?;
+    let graphs = [false].into_iter().chain(gpus.iter_mut().map(Gpu::has_graphs));
+    let devices = plan.manifest().devices.iter().cloned().zip(graphs);
+    Ok(devices.map(|(device, has_graphs)| TestedDevice { device, has_graphs }).collect())
+}
+
 impl Machine {
-    pub fn load(plan: &PlanFile, options: &Options, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+    /// All that comes before any weight moves: checks, the GPUs' memory and code, and their self-tests.
+    fn start<'a>(
+        plan: &'a PlanFile,
+        options: &'a Options,
+        progress: &'a (dyn Fn(u64, u64) + Sync),
+    ) -> Result<(Loading<'a>, Vec<Gpu>, Pinned)> {
         if !options.trust.is_empty() {
             plan.check_signature(&options.trust)?;
             plan.check_all_but_weights()?;
@@ -43,9 +64,9 @@ impl Machine {
             .map(|index| Gpu::open(manifest, index, options))
             .collect::<Result<Vec<_>>>()?;
         let loading = Loading::new(plan, options, progress)?;
-        Host::check_memory(&loading)?;
+        let host_bytes = Host::check_memory(&loading)?;
         for gpu in &mut gpus {
-            gpu.allocate(&loading)?;
+            gpu.allocate(&loading, host_bytes)?;
         }
         let pinned = match gpus.first_mut() {
             Some(gpu) => Pinned::allocate(gpu, &loading)?,
@@ -55,6 +76,12 @@ impl Machine {
             gpu.load_code(plan)?;
         }
         test_gpus(manifest, &mut gpus, pinned)?;
+        Ok((loading, gpus, pinned))
+    }
+
+    pub fn load(plan: &PlanFile, options: &Options, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
+        let (loading, mut gpus, pinned) = Self::start(plan, options, progress)?;
+        let manifest = plan.manifest();
         let host = Host::load(&loading, pinned.scratch)?;
         for gpu in &mut gpus {
             gpu.load_weights(&loading)?;

@@ -25,6 +25,7 @@ pub struct PlanFile {
     /// Those of all manifests, in order.
     pub(crate) blobs: Vec<Blob>,
     manifest: Manifest,
+    alternatives: Vec<Manifest>,
     /// The code and the vocabulary.
     held: Vec<(Blob, Vec<u8>)>,
     shared: Vec<SharedFile>,
@@ -57,24 +58,52 @@ impl PlanFile {
                 reason: "the hash of its manifest does not match".into(),
             });
         }
-        let (index, manifest) = index::parse(&json, &header, &path)?;
+        let (index, mut alternatives) = index::parse(&json, &header, &path)?;
+        let (manifest, signatures) = (alternatives.remove(0), page.split_off(HEADER_BYTES));
+        let (blobs, held, shared) = (index.blobs, Vec::new(), Vec::new());
+        Self { path, file, stamp, header, signatures, blobs, manifest, alternatives, held, shared }
+            .read_parts()
+    }
 
-        let code = manifest.devices.iter().map(|device| &device.code);
-        let named: Vec<&Blob> = code.chain([&manifest.text]).flatten().collect();
+    /// The manifests after [`Self::manifest`] that have code for other GPUs, in order of preference.
+    #[doc(hidden)]
+    pub fn alternatives(&self) -> &[Manifest] {
+        &self.alternatives
+    }
+
+    /// The same file, with one of its [`Self::alternatives`] as its manifest.
+    #[doc(hidden)]
+    pub fn with_alternative(&self, index: usize) -> Result<Self, PlanError> {
+        let plan = Self {
+            path: self.path.clone(),
+            file: self.file.try_clone().map_err(|cause| self.unreadable(cause))?,
+            stamp: self.stamp,
+            header: self.header.clone(),
+            signatures: self.signatures.clone(),
+            blobs: self.blobs.clone(),
+            manifest: self.alternatives[index].clone(),
+            alternatives: Vec::new(),
+            held: Vec::new(),
+            shared: Vec::new(),
+        };
+        plan.read_parts()
+    }
+
+    /// Reads the manifest's code and vocabulary, and opens its shared weights.
+    fn read_parts(mut self) -> Result<Self, PlanError> {
+        let code = self.manifest.devices.iter().map(|device| &device.code);
+        let named: Vec<&Blob> = code.chain([&self.manifest.text]).flatten().collect();
         // GPUs of one kind share their code.
-        let wanted: Vec<Blob> = index.blobs.iter().filter(|blob| named.contains(blob)).cloned().collect();
+        let wanted: Vec<Blob> = self.blobs.iter().filter(|blob| named.contains(blob)).cloned().collect();
         let bytes = wanted.iter().map(|blob| blob.bytes).fold(0, u64::saturating_add);
-        within(&path, "its code and vocabulary", bytes, limits::READ_BYTES)?;
-        let signatures = page.split_off(HEADER_BYTES);
-        let shared =
-            manifest.shared_weights().map(|blob| open_shared(&path, blob)).collect::<Result<_, _>>()?;
-        let (blobs, held) = (index.blobs, Vec::new());
-        let mut plan = Self { path, file, stamp, header, signatures, blobs, manifest, held, shared };
+        within(&self.path, "its code and vocabulary", bytes, limits::READ_BYTES)?;
+        let shared = self.manifest.shared_weights().map(|blob| open_shared(&self.path, blob));
+        self.shared = shared.collect::<Result<_, _>>()?;
         for blob in wanted {
-            let bytes = plan.read(&blob)?;
-            plan.held.push((blob, bytes));
+            let bytes = self.read(&blob)?;
+            self.held.push((blob, bytes));
         }
-        Ok(plan)
+        Ok(self)
     }
 
     pub fn path(&self) -> &Path {

@@ -24,7 +24,7 @@ pub(crate) const PAGE_BYTES: u64 = 4096;
 const HASHED_BYTES: usize = 64;
 pub(crate) const HEADER_BYTES: usize = HASHED_BYTES + blake3::OUT_LEN;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Header {
     pub version: u32,
     /// The index, and then the manifests.

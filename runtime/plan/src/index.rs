@@ -41,13 +41,18 @@ impl Index {
 }
 
 /// The index, and the first manifest that this release understands and whose host code runs here.
-/// Failing that, the last that it understands, which asks for the least.
-pub(crate) fn parse(mut json: &[u8], header: &Header, path: &Path) -> Result<(Index, Manifest), PlanError> {
+/// Failing that, the last that it understands, which asks for the least. After it come those that
+/// have the same host and code for other GPUs.
+pub(crate) fn parse(
+    mut json: &[u8],
+    header: &Header,
+    path: &Path,
+) -> Result<(Index, Vec<Manifest>), PlanError> {
     let invalid = |reason| PlanError::Invalid { path: path.to_owned(), reason };
     let index: Index = take(&mut json).map_err(invalid)?;
     index.validate(header.json_offset).map_err(invalid)?;
 
-    let (mut chosen, mut unknown) = (None, None);
+    let (mut chosen, mut unknown) = (Vec::<Manifest>::new(), None);
     for count in 1.. {
         let manifest = match header.version {
             1 => take::<format_1::Manifest>(&mut json).map(Manifest::from),
@@ -57,28 +62,36 @@ pub(crate) fn parse(mut json: &[u8], header: &Header, path: &Path) -> Result<(In
             _ if count > limits::MANIFESTS => {
                 return Err(invalid(format!("there are more than {} of them", limits::MANIFESTS)));
             }
-            Ok(manifest) => chosen = Some(manifest),
+            Ok(manifest) => match chosen.first() {
+                Some(first) if host(first) == host(&manifest) => chosen.push(manifest),
+                Some(first) if runs_here(first) => break,
+                _ => chosen = vec![manifest],
+            },
             Err(reason) => {
                 unknown = Some(unknown_name(&reason).ok_or_else(|| invalid(reason.clone()))?.to_owned());
                 take::<IgnoredAny>(&mut json).map_err(invalid)?;
             }
         }
-        if chosen.as_ref().is_some_and(runs_here) || json.trim_ascii().is_empty() {
+        let is_settled = |first: &Manifest| runs_here(first) && first.devices.len() == 1;
+        if chosen.first().is_some_and(is_settled) || json.trim_ascii().is_empty() {
             break;
         }
     }
-    let Some(manifest) = chosen else {
+    if chosen.is_empty() {
         let (producer, name) = (printable(&index.producer), unknown.unwrap_or_default());
         let reason = format!("{producer} wrote it, and it needs `{name}`, which this release does not know");
         return Err(PlanError::Newer { path: path.to_owned(), reason });
-    };
-    manifest.validate(&index.blobs).map_err(invalid)?;
-    Ok((index, manifest))
+    }
+    chosen.iter().try_for_each(|manifest| manifest.validate(&index.blobs)).map_err(invalid)?;
+    Ok((index, chosen))
+}
+
+fn host(manifest: &Manifest) -> Option<&DeviceKind> {
+    manifest.devices.first().map(|host| &host.kind)
 }
 
 fn runs_here(manifest: &Manifest) -> bool {
-    let host = manifest.devices.first();
-    host.is_some_and(|host| matches!(&host.kind, DeviceKind::Cpu(code) if code.runs_here()))
+    matches!(host(manifest), Some(DeviceKind::Cpu(code)) if code.runs_here())
 }
 
 /// Reads one document. After an error, `json` is as it was.

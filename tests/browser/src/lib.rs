@@ -2,7 +2,6 @@
 
 mod chromium;
 
-use std::io::Write;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -19,20 +18,11 @@ const PATIENCE_MS: u32 = 60_000;
 pub struct Browser(Chromium);
 
 impl Browser {
-    /// `None`, with a line that says so, where Chromium is not installed.
-    pub fn open(url: &str) -> Option<Self> {
-        let Some(chromium) = Chromium::start() else {
-            // Unlike `eprintln!`, this shows even though the test passes.
-            let _ = writeln!(
-                std::io::stderr(),
-                "skipped: the page is not driven, since Chromium is not installed"
-            );
-            return None;
-        };
-        let mut browser = Self(chromium);
+    pub fn open(url: &str) -> Self {
+        let mut browser = Self(Chromium::start().expect("Chromium is installed, as by scripts/test"));
         browser.resize(WIDE);
         browser.visit(url);
-        Some(browser)
+        browser
     }
 
     /// Loads the page afresh, as someone would who was sent this address.

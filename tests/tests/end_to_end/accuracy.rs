@@ -36,11 +36,7 @@ fn large_scores(back_end: BackEnd) {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn every_type_with_avx2_alone() {
-    if is_x86_feature_detected!("avx2") {
-        judge(BackEnd::Avx2, [cases::named("mixed")]);
-    } else {
-        eprintln!("skipped: this processor has no AVX2");
-    }
+    judge(BackEnd::Avx2, [cases::named("mixed")]);
 }
 
 #[test]
@@ -84,7 +80,23 @@ fn gpu_kernels_have_no_races_and_read_nothing_unwritten() {
 
 #[test]
 fn kernels_without_tensor_cores_have_no_races() {
-    judge_strictly(BackEnd::Simulated("sim:gfx1100"), &["qwen2", "deepseek-v3"]);
+    judge_strictly(BackEnd::Simulated("sim:gfx1030"), &["qwen2", "deepseek-v3"]);
+}
+
+#[test]
+fn the_wmma_of_rdna_3_has_its_lanes_right() {
+    judge_strictly(BackEnd::Simulated("sim:gfx1100"), &["qwen2"]);
+    judge(BackEnd::Simulated("sim:gfx1100"), [cases::named("qwen3moe")]);
+}
+
+#[test]
+fn the_wmma_of_rdna_4_has_its_lanes_right() {
+    judge(BackEnd::Simulated("sim:gfx1200"), ["qwen3", "cache-q8_0"].map(cases::named));
+}
+
+#[test]
+fn the_mfma_of_cdna_has_its_lanes_right() {
+    judge(BackEnd::Simulated("sim:gfx942"), ["qwen3", "gpt-oss"].map(cases::named));
 }
 
 #[test]

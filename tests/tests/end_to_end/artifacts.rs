@@ -10,7 +10,7 @@ use sinter_runtime::{Engine, Options, PlanFile, PublicKey};
 use sinter_tests::cases::LLAMA;
 use sinter_tests::{File, Shape, talking};
 
-use crate::commands::{Folder, is_installed};
+use crate::commands::Folder;
 use crate::plan::run;
 
 const QUICKLY: &str = "--cpu-codegen cranelift -c 64 -ub 1";
@@ -29,7 +29,7 @@ fn a_plan_depends_on_no_thread_count_folder_file_name_or_host() {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let allowed = status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start();
     let one_processor = format!("taskset -c {}", allowed.split(['-', ',', '\n']).next().unwrap());
-    let elsewhere = if is_installed("qemu-x86_64") { "qemu-x86_64 -cpu Nehalem" } else { "" };
+    let elsewhere = "qemu-x86_64 -cpu Nehalem";
 
     // Each device has some weights, and this machine repacks all of them.
     let gpu = if cfg!(feature = "llvm") { "cuda:sm_90" } else { "sim:sm_80" };
@@ -44,9 +44,6 @@ fn a_plan_depends_on_no_thread_count_folder_file_name_or_host() {
 
 #[test]
 fn no_memory_is_ever_writable_and_executable() {
-    if !is_installed("strace") {
-        return;
-    }
     let folder = Folder::with(&model());
     let targets = "--target cpu --target sim:sm_80 -ngl 1";
     let compile = format!("sinter compile model.gguf -o model.plan {targets} {QUICKLY}");
@@ -104,9 +101,8 @@ fn has_begun_to_write(process: u32, folder: &Folder) -> bool {
 #[test]
 fn keys_and_signatures_are_openssls_and_trust_is_checked_by_every_command() {
     let folder = Folder::with(&model());
-    if !(folder.make_key("ours") && folder.make_key("theirs")) {
-        return;
-    }
+    folder.make_key("ours");
+    folder.make_key("theirs");
     folder.succeeds(&format!("sinter compile model.gguf -o model.plan {QUICKLY}"));
     folder.succeeds("sinter-run check model.plan");
     folder.refuses("sinter-run check model.plan --trust ours.pub", &["not trusted", "no signature"]);
@@ -135,9 +131,7 @@ fn keys_and_signatures_are_openssls_and_trust_is_checked_by_every_command() {
 #[test]
 fn a_trusted_plan_runs_what_was_signed_whenever_its_file_changes() {
     let folder = Folder::with(&model());
-    if !folder.make_key("ours") {
-        return;
-    }
+    folder.make_key("ours");
     let targets = "--target cpu --target sim:sm_80 -ngl 1";
     folder.succeeds(&format!("sinter compile model.gguf -o model.plan {targets} {QUICKLY}"));
     let options = Options { trust: PublicKey::read(folder.path("ours.pub")).unwrap(), ..Options::default() };

@@ -97,7 +97,8 @@ fn what_leaves_the_weights_alone_changes_no_answer() {
     let mut engine = load(&folder.path("model.plan"));
     let logits = run(&mut engine, &[5, 6], 0, 1);
     folder.succeeds("cp model.plan copy");
-    let sign = folder.make_key("ours").then_some("sinter sign model.plan --key ours.key");
+    folder.make_key("ours");
+    let sign = ["sinter sign model.plan --key ours.key"];
     let harmless =
         ["touch model.plan", "cp copy model.plan", "chmod 400 model.plan", "mv model.gguf model.plan"];
     for line in sign.into_iter().chain(harmless) {

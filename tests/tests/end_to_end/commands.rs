@@ -109,16 +109,14 @@ fn a_cut_off_plan_is_refused() {
 #[test]
 #[cfg(feature = "llvm")]
 fn a_missing_driver_is_named() {
-    if sinter_runtime::cuda_devices().is_ok() {
-        return eprintln!("skipped: this machine has an NVIDIA driver");
-    }
     let folder = Folder::with(&small_model());
     folder.succeeds("sinter compile model.gguf -o model.plan --target cuda:sm_90 -ub 1");
-    folder.refuses("sinter-run generate model.plan -p a", &["NVIDIA driver"]);
+    // Where there is a driver, it then finds no GPU.
+    folder.refuses("env CUDA_VISIBLE_DEVICES= sinter-run generate model.plan -p a", &["NVIDIA driver"]);
 }
 
 /// Has a token for each byte, and adds none to a prompt.
-fn small_model() -> File {
+pub fn small_model() -> File {
     let shape = Shape { layers: 1, vocabulary: 259, width: 64, hidden: 64, heads: 1, key_heads: 1, ..LLAMA };
     let mut file = Shape { storage: Storage::All("Q8_0"), ..shape }.file();
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
@@ -144,16 +142,6 @@ fn with_type_number(mut bytes: Vec<u8>, matrix: &str, number: u8) -> Vec<u8> {
     bytes
 }
 
-/// Says so if it is not, for a test that then checks less.
-pub fn is_installed(program: &str) -> bool {
-    let is_there =
-        env::split_paths(&env::var_os("PATH").unwrap()).any(|folder| folder.join(program).exists());
-    if !is_there {
-        eprintln!("skipped: the part that needs {program}, which is not installed");
-    }
-    is_there
-}
-
 /// A working folder.
 pub struct Folder(TempDir);
 
@@ -169,14 +157,10 @@ impl Folder {
         folder
     }
 
-    /// Writes `NAME.key` and `NAME.pub`, if OpenSSL is installed.
-    pub fn make_key(&self, name: &str) -> bool {
-        let has_openssl = is_installed("openssl");
-        if has_openssl {
-            self.succeeds(&format!("openssl genpkey -algorithm ed25519 -out {name}.key"));
-            self.succeeds(&format!("openssl pkey -in {name}.key -pubout -out {name}.pub"));
-        }
-        has_openssl
+    /// Writes `NAME.key` and `NAME.pub`.
+    pub fn make_key(&self, name: &str) {
+        self.succeeds(&format!("openssl genpkey -algorithm ed25519 -out {name}.key"));
+        self.succeeds(&format!("openssl pkey -in {name}.key -pubout -out {name}.pub"));
     }
 
     #[track_caller]
@@ -196,7 +180,9 @@ impl Folder {
     }
 
     fn run(&self, line: &str) -> Output {
-        self.command(line).output().unwrap()
+        self.command(line)
+            .output()
+            .unwrap_or_else(|error| panic!("{line}: {error}; scripts/test installs the tools"))
     }
 
     /// Cargo builds both commands beside the folder of this test, when it tests the whole workspace.

@@ -36,23 +36,31 @@ fn deep_in_a_context() {
 
 /// Processors of one vector width differ in their tuning, and in AMX.
 #[cfg(target_arch = "x86_64")]
-#[test]
-fn whatever_the_processors_maker() {
-    let case = cases::named("qwen3moe");
-    let on = |name: &str| {
-        let targets = vec![format!("cpu:{name}").parse().unwrap()];
+mod whatever_the_processors_maker {
+    use super::*;
+
+    #[test]
+    fn with_avx2() {
+        assert_same_bits(&logits_on("haswell"), &logits_on("znver3"), "the code for Intel");
+    }
+
+    #[test]
+    #[ignore = "needs AVX-512 VBMI; .ci/run runs it where the processor has that"]
+    fn with_avx512vbmi() {
+        assert_same_bits(&logits_on("icelake-server"), &logits_on("znver4"), "the code for Intel");
+    }
+
+    #[test]
+    #[ignore = "needs AMX; .ci/run runs it where the processor has that"]
+    fn with_amx_int8() {
+        assert_same_bits(&logits_on("emeraldrapids"), &logits_on("znver4"), "the code for AMX");
+    }
+
+    fn logits_on(name: &str) -> Vec<Vec<f32>> {
+        let (case, targets) = (cases::named("qwen3moe"), vec![format!("cpu:{name}").parse().unwrap()]);
         let plan = Plan::new(&case.file(), &Options { targets, ..BackEnd::Native.options_for(&case) });
-        let kind = &plan.file.manifest().devices[0].kind;
-        if !matches!(kind, sinter_plan::DeviceKind::Cpu(code) if code.runs_here()) {
-            eprintln!("skipped: this processor cannot run code for {name}");
-            return None;
-        }
         let (mut engine, ids) = (plan.engine(), case.ids());
-        Some([run(&mut engine, &ids[..50], 0, 50), run(&mut engine, &ids, 50, 1)].concat())
-    };
-    let pairs = [("emeraldrapids", "znver4"), ("icelake-server", "znver4"), ("haswell", "znver3")];
-    if let Some((intel, amd)) = pairs.iter().find_map(|(intel, amd)| Some((on(intel)?, on(amd)?))) {
-        assert_same_bits(&intel, &amd, "the code for Intel");
+        [run(&mut engine, &ids[..50], 0, 50), run(&mut engine, &ids, 50, 1)].concat()
     }
 }
 

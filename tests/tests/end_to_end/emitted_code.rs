@@ -1,7 +1,6 @@
 //! Code for processors that the tests cannot run, read back with LLVM's own tools.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::process::Command;
 
 use sinter_compiler::Options;
@@ -10,15 +9,25 @@ use sinter_tests::cases::{self, Case};
 
 use crate::plan::{BackEnd, Plan};
 
-/// Each chip with its wave size, and the dot product of bytes that it should use.
-const AMD_CHIPS: [(&str, u32, &str); 7] = [
-    ("gfx906:sramecc+:xnack-", 64, "v_dot4_i32_i8"),
-    ("gfx908", 64, "v_dot4"),
-    ("gfx90a", 64, "v_dot4"),
-    ("gfx942", 64, "v_dot4"),
-    ("gfx1030", 32, "v_dot4"),
-    ("gfx1100", 32, "v_dot4_i32_iu8"),
-    ("gfx1200", 32, "v_dot4_i32_iu8"),
+#[derive(Clone, Copy)]
+struct AmdChip {
+    chip: &'static str,
+    wave: u32,
+    /// The instructions that its matvecs and its matmuls should use.
+    dot: &'static str,
+    matmul: Option<&'static str>,
+}
+
+const WMMA: Option<&str> = Some("v_wmma_f32_16x16x16_f16");
+const MFMA: Option<&str> = Some("v_mfma_f32_16x16x16");
+const AMD_CHIPS: [AmdChip; 7] = [
+    AmdChip { chip: "gfx906:sramecc+:xnack-", wave: 64, dot: "v_dot4_i32_i8", matmul: None },
+    AmdChip { chip: "gfx908", wave: 64, dot: "v_dot4", matmul: MFMA },
+    AmdChip { chip: "gfx90a", wave: 64, dot: "v_dot4", matmul: MFMA },
+    AmdChip { chip: "gfx942", wave: 64, dot: "v_dot4", matmul: MFMA },
+    AmdChip { chip: "gfx1030", wave: 32, dot: "v_dot4", matmul: None },
+    AmdChip { chip: "gfx1100", wave: 32, dot: "v_dot4_i32_iu8", matmul: WMMA },
+    AmdChip { chip: "gfx1200", wave: 32, dot: "v_dot4_i32_iu8", matmul: WMMA },
 ];
 
 /// Each chip with the KiB of shared memory that a block may have.
@@ -31,7 +40,7 @@ fn amd_code_for_every_weight_type() {
 
 #[test]
 fn amd_code_for_every_chip() {
-    let names = ["gpt-oss", "qwen35", "gpt2", "cache-q4_0", "kimi-k2", "llama"];
+    let names = ["gpt2", "qwen35", "gpt-oss", "kimi-k2", "cache-q4_0", "llama"];
     for (chip, name) in AMD_CHIPS[1..].iter().zip(names) {
         check_amd(*chip, &cases::named(name), 512);
     }
@@ -78,6 +87,54 @@ fn arm_code_uses_the_best_dot_product_that_its_processor_has() {
 }
 
 #[test]
+fn arm_prefill_uses_smmla_where_the_processor_has_it() {
+    for (target, has_i8mm) in [("cpu:neoverse-v2", true), ("cpu:neoverse-n1", false)] {
+        let plan = compile(target, &cases::named("Q4_K"), 32);
+        let words = code(&plan, 0).as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
+        assert_eq!(
+            words.filter(|word| word & 0xffe0_fc00 == 0x4e80_a400).count() > 100,
+            has_i8mm,
+            "{target}"
+        );
+    }
+}
+
+/// Each family's models together use every generator: matvecs and matmuls of each size, experts, each kind of
+/// attention, quantized KV caches, the recurrences and the sampler.
+mod with_ptxas {
+    use super::*;
+
+    macro_rules! families {
+        ($($test:ident: $target:literal as $architecture:literal,)*) => {$(
+            #[test]
+            #[ignore = "needs ptxas; .ci/run installs it and runs this"]
+            fn $test() {
+                assemble($target, $architecture);
+            }
+        )*};
+    }
+
+    families! {
+        pascal: "sm_61" as "sm_61",
+        volta: "sm_70" as "sm_70",
+        turing: "sm_75" as "sm_75",
+        ampere_and_ada: "sm_86" as "sm_86",
+        hopper: "sm_90" as "sm_90a",
+        blackwell: "sm_120" as "sm_120",
+        musa_as_ptx: "mp_22" as "sm_61",
+    }
+
+    fn assemble(target: &str, architecture: &str) {
+        for shape in ["qwen35", "qwen3moe"].map(cases::named) {
+            let targets = vec![format!("cuda:{target}").parse().unwrap()];
+            let options = Options { targets, ..BackEnd::Native.options_for(&shape) };
+            let plan = Plan::new(&shape.file(), &options);
+            run("ptxas", &["-arch", architecture, "-o", "/dev/null"], code(&plan, 1));
+        }
+    }
+}
+
+#[test]
 fn amx_multiplies_only_where_the_processor_has_it() {
     let is_tdpbssd = |bytes: &[u8]| matches!(*bytes, [0xc4, 0xe2, operand, 0x5e] if operand & 0x87 == 3);
     for (target, has_amx) in [("cpu:emeraldrapids", true), ("cpu:znver5", false)] {
@@ -90,23 +147,20 @@ fn amx_multiplies_only_where_the_processor_has_it() {
     }
 }
 
-fn check_amd((chip, wave, dot): (&str, u32, &str), case: &Case, step_tokens: u32) {
+fn check_amd(AmdChip { chip, wave, dot, matmul }: AmdChip, case: &Case, step_tokens: u32) {
     println!("{} for {chip}", case.name);
     let plan = compile(&format!("rocm:{chip}"), case, step_tokens);
     let (manifest, object) = (plan.file.manifest(), code(&plan, 1));
-    let Some(headers) =
-        run("llvm-readelf-22", &["--file-header", "--dyn-syms", "--relocs", "--notes"], object)
-    else {
-        return;
-    };
+    let headers = run("llvm-readelf-22", &["--file-header", "--dyn-syms", "--relocs", "--notes"], object);
     let version = if matches!(chip, "gfx942" | "gfx1200") { 5 } else { 4 };
     assert_eq!(field(&headers, "ABI Version"), (version - 2).to_string());
     assert!(field(&headers, "Type").starts_with("DYN") && headers.contains("There are no relocations"));
     assert!(field(&headers, "amdhsa.target").trim_matches('\'').ends_with(chip));
     assert!(headers.lines().all(|line| !line.contains(" UND ") || line.trim_end().ends_with("UND")));
 
-    let listing = run("llvm-objdump-22", &["--disassemble"], object).expect("it comes with llvm-readelf");
+    let listing = run("llvm-objdump-22", &["--disassemble"], object);
     let arguments = argument_counts(manifest);
+    let mut attends_on_matrix_cores = false;
     for (index, kernel) in (0..).zip(&manifest.devices[1].kernels) {
         let name = kernel.name.as_str();
         let notes =
@@ -126,16 +180,21 @@ fn check_amd((chip, wave, dot): (&str, u32, &str), case: &Case, step_tokens: u32
         let body = listing.split_once(&format!("<{name}>:\n")).expect(name).1.split("\n\n").next().unwrap();
         let multiplies_integers =
             name.contains("mat") && ["_q", "_iq", "_tq", "_mx"].iter().any(|stem| name.contains(stem));
-        assert!(body.contains(dot) || !multiplies_integers, "{name} has no {dot}");
+        match matmul.filter(|_| name.contains("matmul")) {
+            Some(matmul) => assert!(body.contains(matmul), "{name} has no {matmul}"),
+            None => assert!(body.contains(dot) || !multiplies_integers, "{name} has no {dot}"),
+        }
+        attends_on_matrix_cores |=
+            name.starts_with("attention") && matmul.is_some_and(|op| body.contains(op));
     }
+    let has_usual_heads = ["llama", "gpt-oss", "cache-q4_0"].contains(&case.name.as_str());
+    assert!(attends_on_matrix_cores || matmul.is_none() || !has_usual_heads);
 }
 
 fn check_musa((chip, local_kib): (&str, u32), case: &Case, step_tokens: u32) {
     println!("{} for {chip}", case.name);
     let plan = compile(&format!("musa:{chip}"), case, step_tokens);
-    let Ok(text) = str::from_utf8(code(&plan, 1)) else {
-        return eprintln!("skipped: an SDK has finished the code");
-    };
+    let text = str::from_utf8(code(&plan, 1)).expect("no SDK has finished the code; MUSA_PATH=/ hides one");
     let Device { kernels, .. } = &plan.file.manifest().devices[1];
     for kernel in kernels {
         assert!(kernel.local_bytes <= local_kib << 10, "{}", kernel.name);
@@ -190,19 +249,13 @@ fn field<'a>(text: &'a str, key: &str) -> &'a str {
     text.split_once(&format!("{key}:")).unwrap_or_else(|| panic!("no {key}")).1.lines().next().unwrap().trim()
 }
 
-/// What a tool prints about a file, or `None` if the tool is not installed.
-fn run(tool: &str, options: &[&str], contents: &[u8]) -> Option<String> {
+/// What a tool prints about a file. A remark is a failure too: it is how ptxas says that it serialized wgmmas.
+fn run(tool: &str, options: &[&str], contents: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, contents).unwrap();
-    match Command::new(tool).args(options).arg(file.path()).output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            eprintln!("skipped: {tool} is not installed");
-            None
-        }
-        output => {
-            let output = output.unwrap();
-            assert!(output.status.success(), "{tool}: {}", String::from_utf8_lossy(&output.stderr));
-            Some(String::from_utf8(output.stdout).unwrap())
-        }
-    }
+    let output = Command::new(tool).args(options).arg(file.path()).output();
+    let output = output.unwrap_or_else(|error| panic!("{tool}: {error}; .ci/run installs it"));
+    let remarks = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && remarks.is_empty(), "{tool}: {remarks}");
+    String::from_utf8(output.stdout).unwrap()
 }

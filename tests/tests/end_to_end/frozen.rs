@@ -71,10 +71,8 @@ fn every_released_flag_is_still_known() {
 
 /// The stand-in runs no PTX. A GPU must come close to the CPU plan of the same model.
 #[test]
-fn frozen_ptx_gives_its_logits_on_a_gpu() {
-    if !sinter_runtime::cuda_devices().is_ok_and(|gpus| gpus[0].capability == 90) {
-        return eprintln!("skipped: the first NVIDIA GPU of this machine is no sm_90");
-    }
+#[ignore = "needs an sm_90 GPU"]
+fn with_sm_90_frozen_ptx_gives_its_logits() {
     for (release, step) in releases().iter().flat_map(|release| [(release, 1), (release, 4)]) {
         let folder = copy_of(release);
         folder.succeeds(&format!("sinter-run logits cuda.plan --ids ids --last 10 --step {step} -o out"));
@@ -118,7 +116,7 @@ fn freeze() {
             format!("{:?}", PlanFile::open(folder.path(&format!("{plan}.plan"))).unwrap().manifest());
         assert!(!manifest.contains("\"avx"), "{plan}.plan would not run on every machine");
     }
-    assert!(folder.make_key("signer"), "freezing needs openssl");
+    folder.make_key("signer");
     folder.succeeds("sinter sign sliding.plan --key signer.key");
     folder.succeeds("sinter sign cuda.plan --key signer.key");
     let driver = StandIn::build();
@@ -198,10 +196,10 @@ fn result(folder: &Folder, driver: &StandIn, expected: &str, line: &str) -> Vec<
 }
 
 /// A folder with a `libcuda.so` that runs no PTX, and writes down each launch of it.
-struct StandIn(Folder);
+pub struct StandIn(pub Folder);
 
 impl StandIn {
-    fn build() -> Self {
+    pub fn build() -> Self {
         let folder = Folder::empty();
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../runtime/engine/tests/stand_in/cuda.rs");
         let mut rustc = Command::new("rustc");

@@ -70,10 +70,9 @@ fn emitted_code_is_replaced_only_all_together() {
 #[test]
 fn a_signature_that_is_cut_short_is_taken_back() {
     let folder = folder_with_plan();
-    if folder.make_key("ours") {
-        // The signature takes bytes 96 to 196.
-        assert_changes_nothing(&folder, 150, "sinter sign model.plan --key ours.key", "", "model.plan");
-    }
+    folder.make_key("ours");
+    // The signature takes bytes 96 to 196.
+    assert_changes_nothing(&folder, 150, "sinter sign model.plan --key ours.key", "", "model.plan");
 }
 
 #[test]

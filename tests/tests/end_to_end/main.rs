@@ -44,6 +44,8 @@ mod frozen;
 mod full_disk;
 mod generation;
 mod judge;
+#[cfg(all(feature = "llvm", target_arch = "x86_64"))]
+mod local_gpus;
 mod lora;
 mod model_keys;
 mod odd_models;

@@ -14,16 +14,16 @@ fn processor(name: &str) -> HostCode {
     machine.cpu().unwrap().clone()
 }
 
+const LEVELS: [&str; 4] = ["x86-64-v2", "x86-64-v3", "alderlake", "znver4"];
+
 fn runnable_processors() -> Vec<HostCode> {
-    let own = processor("native");
-    let runs_here = |name: &&str| {
-        let runs = processor(name).features.iter().all(|feature| own.features.contains(feature));
-        if !runs {
-            eprintln!("skipped {name}: this machine lacks its features");
-        }
-        runs
-    };
-    ["x86-64-v2", "x86-64-v3", "alderlake", "znver4"].into_iter().filter(runs_here).map(processor).collect()
+    LEVELS.into_iter().map(processor).filter(HostCode::runs_here).collect()
+}
+
+#[test]
+#[ignore = "needs AVX-512 and AVX-VNNI; elsewhere these tests cover only the levels that the processor has"]
+fn with_avx512vbmi_and_avx_vnni_every_level_is_tested() {
+    assert_eq!(runnable_processors().len(), LEVELS.len());
 }
 
 fn executable(code: &[u8]) -> Mmap {

@@ -74,9 +74,9 @@ pub struct Tokenize {
 #[derive(Args)]
 #[command(next_help_heading = "What to compile for")]
 pub struct Choices {
-    /// A device: cpu, cpu:x86-64-v3, cpu:NAME, cuda, cuda:sm_90, rocm:gfx906, musa:mp_22 or
-    /// sim:sm_90, with an optional budget such as =12GiB. cpu:x86-64-v2,x86-64-v4 makes one plan for
-    /// both processors [default: this machine's CPU]
+    /// A device: cpu, cpu:x86-64-v3, cpu:NAME, cuda:sm_90, rocm:gfx906, musa:mp_22 or sim:sm_90, with an
+    /// optional budget such as =12GiB. Plain cuda, rocm and musa are this machine's GPUs. A list, as in
+    /// cpu:x86-64-v2,x86-64-v4 or cuda:sm_86,sm_89, makes one plan for all [default: this machine's CPU]
     #[arg(long = "target", value_name = "T[=MEMORY]")]
     targets: Vec<TargetSpec>,
     /// Who lowers CPU kernels

@@ -13,6 +13,11 @@ pub(crate) trait Driver {
     /// `None` where the driver cannot say.
     fn free_bytes(&mut self) -> DriverResult<Option<u64>>;
 
+    /// Whether its memory is the host's, so that both draw on [`Self::free_bytes`].
+    fn shares_host_memory(&self) -> bool {
+        false
+    }
+
     /// The address of a range for each size, aligned to 256 bytes. Their contents are undefined.
     fn allocate(&mut self, sizes: &[u64]) -> DriverResult<Vec<u64>>;
 
@@ -79,6 +84,14 @@ pub(crate) trait Graphs {
     fn replay(&mut self, graph: Graph) -> DriverResult;
 
     fn destroy(&mut self, graph: Graph) -> DriverResult;
+
+    /// Whether some releases of the driver have these functions, but cannot record all that a step does.
+    fn needs_test(&self) -> bool {
+        false
+    }
+
+    /// Has [`Driver::graphs`] give `None` from now on.
+    fn give_up(&mut self) {}
 }
 
 /// An index that means something to the driver that gave it.

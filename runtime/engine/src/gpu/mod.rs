@@ -1,5 +1,6 @@
 //! GPUs as devices, whatever their vendor.
 
+mod choice;
 mod cuda;
 mod driver;
 mod hip_musa;
@@ -11,9 +12,9 @@ mod weights;
 
 use sinter_plan::{Address, DeviceKind, Launch, Manifest, PlanFile, Region};
 
-pub use cuda::{CudaDevice, cuda_bandwidth, cuda_devices};
+pub use cuda::cuda_bandwidth;
 pub use hip_musa::finish_musa_code;
-pub use local::{LocalGpu, local_gpus};
+pub use local::{Bandwidths, GpuVendor, LocalGpu};
 pub(crate) use segment::{Length, Operation, Segment};
 
 use self::cuda::Cuda;
@@ -49,21 +50,8 @@ impl Gpu {
         let unsupported = |reason| {
             Error::Unsupported(format!("this plan needs {} as {}, but {reason}", device.target, device.name))
         };
-        let mut driver: Box<dyn Driver> = match options.device_kind(&manifest.devices, index)? {
-            DeviceKind::Cuda { ordinal, capability, exact } => {
-                Box::new(Cuda::open(ordinal, capability, exact).map_err(unsupported)?)
-            }
-            DeviceKind::Rocm { ordinal, ref architecture } => Box::new(
-                Hip::new(architecture).and_then(|hip| HipMusa::open(hip, ordinal)).map_err(unsupported)?,
-            ),
-            DeviceKind::Musa { ordinal, capability } => Box::new(
-                Musa::new(capability).and_then(|musa| HipMusa::open(musa, ordinal)).map_err(unsupported)?,
-            ),
-            DeviceKind::Simulated { subgroup, .. } => {
-                Box::new(Simulated::open(subgroup, options.strict_simulation).map_err(unsupported)?)
-            }
-            DeviceKind::Cpu(_) => unreachable!("a checked manifest has a CPU only as its first device"),
-        };
+        let kind = options.device_kind(&manifest.devices, index)?;
+        let mut driver = open_driver(&kind, options.strict_simulation).map_err(unsupported)?;
         Ok(Self {
             fence: driver.create_event(false).map_err(unsupported)?,
             driver,
@@ -78,7 +66,8 @@ impl Gpu {
     }
 
     /// Takes every region, after checking that they fit beside the staging for weights.
-    pub fn allocate(&mut self, loading: &Loading) -> Result<()> {
+    /// The host will take `host_bytes`.
+    pub fn allocate(&mut self, loading: &Loading, host_bytes: u64) -> Result<()> {
         let manifest = loading.plan.manifest();
         let device = &manifest.devices[self.index];
         let mut sizes = vec![0; Region::Cache(0).index()];
@@ -90,7 +79,8 @@ impl Gpu {
         sizes.iter_mut().for_each(|size| *size = size.saturating_add(SLACK_BYTES));
 
         let staging = weights::device_staging_bytes(&loading.steps(self.index));
-        let needed = total_bytes(sizes.iter().copied().chain([staging]));
+        let shared = if self.driver.shares_host_memory() { host_bytes } else { 0 };
+        let needed = total_bytes(sizes.iter().copied().chain([staging, shared]));
         let free = self.call(|driver| driver.free_bytes())?.unwrap_or(1 << 56);
         if needed > free {
             let cache = total_bytes(loading.cache_bytes(device));
@@ -242,4 +232,17 @@ impl Gpu {
     fn error(&self, message: String) -> Error {
         Error::Driver { device: self.name.clone(), message }
     }
+}
+
+/// The error completes "this plan needs ..., but".
+fn open_driver(kind: &DeviceKind, strict_simulation: bool) -> DriverResult<Box<dyn Driver>> {
+    Ok(match *kind {
+        DeviceKind::Cuda { ordinal, capability, exact } => Box::new(Cuda::open(ordinal, capability, exact)?),
+        DeviceKind::Rocm { ordinal, ref architecture } => {
+            Box::new(HipMusa::open(Hip::new(architecture)?, ordinal)?)
+        }
+        DeviceKind::Musa { ordinal, capability } => Box::new(HipMusa::open(Musa::new(capability)?, ordinal)?),
+        DeviceKind::Simulated { subgroup, .. } => Box::new(Simulated::open(subgroup, strict_simulation)?),
+        DeviceKind::Cpu(_) => unreachable!("a checked manifest has a CPU only as its first device"),
+    })
 }

@@ -29,8 +29,8 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    /// Mapped weights are left out: the system can drop and reread them.
-    pub fn check_memory(loading: &Loading) -> Result<()> {
+    /// Gives the bytes that it needs. Mapped weights are left out: the system can drop and reread them.
+    pub fn check_memory(loading: &Loading) -> Result<u64> {
         let device = &loading.plan.manifest().devices[0];
         let cache = total_bytes(loading.cache_bytes(device));
         let needed = total_bytes([
@@ -43,16 +43,22 @@ impl Host {
         if needed > free {
             return Err(Error::Memory { device: device.name.clone(), needed, free, cache });
         }
-        Ok(())
+        Ok(needed)
+    }
+
+    /// The plan's host code, once it has passed its self-test.
+    pub fn load_code(loading: &Loading) -> Result<Executable> {
+        let device = &loading.plan.manifest().devices[0];
+        let code = Executable::new(device.code.as_ref().map_or(&[], |code| loading.plan.bytes(code)))
+            .map_err(Error::system("map the plan's code as executable"))?;
+        test_host(device, &code).map(|()| code)
     }
 
     /// `pinned_scratch` stands in for the scratch region, and must outlive every call of `run`.
     pub fn load(loading: &Loading, pinned_scratch: Option<*mut u8>) -> Result<Self> {
         let manifest = loading.plan.manifest();
         let device = &manifest.devices[0];
-        let code = Executable::new(device.code.as_ref().map_or(&[], |code| loading.plan.bytes(code)))
-            .map_err(Error::system("map the plan's code as executable"))?;
-        test_host(device, &code)?;
+        let code = Self::load_code(loading)?;
 
         // One mapping for all writable regions, so that they share huge pages.
         let scratch_bytes = if pinned_scratch.is_some() { 0 } else { device.scratch_bytes };

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use sinter_plan::DeviceKind;
-use sinter_runtime::{Options, Span, cuda_devices};
+use sinter_runtime::{GpuVendor, Options, Span};
 
 use crate::loading::assert_says;
 use crate::steps::{PLACEMENTS, exercise};
@@ -109,8 +109,11 @@ fn decode_is_one_graph_and_other_shapes_earn_theirs() {
 #[test]
 fn gpus_are_listed_and_the_wrong_one_is_refused() {
     let driver = Driver::take();
-    let gpus = cuda_devices().unwrap();
-    assert_eq!((gpus.len(), gpus[0].capability, gpus[0].free_bytes), (1, 90, 1 << 30));
+    let gpus = GpuVendor::Cuda.gpus().unwrap();
+    assert_eq!(
+        (gpus.len(), &*gpus[0].exact_target(), gpus[0].free_bytes()),
+        (1, "cuda:sm_90@132", Ok(Some(1 << 30)))
+    );
 
     let refusal = |toy: Toy| toy.write().refusal(&Options::default());
     assert_says(&refusal(on_gpu([1; 3], 1, 90, false)), "there is no GPU 1");

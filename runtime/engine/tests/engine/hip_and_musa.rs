@@ -7,8 +7,8 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 use std::{env, fs};
 
-use sinter_plan::{DeviceKind, Manifest};
-use sinter_runtime::{Options, Span};
+use sinter_plan::{DeviceKind, Manifest, SelfTest};
+use sinter_runtime::{GpuVendor, Options, Span};
 
 use crate::loading::assert_says;
 use crate::steps::{PLACEMENTS, exercise};
@@ -122,10 +122,35 @@ fn every_placement_gives_the_right_logits_and_frees_everything() {
 }
 
 #[test]
+fn hip_replays_decode_as_a_graph_unless_the_self_test_fails_as_one() {
+    let hip = take(&HIP);
+    let edit = |manifest: &mut Manifest| {
+        // The toy's last kernel negates a float.
+        let [input, expected] = [1f32, -1.0].map(|value| vec![value.to_bits()]);
+        manifest.devices[1].self_test = Some(SelfTest { kernel: 4, input, expected });
+    };
+    let plan = Toy { edit, ..hip.toy([1; 3]) }.write();
+    for broken in ["", "recording", "hipStreamBeginCapture", "hipGraphInstantiate", "hipGraphLaunch"] {
+        hip.fail(broken);
+        let mut engine = plan.engine(1);
+        hip.fail("");
+        hip.called();
+        let span = Span { tokens: &[7], position: 0, pages: &[0], seat: None, outputs: 1 };
+        assert_eq!(engine.step(&[span]).unwrap().row(0), crate::toy::expected(&[7]));
+        let called = hip.called();
+        let uses =
+            ["hipGraphLaunch", "hipModuleLaunchKernel"].map(|name| called.iter().any(|own| own == name));
+        assert_eq!(uses, [broken.is_empty(), !broken.is_empty()], "{broken}");
+        drop(engine);
+        assert_eq!((hip.live_objects)(), 0, "{broken}");
+    }
+}
+
+#[test]
 fn the_gpus_of_every_vendor_are_found_with_their_targets_and_free_memory() {
     let (_cuda, hip, musa) = (crate::cuda::Driver::take(), take(&HIP), take(&MUSA));
-    let gpus = sinter_runtime::local_gpus().into_iter().flat_map(Result::unwrap).inspect(|gpu| {
-        assert_eq!(gpu.free_bytes, Some(1 << 30));
+    let gpus = GpuVendor::ALL.into_iter().flat_map(|vendor| vendor.gpus().unwrap()).inspect(|gpu| {
+        assert_eq!(gpu.free_bytes(), Ok(Some(1 << 30)));
     });
     let gpus: Vec<String> = gpus.map(|gpu| format!("{} {}", gpu.name, gpu.target)).collect();
     let rocm = ["ROCm0", "ROCm1"].map(|name| format!("{name} rocm:gfx906:sramecc+:xnack-"));

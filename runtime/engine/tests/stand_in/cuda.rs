@@ -6,6 +6,9 @@
 //!
 //! A module may also be PTX, which does not run. Its launches are written to the file `STAND_IN_LOG`,
 //! and its self-test yields the words in `STAND_IN_SELF_TEST`. The runtime's own copying kernel copies.
+//!
+//! `STAND_IN_GPUS` lists the GPUs, each as the fields of a [`Gpu`] between colons, and `STAND_IN_VERSION` gives the
+//! driver's. Contexts and carveouts are written to the file `STAND_IN_EVENTS`.
 
 #![allow(non_snake_case, unsafe_op_in_unsafe_fn)]
 
@@ -21,6 +24,7 @@ type Kernel = unsafe extern "C" fn(*const usize, *mut u8, u32, u32, u32);
 
 const COPY_KERNEL: &str = "sinter_copy";
 const INVALID: Status = 1;
+const OUT_OF_MEMORY: Status = 2;
 const LIVE_OBJECTS: usize = 0;
 const DIRECT_LAUNCHES: usize = 1;
 const EARLY_LAUNCHES: usize = 2;
@@ -52,6 +56,16 @@ struct Stream {
 struct Event {
     timed: bool,
     place: Option<(*mut Stream, usize)>,
+}
+
+struct Gpu {
+    capability: i32,
+    processors: i32,
+    /// With none, it has no room for a context.
+    free_mib: i32,
+    integrated: i32,
+    /// Of a multiprocessor.
+    shared_kib: i32,
 }
 
 struct Function {
@@ -100,22 +114,48 @@ extern "C" fn count(index: usize) -> i64 {
 
 api! { false,
     fn cuInit(_: u32) {}
-    fn cuDriverGetVersion(version: &mut i32) { *version = 12_080; }
-    fn cuGetErrorString(_: Status, text: &mut *const c_char) { *text = c"invalid argument".as_ptr(); }
-    fn cuDeviceGetCount(count: &mut i32) { *count = 1; }
-    fn cuDeviceGet(device: &mut i32, ordinal: i32) { require!(ordinal == 0); *device = 0; }
+    fn cuDriverGetVersion(version: &mut i32) {
+        *version = std::env::var("STAND_IN_VERSION").map_or(12_080, |text| text.parse().unwrap());
+    }
+    fn cuGetErrorString(status: Status, text: &mut *const c_char) {
+        *text = if status == OUT_OF_MEMORY { c"out of memory" } else { c"invalid argument" }.as_ptr();
+    }
+    fn cuDeviceGetCount(count: &mut i32) { *count = gpus().len() as i32; }
+    fn cuDeviceGet(device: &mut i32, ordinal: i32) { require!((ordinal as usize) < gpus().len()); *device = ordinal; }
     fn cuDeviceGetName(name: &mut [u8; 9], _: i32, _: i32) { *name = *b"Stand-in\0"; }
-    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, _: i32) {
-        *value = match attribute { 16 => 132, 75 => 9, 76 => 0, _ => return INVALID };
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: u32, device: i32) {
+        let gpu = &gpus()[device as usize];
+        *value = match attribute {
+            16 => gpu.processors,
+            18 => gpu.integrated,
+            // A clock and a bus for 360 GB/s.
+            36 => 7_500_000,
+            37 => 192,
+            75 => gpu.capability / 10,
+            76 => gpu.capability % 10,
+            81 => gpu.shared_kib << 10,
+            97 => (gpu.shared_kib - 1) << 10,
+            _ => return INVALID,
+        };
     }
     fn cuDevicePrimaryCtxSetFlags_v2(_: i32, _: u32) {}
-    fn cuDevicePrimaryCtxRetain(context: &mut usize, _: i32) { *context = 1; add(LIVE_OBJECTS, 1); }
+    fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) {
+        tell(format!("context {device}"));
+        if gpus()[device as usize].free_mib == 0 {
+            return OUT_OF_MEMORY;
+        }
+        *context = device as usize + 1;
+        add(LIVE_OBJECTS, 1);
+    }
     fn cuDevicePrimaryCtxRelease_v2(_: i32) { add(LIVE_OBJECTS, -1); }
     fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context); }
 }
 
 api! { true,
-    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) { (*free, *total) = (1 << 30, 2 << 30); }
+    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
+        *free = (gpus()[CONTEXT.get() - 1].free_mib as usize) << 20;
+        *total = 2 * *free;
+    }
     fn cuMemAlloc_v2(address: &mut usize, bytes: usize) { require!(bytes > 0); *address = allocate(bytes, true); }
     fn cuMemHostAlloc(address: &mut usize, bytes: usize, _: u32) {
         require!(bytes > 0);
@@ -163,6 +203,8 @@ api! { true,
         require!(attribute == 8 || attribute == 9 && value <= 100);
         if attribute == 8 {
             function.shared_limit = value;
+        } else {
+            tell(format!("carveout {} {value}", function.shared_limit));
         }
     }
     fn cuLaunchKernelEx(launch: &Configuration, function: &Function, parameters: *const &usize, extra: usize) {
@@ -290,6 +332,21 @@ unsafe fn pretend(launch: &str, arguments: &[usize]) {
 fn log(line: String) {
     let path = std::env::var_os("STAND_IN_LOG").unwrap();
     writeln!(std::fs::File::options().append(true).open(path).unwrap(), "{line}").unwrap();
+}
+
+fn tell(event: String) {
+    if let Some(path) = std::env::var_os("STAND_IN_EVENTS") {
+        writeln!(std::fs::File::options().append(true).open(path).unwrap(), "{event}").unwrap();
+    }
+}
+
+fn gpus() -> Vec<Gpu> {
+    let parse = |text: &str| {
+        let fields: Vec<i32> = text.split(':').map(|field| field.parse().unwrap()).collect();
+        let [capability, processors, free_mib, integrated, shared_kib] = fields[..] else { panic!("{text}") };
+        Gpu { capability, processors, free_mib, integrated, shared_kib }
+    };
+    std::env::var("STAND_IN_GPUS").unwrap_or("90:132:1024:0:228".into()).split(' ').map(parse).collect()
 }
 
 fn add(count: usize, amount: i64) {

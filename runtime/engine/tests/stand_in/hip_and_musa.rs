@@ -11,10 +11,12 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, c_char};
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 type Status = u32;
+type Work = Rc<dyn Fn()>;
 type Kernel = unsafe extern "C" fn(*const usize, *mut u8, u32, u32, u32);
 
 const INVALID: Status = 1;
@@ -35,8 +37,9 @@ thread_local! {
 
 struct Stream {
     gpu: usize,
-    queue: Vec<Box<dyn Fn()>>,
+    queue: Vec<Work>,
     done: usize,
+    recording: Option<Vec<Work>>,
 }
 
 struct Event {
@@ -87,7 +90,7 @@ extern "C" fn called() -> *const c_char {
     CString::new(Vec::from_iter(std::mem::take(&mut *CALLED.lock().unwrap())).join(" ")).unwrap().into_raw()
 }
 
-/// Makes this function fail, and no other.
+/// Makes this function fail, and no other. With `recording`, work is queued where it should be recorded.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fail(name: *const c_char) {
     *FAILING.lock().unwrap() = CStr::from_ptr(name).to_string_lossy().into_owned();
@@ -113,6 +116,22 @@ api! {
         properties[..10].copy_from_slice(b"gfx names\0");
         properties[396..419].copy_from_slice(b"gfx906:sramecc+:xnack-\0");
     }
+    fn hipStreamBeginCapture | none(stream: &mut Stream, mode: u32) {
+        require!(stream.gpu == GPU.get() && mode == 1 && stream.recording.replace(Vec::new()).is_none());
+    }
+    fn hipStreamEndCapture | none(stream: &mut Stream, graph: &mut *mut Vec<Work>) {
+        let Some(work) = stream.recording.take() else { return INVALID };
+        *graph = create(work);
+    }
+    fn hipGraphInstantiate | none(instance: &mut *mut Vec<Work>, graph: &Vec<Work>, _: usize, _: usize, _: usize) {
+        *instance = create(graph.clone());
+    }
+    fn hipGraphLaunch | none(instance: &Vec<Work>, stream: &mut Stream) {
+        require!(stream.gpu == GPU.get());
+        stream.queue.extend(instance.iter().cloned());
+    }
+    fn hipGraphDestroy | none(graph: *mut Vec<Work>) { destroy(graph); }
+    fn hipGraphExecDestroy | none(instance: *mut Vec<Work>) { destroy(instance); }
 }
 
 #[cfg(musa)]
@@ -148,7 +167,7 @@ api! {
     fn hipFree | muMemFree_v2(address: usize) { require!(free(address, false)); }
     fn hipMemsetD8Async | muMemsetD8Async(to: usize, value: u8, bytes: usize, stream: &mut Stream) {
         require!(stream.gpu == GPU.get() && holds(to, bytes, stream.gpu));
-        stream.queue.push(Box::new(move || (to as *mut u8).write_bytes(value, bytes)));
+        stream.push(Rc::new(move || (to as *mut u8).write_bytes(value, bytes)));
     }
     fn hipMemcpyHtoD | muMemcpyHtoD_v2(to: usize, from: usize, bytes: usize) {
         require!(holds(to, bytes, GPU.get()));
@@ -159,10 +178,10 @@ api! {
         copy(to, from, bytes);
     }
     fn hipStreamCreateWithFlags | muStreamCreate(stream: &mut *mut Stream, _: u32) {
-        *stream = create(Stream { gpu: GPU.get(), queue: Vec::new(), done: 0 });
+        *stream = create(Stream { gpu: GPU.get(), queue: Vec::new(), done: 0, recording: None });
     }
     fn hipStreamSynchronize | muStreamSynchronize(stream: &mut Stream) {
-        require!(stream.gpu == GPU.get());
+        require!(stream.gpu == GPU.get() && stream.recording.is_none());
         stream.run_to(stream.queue.len());
     }
     fn hipModuleLoadData | muModuleLoadData(module: &mut *mut Vec<Function>, image: *const c_char) {
@@ -199,7 +218,7 @@ api! {
         };
         require!(arguments.iter().all(|&address| holds(address, 1, stream.gpu)));
         let kernel = function.kernel;
-        stream.queue.push(Box::new(move || {
+        stream.push(Rc::new(move || {
             for block in 0..across * down {
                 kernel(arguments.as_ptr(), std::ptr::null_mut(), block % across, block / across, 1);
             }
@@ -217,11 +236,11 @@ api! {
     fn hipHostFree | muMemFreeHost(address: usize) { require!(free(address, true)); }
     fn hipMemcpyHtoDAsync | muMemcpyHtoDAsync_v2(to: usize, from: usize, bytes: usize, stream: &mut Stream) {
         require!(stream.gpu == GPU.get() && holds(to, bytes, stream.gpu) && holds(from, bytes, HOST));
-        stream.queue.push(Box::new(move || copy(to, from, bytes)));
+        stream.push(Rc::new(move || copy(to, from, bytes)));
     }
     fn hipMemcpyDtoHAsync | muMemcpyDtoHAsync_v2(to: usize, from: usize, bytes: usize, stream: &mut Stream) {
         require!(stream.gpu == GPU.get() && holds(to, bytes, HOST) && holds(from, bytes, stream.gpu));
-        stream.queue.push(Box::new(move || copy(to, from, bytes)));
+        stream.push(Rc::new(move || copy(to, from, bytes)));
     }
     fn hipStreamDestroy | muStreamDestroy_v2(stream: *mut Stream) { destroy(stream); }
     fn hipEventCreateWithFlags | muEventCreate(event: &mut *mut Event, flags: u32) {
@@ -229,7 +248,7 @@ api! {
     }
     fn hipEventDestroy | muEventDestroy_v2(event: *mut Event) { destroy(event); }
     fn hipEventRecord | muEventRecord(event: &mut Event, stream: *mut Stream) {
-        require!(event.gpu == (*stream).gpu);
+        require!(event.gpu == (*stream).gpu && (*stream).recording.is_none());
         require!(event.place.is_none_or(|(stream, place)| (*stream).done >= place));
         event.place = Some((stream, (*stream).queue.len()));
     }
@@ -246,6 +265,11 @@ api! {
 }
 
 impl Stream {
+    fn push(&mut self, work: Work) {
+        let records = *FAILING.lock().unwrap() != "recording";
+        self.recording.as_mut().filter(|_| records).unwrap_or(&mut self.queue).push(work);
+    }
+
     fn run_to(&mut self, end: usize) {
         while self.done < end {
             self.queue[self.done]();

@@ -88,7 +88,7 @@ fn the_page_alone_needs_no_key_and_can_be_turned_off() {
 #[test]
 fn a_conversation_by_keyboard_has_markdown_folded_reasoning_and_speed() {
     let server = setup().start();
-    let Some(mut browser) = Browser::open(&address(&server)) else { return };
+    let mut browser = Browser::open(&address(&server));
     record_requests(&mut browser);
     browser.type_text("Show me");
     browser.press("Shift+Enter");
@@ -148,7 +148,7 @@ fn a_conversation_by_keyboard_has_markdown_folded_reasoning_and_speed() {
 #[test]
 fn an_answer_streams_stops_and_is_tried_again() {
     let (server, mut gate) = setup().start_gated();
-    let Some(mut browser) = Browser::open(&address(&server)) else { return };
+    let mut browser = Browser::open(&address(&server));
     record_requests(&mut browser);
     send(&mut browser, "@@```\nabcdef\n```@@");
     // The eighth step has begun, so seven tokens are out.
@@ -177,7 +177,7 @@ fn each_answer_comes_from_the_chosen_model() {
     let _threads: Vec<_> =
         workers.into_iter().zip([first, second]).map(|(worker, model)| plans::run(worker, model)).collect();
     let address = format!("http://{}/", listener.address());
-    let Some(mut browser) = Browser::open(&address) else { return };
+    let mut browser = Browser::open(&address);
     // Stopped before its first token, a message returns to the box.
     send(&mut browser, "Which?");
     browser.click("#stop");
@@ -207,7 +207,7 @@ fn the_key_is_asked_for_and_errors_keep_what_was_typed() {
     let mut unkeyed = Setup { template: TURNS.into(), ..Setup::default() };
     unkeyed.config.max_tokens = Some(3);
     let unkeyed = unkeyed.start();
-    let Some(mut browser) = Browser::open(&address(&unkeyed)) else { return };
+    let mut browser = Browser::open(&address(&unkeyed));
     ask(&mut browser, "@@abcdef@@");
     assert!(browser.text(".facts").ends_with("cut off at the limit on tokens or context"));
 
@@ -248,7 +248,7 @@ fn the_key_is_asked_for_and_errors_keep_what_was_typed() {
 #[test]
 fn a_models_text_never_runs_as_markup() {
     let server = setup().start();
-    let Some(mut browser) = Browser::open(&address(&server)) else { return };
+    let mut browser = Browser::open(&address(&server));
     let links =
         "[a](javascript:alert(3)) [b](data:text/html,x) [c](/v1/models) ![d](https://example.com/d.png)";
     ask(&mut browser, &format!("@@<think>{HOSTILE}</think>{HOSTILE}\n\n{links}\n```<b>\n{HOSTILE}\n```@@"));

@@ -6,42 +6,47 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use super::cuda;
+use crate::gpu::LocalGpu;
 use crate::gpu::driver::DriverResult;
-use crate::{Error, Result};
 
-/// Older drivers lack calls that the runtime makes.
-const OLDEST_DRIVER: c_int = 12_000;
+/// The first that reads PTX 8.1.
+const OLDEST_DRIVER: c_int = 12_010;
 
-/// An NVIDIA GPU of this machine.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct CudaDevice {
-    /// The driver's number for it, after `CUDA_VISIBLE_DEVICES`.
-    pub ordinal: u32,
-    pub name: String,
-    /// 90 for sm_90.
-    pub capability: u32,
-    pub multiprocessors: u32,
-    /// What is left once this process has a context on the GPU.
-    pub free_bytes: u64,
-    pub total_bytes: u64,
-}
-
-/// The local GPUs, at least one. It makes a context on each, which takes a few tenths of a second.
-pub fn cuda_devices() -> Result<Vec<CudaDevice>> {
+/// The local GPUs, at least one. It makes a context on none.
+pub(in crate::gpu) fn list() -> DriverResult<Vec<LocalGpu>> {
+    let system = initialize()?;
     let describe = |ordinal| {
         let gpu = Device::get(ordinal)?;
-        let (free_bytes, total_bytes) = gpu.context()?.memory()?;
-        let multiprocessors = gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        Ok(CudaDevice {
+        Ok(LocalGpu {
+            name: format!("CUDA{ordinal}"),
             ordinal,
-            name: gpu.name()?,
-            capability: gpu.capability()?,
-            multiprocessors,
-            free_bytes,
-            total_bytes,
+            product: gpu.name()?,
+            target: format!("cuda:sm_{}", gpu.capability()?),
+            driver: Some(format!("CUDA {}", version_text(system.version))),
+            processors: Some(gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?),
+            // The clock that an integrated GPU reports is not that of its memory.
+            peak_gbps: cuda_bandwidth(ordinal).filter(|_| !gpu.is_integrated()),
+            is_integrated: gpu.is_integrated(),
         })
     };
-    initialize().and_then(|system| (0..system.gpus).map(describe).collect()).map_err(Error::Unsupported)
+    (0..system.gpus).map(describe).collect()
+}
+
+/// Whether a GPU is there, and runs code for a capability whose blocks have this much shared memory.
+pub(in crate::gpu) fn runs(ordinal: u32, capability: u32, exact: bool, shared_bytes: u32) -> bool {
+    initialize().and_then(|_| Device::get(ordinal)).is_ok_and(|gpu| {
+        let most_bytes = gpu.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+        gpu.capability().is_ok_and(|own| reads_code(own, capability, exact))
+            && shared_bytes <= most_bytes.unwrap_or(u32::MAX)
+    })
+}
+
+pub(super) fn reads_code(own: u32, capability: u32, exact: bool) -> bool {
+    own == capability || own > capability && !exact
+}
+
+fn version_text(version: c_int) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
 /// The gigabytes a second that a GPU's memory clock and bus allow, if the driver gives them.
@@ -75,9 +80,10 @@ pub(super) fn initialize() -> DriverResult<System> {
         }
         cuda!(cuDriverGetVersion(&mut version))?;
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(format!(
-                "the NVIDIA driver is for CUDA {major}.{minor}, and 12.0 or later is needed"
+                "the NVIDIA driver is for CUDA {}, and {} (driver 530) or later is needed",
+                version_text(version),
+                version_text(OLDEST_DRIVER)
             ));
         }
         super::checked("cuInit", started)
@@ -113,6 +119,23 @@ impl Device {
             + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
     }
 
+    /// Whether its memory is the host's.
+    pub fn is_integrated(self) -> bool {
+        self.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) == Ok(1)
+    }
+
+    /// The most shared memory of a block that leaves half of a multiprocessor's to the cache.
+    ///
+    /// Launches overlap on a multiprocessor only if they divide its memory in the same way, so where that is
+    /// ample all but the largest kernels ask for half. Elsewhere, half must still hold two blocks.
+    pub fn most_bytes_in_half(self) -> u32 {
+        const SYSTEM_BYTES: u32 = 1024;
+        match self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR).unwrap_or(0) {
+            bytes if bytes >= 200 << 10 => 80 << 10,
+            bytes => (bytes / 4).saturating_sub(SYSTEM_BYTES),
+        }
+    }
+
     pub fn context(self) -> DriverResult<Context> {
         let mut handle = ptr::null_mut();
         // SAFETY: the device is the driver's, and the pointer is to a live handle.
@@ -134,7 +157,7 @@ impl Device {
 
 /// A reference to a GPU's primary context, which logical devices on one GPU share.
 pub(super) struct Context {
-    gpu: Device,
+    pub gpu: Device,
     handle: sys::CUcontext,
 }
 
@@ -145,13 +168,13 @@ impl Context {
         unsafe { cuda!(cuCtxSetCurrent(self.handle)) }
     }
 
-    /// Free and total bytes.
-    pub fn memory(&self) -> DriverResult<(u64, u64)> {
+    /// For an integrated GPU, the driver counts the system's page cache as used, so the system is asked.
+    pub fn free_bytes(&self) -> DriverResult<u64> {
         self.enter()?;
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to live integers.
         unsafe { cuda!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
-        Ok((free as u64, total as u64))
+        Ok(self.gpu.is_integrated().then(crate::free_bytes).flatten().unwrap_or(free as u64))
     }
 }
 

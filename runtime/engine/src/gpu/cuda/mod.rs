@@ -10,7 +10,8 @@ use std::time::Duration;
 use cudarc::driver::{DriverError, sys};
 use sinter_plan::Kernel;
 
-pub use device::{CudaDevice, cuda_bandwidth, cuda_devices};
+pub use device::cuda_bandwidth;
+pub(super) use device::{list, runs};
 
 use self::device::{Context, Device};
 use super::driver::{Driver, DriverResult, Event, Graph, Graphs};
@@ -72,7 +73,7 @@ impl Cuda {
         }
         let gpu = Device::get(ordinal)?;
         let capability = gpu.capability()?;
-        if capability < needed || exact && capability != needed {
+        if !device::reads_code(capability, needed, exact) {
             return Err(format!(
                 "GPU {ordinal} ({}) is sm_{capability}; compile again with --target cuda",
                 gpu.name()?
@@ -130,6 +131,7 @@ impl Cuda {
     }
 
     fn function(
+        &self,
         module: sys::CUmodule,
         name: &str,
         threads: u32,
@@ -137,10 +139,8 @@ impl Cuda {
     ) -> DriverResult<Function> {
         let name = CString::new(name).map_err(|error| error.to_string())?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        // Launches overlap on a processor only if they divide its memory between shared memory and
-        // cache in the same way. So all but the largest kernels ask for the same division.
         let carveout = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-        let shared_percent = if shared_bytes > 80 << 10 { 100 } else { 50 };
+        let shared_percent = if shared_bytes > self.context.gpu.most_bytes_in_half() { 100 } else { 50 };
         let mut handle = ptr::null_mut();
         // SAFETY: the module is loaded, the name is a C string, and the handle is set before its use.
         unsafe {
@@ -201,7 +201,11 @@ impl Cuda {
 
 impl Driver for Cuda {
     fn free_bytes(&mut self) -> DriverResult<Option<u64>> {
-        Ok(Some(self.context.memory()?.0))
+        self.context.free_bytes().map(Some)
+    }
+
+    fn shares_host_memory(&self) -> bool {
+        self.context.gpu.is_integrated()
     }
 
     /// One allocation holds all ranges, since the driver rounds each up to 2 MiB.
@@ -260,16 +264,12 @@ impl Driver for Cuda {
         self.context.enter()?;
         let module = self.load_module(code)?;
         let function = |kernel: &Kernel| {
-            Self::function(module, &kernel.name, kernel.threads, kernel.local_bytes)
+            self.function(module, &kernel.name, kernel.threads, kernel.local_bytes)
                 .map_err(|reason| format!("kernel {}: {reason}", kernel.name))
         };
         self.functions = kernels.iter().map(function).collect::<DriverResult<_>>()?;
-        self.copy_kernel = Some(Self::function(
-            self.load_module(copy_kernel::PTX)?,
-            copy_kernel::NAME,
-            copy_kernel::THREADS,
-            0,
-        )?);
+        let copying = self.load_module(copy_kernel::PTX)?;
+        self.copy_kernel = Some(self.function(copying, copy_kernel::NAME, copy_kernel::THREADS, 0)?);
         Ok(())
     }
 

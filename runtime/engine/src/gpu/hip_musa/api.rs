@@ -115,6 +115,18 @@ tables! {
         elapsed: hipEventElapsedTime | muEventElapsedTime (*mut f32, Handle, Handle);
         destroy: hipEventDestroy | muEventDestroy_v2 (Handle);
     }
+    /// Only HIP's are used.
+    GraphCalls {
+        begin: hipStreamBeginCapture | unknown (Handle, c_int);
+        end: hipStreamEndCapture | unknown (Handle, *mut Handle);
+        instantiate: hipGraphInstantiate | unknown (*mut Handle, Handle, *mut Handle, *mut c_char, usize);
+        replay: hipGraphLaunch | unknown (Handle, Handle);
+        destroy_recording: hipGraphDestroy | unknown (Handle);
+        destroy: hipGraphExecDestroy | unknown (Handle);
+    }
+    Version {
+        of_runtime: hipRuntimeGetVersion | unknown (*mut c_int);
+    }
     MemoryQuery {
         free_and_total: hipMemGetInfo | muMemGetInfo_v2 (*mut usize, *mut usize);
     }

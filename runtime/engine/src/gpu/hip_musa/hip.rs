@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 
-use super::api::{Function, Handle, Library, Naming, Status};
+use super::api::{Function, Handle, Library, Naming, Status, Version};
 use super::{Vendor, call};
 use crate::gpu::driver::DriverResult;
 
@@ -73,6 +73,13 @@ impl Vendor for Hip {
         unsafe { (self.error_text.pointer)(status) }
     }
 
+    fn version(&self) -> Option<String> {
+        let (calls, mut version) = (Version::find(self.library, Naming::Hip).ok()?, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { call!(self, calls.of_runtime, &mut version) }.ok()?;
+        Some(format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100))
+    }
+
     fn attach(&mut self, ordinal: c_int, _device: c_int) -> DriverResult<Option<String>> {
         self.ordinal = ordinal;
         let id = self.target_id()?;
@@ -106,19 +113,18 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::super::api::HIP_SIGNATURES;
+    use super::super::graphs::CAPTURE_THREAD_LOCAL;
     use super::super::{EVENT_WITHOUT_TIMING, PORTABLE};
     use super::*;
 
     /// A C++ compiler compares sizes and constants with those of an installed ROCm.
     #[test]
+    #[ignore = "needs HIP's headers; .ci/run installs them and runs it"]
     fn bindings_match_the_installed_headers() {
         let root = std::env::var("ROCM_PATH").unwrap_or_else(|_| "/opt/rocm".to_owned());
         let folders = [format!("{root}/include"), "/usr/include".to_owned()];
-        let Some(folder) =
-            folders.iter().find(|folder| Path::new(folder).join("hip/hip_runtime_api.h").exists())
-        else {
-            return eprintln!("skipped: HIP's headers are not installed");
-        };
+        let folder = folders.iter().find(|folder| Path::new(folder).join("hip/hip_runtime_api.h").exists());
+        let folder = folder.expect("HIP's headers are installed, as by the package libamdhip64-dev");
         let mut source = format!(
             "#include <stddef.h>
              #include <string_view>
@@ -131,6 +137,7 @@ mod tests {
              const char *(*error_text)(hipError_t) = hipGetErrorString;
              static_assert(sizeof(hipError_t) == 4 && hipSuccess == 0);
              static_assert(hipHostMallocPortable == {PORTABLE} && hipEventDisableTiming == {EVENT_WITHOUT_TIMING});
+             static_assert(hipStreamCaptureModeThreadLocal == {CAPTURE_THREAD_LOCAL});
              static_assert(sizeof(hipDeviceProp_t) < {PROPERTIES_BYTES} && alignof(hipDeviceProp_t) <= 8);
              static_assert(offsetof(hipDeviceProp_t, name) == 0 && sizeof(hipDeviceProp_t::name) == {NAME_BYTES});
              static_assert(offsetof(hipDeviceProp_t, gcnArchName) > {NAME_BYTES});\n"
@@ -151,9 +158,8 @@ mod tests {
             source += &format!("Takes{sizes} check{index} = decltype(parameters({function})){{}};\n");
         }
         let arguments = ["-fsyntax-only", "-std=c++17", "-D__HIP_PLATFORM_AMD__", "-I", folder, "-xc++", "-"];
-        let Ok(mut compiler) = Command::new("c++").args(arguments).stdin(Stdio::piped()).spawn() else {
-            return eprintln!("skipped: there is no C++ compiler");
-        };
+        let compiler = Command::new("c++").args(arguments).stdin(Stdio::piped()).spawn();
+        let mut compiler = compiler.expect("a C++ compiler is installed");
         compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
         assert!(compiler.wait().unwrap().success());
     }

@@ -1,6 +1,7 @@
 //! HIP and MUSA behind the driver interface. Their libraries are found at run time.
 
 mod api;
+mod graphs;
 mod hip;
 mod musa;
 mod musa_sdk;
@@ -15,8 +16,11 @@ pub(super) use musa::Musa;
 pub use musa_sdk::finish_musa_code;
 use sinter_plan::Kernel;
 
-use self::api::{Core, Events, Handle, Library, MemoryQuery, Naming, QueuedCopies, Status, StreamCleanup};
-use super::driver::{Driver, DriverResult, Event};
+use self::api::{
+    Core, Events, GraphCalls, Handle, Library, MemoryQuery, Naming, QueuedCopies, Status, StreamCleanup,
+};
+use super::LocalGpu;
+use super::driver::{Driver, DriverResult, Event, Graphs};
 
 const RANGE_ALIGNMENT: u64 = 4096;
 
@@ -41,6 +45,11 @@ pub(super) trait Vendor {
 
     /// A static C string, or null.
     fn error_text(&self, status: Status) -> *const c_char;
+
+    /// The driver's name and version, if it tells.
+    fn version(&self) -> Option<String> {
+        None
+    }
 
     /// Takes a GPU. If the plan's code cannot run on it, gives the target that suits it.
     fn attach(&mut self, ordinal: c_int, device: c_int) -> DriverResult<Option<String>>;
@@ -77,6 +86,9 @@ pub(super) struct HipMusa<V: Vendor> {
     copies: Option<QueuedCopies>,
     /// Without these, recording an event waits for the queue.
     event_calls: Option<Events>,
+    /// Without these, every step queues its launches one by one.
+    graph_calls: Option<GraphCalls>,
+    graphs: Vec<Handle>,
     stream: Handle,
     /// A driver may read the image for as long as its module is loaded.
     module: Option<(Handle, Vec<u8>)>,
@@ -92,22 +104,13 @@ pub(super) struct HipMusa<V: Vendor> {
 impl<V: Vendor> HipMusa<V> {
     /// The error completes "this plan needs ..., but".
     pub fn open(mut vendor: V, ordinal: u32) -> DriverResult<Self> {
-        let (library, brand) = (vendor.library(), V::NAME);
-        let core = Core::find(library, V::NAMING)?;
-        let (mut gpus, mut device, mut name, mut stream) = (0, 0, [0u8; 256], ptr::null_mut());
-        // SAFETY: each pointer is to a live value, and the name is longer than the length given.
-        unsafe {
-            call!(vendor, core.initialize, 0)
-                .and_then(|()| call!(vendor, core.device_count, &mut gpus))
-                .map_err(|reason| format!("the {brand} driver does not start, or finds no GPU: {reason}"))?;
-            if i64::from(ordinal) >= gpus.into() {
-                return Err(format!("there is no GPU {ordinal}: the {brand} driver finds {gpus}"));
-            }
-            call!(vendor, core.device, &mut device, ordinal as c_int)?;
-            call!(vendor, core.device_name, name.as_mut_ptr().cast(), 255, device)?;
+        let (library, mut stream) = (vendor.library(), ptr::null_mut());
+        let (core, gpus) = start(&vendor)?;
+        if ordinal >= gpus {
+            return Err(format!("there is no GPU {ordinal}: the {} driver finds {gpus}", V::NAME));
         }
+        let (device, name) = identify(&vendor, core, ordinal)?;
         if let Some(target) = vendor.attach(ordinal as c_int, device)? {
-            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
             return Err(format!(
                 "GPU {ordinal} ({name}) is another kind; compile again with --target {target}"
             ));
@@ -120,6 +123,8 @@ impl<V: Vendor> HipMusa<V> {
             core,
             copies: QueuedCopies::find(library, V::NAMING).ok(),
             event_calls: Events::find(library, V::NAMING).ok(),
+            graph_calls: GraphCalls::find(library, V::NAMING).ok().filter(|_| V::NAMING == Naming::Hip),
+            graphs: Vec::with_capacity(256),
             stream,
             module: None,
             functions: Vec::new(),
@@ -131,21 +136,22 @@ impl<V: Vendor> HipMusa<V> {
         })
     }
 
-    /// The target that suits each GPU. `probe` gives the vendor for code that none of them runs.
-    pub fn targets(probe: impl Fn() -> DriverResult<V>) -> DriverResult<Vec<String>> {
-        let vendor = probe()?;
-        let (core, mut gpus) = (Core::find(vendor.library(), V::NAMING)?, 0);
-        // SAFETY: the pointer is to a live integer.
-        unsafe {
-            call!(vendor, core.initialize, 0).and_then(|()| call!(vendor, core.device_count, &mut gpus))
-        }?;
-        let target = |ordinal| {
-            let mut device = 0;
-            // SAFETY: the pointer is to a live integer.
-            unsafe { call!(vendor, core.device, &mut device, ordinal) }?;
-            Ok(probe()?.attach(ordinal, device)?.unwrap_or_default())
+    /// The local GPUs, at least one. `vendor` is for code that none of them runs, so it attaches to none.
+    pub fn list(mut vendor: V) -> DriverResult<Vec<LocalGpu>> {
+        let (core, gpus) = start(&vendor)?;
+        let describe = |ordinal: u32| {
+            let (device, product) = identify(&vendor, core, ordinal)?;
+            let target = vendor.attach(ordinal as c_int, device)?.unwrap_or_default();
+            let name = format!("{}{ordinal}", V::NAME);
+            Ok(LocalGpu { name, ordinal, product, target, driver: vendor.version(), ..LocalGpu::default() })
         };
-        (0..gpus).map(target).collect()
+        (0..gpus).map(describe).collect()
+    }
+
+    /// Whether a GPU is there, and runs the vendor's code.
+    pub fn runs(mut vendor: V, ordinal: u32) -> bool {
+        let found = start(&vendor).and_then(|(core, _)| identify(&vendor, core, ordinal));
+        found.and_then(|(device, _)| vendor.attach(ordinal as c_int, device)) == Ok(None)
     }
 
     /// The vendor, ready for calls from this thread.
@@ -317,12 +323,18 @@ impl<V: Vendor> Driver for HipMusa<V> {
         unsafe { call!(self.entered()?, calls.elapsed, &mut milliseconds, start.0, end.0) }?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
+
+    fn graphs(&mut self) -> Option<&mut dyn Graphs> {
+        // A copy that waits for the queue cannot be recorded.
+        if self.graph_calls.is_some() && self.copies.is_some() { Some(self) } else { None }
+    }
 }
 
 impl<V: Vendor> Drop for HipMusa<V> {
     /// Errors are ignored: after a fault in a kernel, every call repeats that fault.
     fn drop(&mut self) {
         self.synchronize().ok();
+        self.give_up();
         // SAFETY: the queue is idle, and each handle is live and freed once.
         unsafe {
             if let Some(calls) = self.event_calls {
@@ -340,4 +352,27 @@ impl<V: Vendor> Drop for HipMusa<V> {
             }
         }
     }
+}
+
+/// The driver's functions, and its count of GPUs.
+fn start<V: Vendor>(vendor: &V) -> DriverResult<(Core, u32)> {
+    let (core, mut gpus) = (Core::find(vendor.library(), V::NAMING)?, 0);
+    // SAFETY: the pointer is to a live integer.
+    unsafe { call!(vendor, core.initialize, 0).and_then(|()| call!(vendor, core.device_count, &mut gpus)) }
+        .map_err(|reason| format!("the {} driver does not start, or finds no GPU: {reason}", V::NAME))?;
+    if gpus <= 0 {
+        return Err(format!("the {} driver finds no GPU", V::NAME));
+    }
+    Ok((core, gpus as u32))
+}
+
+/// A GPU's handle and its name.
+fn identify(vendor: &impl Vendor, core: Core, ordinal: u32) -> DriverResult<(c_int, String)> {
+    let (mut device, mut name) = (0, [0u8; 256]);
+    // SAFETY: each pointer is to a live value, and the name is longer than the length given.
+    unsafe {
+        call!(vendor, core.device, &mut device, ordinal as c_int)?;
+        call!(vendor, core.device_name, name.as_mut_ptr().cast(), 255, device)?;
+    }
+    Ok((device, CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned()))
 }
