@@ -15,6 +15,7 @@ Name groups, or cases by regular expression. The first four groups are the defau
     expert-types    each weight type in a small mixture of experts
     long            positions 5,000 to 5,259, with rope factors and with YaRN
     timed           two layers at full width, at the batch sizes and depths of the benchmarks
+    offload         weights on the host, which a GPU streams and caches
     caches          q8_0 and q4_0 caches
     trained         SmolLM2 and GPT-2 in three mixes each, on prose (downloads both)
     trained-caches  q8_0 and q4_0 caches on SmolLM2
@@ -215,7 +216,7 @@ def write_models(cases: list[Case], work: Path) -> None:
 def compile_plan(a: argparse.Namespace, case: Case, target: str, plan: Path, weights: str) -> None:
     device = ["--cpu-codegen", "cranelift"] if target == "cranelift" else ["--target", target]
     flags = ["--weights", weights, "-c", str(case.tokens), "-ctk", case.cache, "-ctv", case.cache]
-    flags += ["-ub", str(case.step)]
+    flags += ["-ub", str(case.step), *case.flags.split()]
     execute([a.bin / "sinter", "compile", model_file(case.model, a.work), "-o", plan, *device, *flags])
 
 

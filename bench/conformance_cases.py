@@ -35,6 +35,8 @@ class Case:
     rows: int = 260
     cache: str = "f16"
     step: int = 512
+    # More flags of `sinter compile`.
+    flags: str = ""
 
     def as_llama_cpp_reads_it(self) -> "Case":
         """The same weights in one file, with merged experts."""
@@ -82,7 +84,17 @@ def all_cases() -> list[Case]:
         ("qwen3-30b-a3b", wide["qwen3-30b-a3b"], 512, 512),
         ("qwen3-30b-a3b-2048", wide["qwen3-30b-a3b"], 2048, 2048),
     ]
+    cached = "--cpu-moe --op-offload --moe-cache-mib"
+    # The wide cache holds four experts of each layer, where a token uses eight.
+    offloaded = {
+        "streamed": (tiny["qwen3-30b-a3b"], f"{cached} 0"),
+        "cached": (tiny["kimi-k2"], f"{cached} 4"),
+        "evicting": (replace(wide["qwen3-30b-a3b"], experts=32, vocab=1024), f"{cached} 24"),
+        "dense": (tiny["llama-3.1-8b"], "-ngl 1 --op-offload"),
+        "whole-layers": (tiny["mixtral-8x7b"], "-ngl 2 -nkvo --op-offload"),
+    }
     return [
+        *(Case("offload", f"offload-{name}", m, flags=flags) for name, (m, flags) in offloaded.items()),
         *(Case("timed", f"timed-{name}", m, tokens, rows=64, step=step) for name, m, tokens, step in timed),
         *(Case("types", kind, replace(dense, mix=kind)) for kind in TYPES),
         *(Case("models", name, model) for name, model in tiny.items()),

@@ -10,12 +10,13 @@ use crate::family::{Family, Role};
 use crate::import::Imported;
 use crate::levels::each_level;
 use crate::models::import_verified;
+use crate::offload::Offloading;
 use crate::placement::{Device, HOST, Placement, Placer, busy_devices};
 use crate::schedule::{
     DeviceContents, Program, SampleProgram, audit_ownership, audit_sample, schedule, schedule_sample,
 };
 use crate::speculation::{self, Drafter, Sources};
-use crate::{Error, Models, Options, Result};
+use crate::{Constraints, Error, Models, Options, Result};
 
 pub struct Blueprint {
     pub capacity: Capacity,
@@ -50,6 +51,8 @@ pub struct Placed {
     /// For each entry point of each family.
     pub programs: Vec<Vec<Program>>,
     pub sample: Option<SampleProgram>,
+    /// Its large steps stream weights from the host.
+    streams: bool,
 }
 
 impl Blueprint {
@@ -130,7 +133,7 @@ impl Blueprint {
         }
         all_warnings.extend_from_slice(warnings);
 
-        let Placed { devices, idle, programs, sample } =
+        let Placed { devices, idle, programs, sample, .. } =
             place(&families, options, capacity, &mut all_warnings)?;
         let members = families.iter().zip(&imports).flat_map(|(family, (imported, _))| {
             family.members.iter().map(move |member| (*imported, member, member.cut(&family.graph)))
@@ -230,14 +233,34 @@ pub fn place(
     capacity: Capacity,
     warnings: &mut Vec<String>,
 ) -> Result<Placed> {
+    let earlier_warnings = warnings.len();
     let mut placer = Placer::new(families, options, capacity, warnings)?;
     loop {
         let placement = placer.propose()?;
-        let placed = build_programs(&placement, families, capacity, &options.no_fuse)?;
+        let placed = build_programs(&placement, families, capacity, options)?;
         let needs: Vec<u64> = placed.devices.iter().map(|contents| contents.total_bytes(capacity)).collect();
-        if placer.review(&placement, &needs)? {
-            warnings.extend(placer.displacement_warning(&placement));
-            return Ok(placed);
+        match placer.review(&placement, &needs) {
+            Ok(false) => {}
+            Ok(true) => {
+                warnings.extend(placer.displacement_warning());
+                let has_cache = placed.devices.iter().any(|contents| contents.offloaded.cache_bytes > 0);
+                if options.constraints.expert_cache_bytes > Some(0) && !has_cache {
+                    warnings.push(
+                        "--moe-cache-mib does nothing, since no layer on a GPU has its experts on the host"
+                            .into(),
+                    );
+                }
+                return Ok(placed);
+            }
+            Err(_) if options.constraints.op_offload.is_none() && placed.streams => {
+                let constraints = Constraints { op_offload: Some(false), ..options.constraints.clone() };
+                warnings.truncate(earlier_warnings);
+                warnings.push(
+                    "prefill does not stream the host's weights, since a GPU has no room for them".into(),
+                );
+                return place(families, &Options { constraints, ..options.clone() }, capacity, warnings);
+            }
+            Err(refusal) => return Err(refusal),
         }
     }
 }
@@ -247,8 +270,9 @@ fn build_programs(
     placement: &Placement,
     families: &[Family],
     capacity: Capacity,
-    no_fuse: &[String],
+    options: &Options,
 ) -> Result<Placed> {
+    let (no_fuse, mut streams) = (&options.no_fuse, false);
     let mut devices = DeviceContents::of_all(&placement.devices);
     let (mut programs, mut owners): (Vec<Vec<Program>>, Vec<usize>) = Default::default();
     for (whole, family) in placement.graphs.iter().zip(families) {
@@ -257,25 +281,33 @@ fn build_programs(
             // A drafter borrows the sampler where its logits are like the target's.
             let is_drafter = role.drafts_from.is_some() && role.entry_point == DRAFT_LOGITS;
             role.is_sampled |= is_drafter && logits_of(&graph) == logits_of(&placement.graphs[0]);
+            let offloading = Offloading::choose(&graph, placement, capacity, options.constraints.op_offload);
+            streams |= offloading.streams();
             let targets = busy_devices(&graph)
                 .into_iter()
+                .chain(offloading.streams().then_some(1))
                 .map(|index| placement.devices[index as usize].machine.target());
-            let sizes: BTreeSet<u32> =
-                targets.flat_map(|target| sinter_kernels::batch_sizes(&target, capacity)).collect();
+            let sizes = targets.flat_map(|target| sinter_kernels::batch_sizes(&target, capacity));
+            let sizes: BTreeSet<u32> = sizes.chain(offloading.batch_sizes()).collect();
             let count = 1 + sizes.range(..role.most_tokens.unwrap_or(u32::MAX)).count();
-            let program =
-                |max_tokens| schedule(graph.clone(), &role, capacity, max_tokens, no_fuse, &mut devices);
+            let program = |max_tokens| {
+                schedule(graph.clone(), (&role, &offloading), capacity, max_tokens, no_fuse, &mut devices)
+            };
             programs.push(sizes.into_iter().take(count).map(program).collect::<Result<_>>()?);
             owners.push(role.family);
         }
     }
+    devices
+        .iter_mut()
+        .zip(&placement.expert_caches)
+        .for_each(|(contents, &bytes)| contents.finish_offload(bytes));
     let decode = &programs[0][0];
     let sample = schedule_sample(decode.logits, decode.vocabulary(), capacity, &mut devices);
     let audited = audit_ownership(owners.into_iter().zip(&programs), &devices).and_then(|()| {
         sample.iter().try_for_each(|sample| audit_sample(sample, &programs[0], &devices, capacity))
     });
     audited.map_err(|violation| Error::Internal(violation.to_string()))?;
-    Ok(Placed { devices, idle: placement.idle.clone(), programs, sample })
+    Ok(Placed { devices, idle: placement.idle.clone(), programs, sample, streams })
 }
 
 fn refuse_unknown_positions(graph: &Graph, context: u32) -> Result<()> {

@@ -29,6 +29,7 @@ mod local;
 mod lora;
 mod memory;
 mod models;
+mod offload;
 mod options;
 mod passes;
 mod placement;
@@ -56,7 +57,9 @@ pub use models::{Companion, Models};
 pub use options::parse_bytes;
 pub use options::{CacheType, Constraints, Options, Override, TargetSpec, Weights};
 pub use passes::OPTIONAL_RULES;
-pub use report::{DeviceReport, ModelReport, ProgramReport, Report, SpeculationReport};
+pub use report::{
+    DeviceReport, ExpertCacheReport, ModelReport, ProgramReport, Report, SpeculationReport, StreamingReport,
+};
 #[doc(inline)]
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;

@@ -72,8 +72,14 @@ pub struct Constraints {
     pub host_expert_layers: u32,
     /// The names of the GPUs that may be used, if not all.
     pub gpus: Option<Vec<String>>,
-    /// Devices by name, each with the bytes a second to assume for its memory.
+    /// Devices by name, each with the bytes a second to assume for its memory. `link` stands for the way
+    /// from the host to each GPU.
     pub bandwidths: Vec<(String, f64)>,
+    /// Whether large steps stream the host's weights through a GPU. `None` leaves it to the cost model.
+    pub op_offload: Option<bool>,
+    /// GPU memory for copies of the host's experts, over all GPUs. With `None`, a model that does not fit
+    /// its GPUs' budgets gets what makes it fastest.
+    pub expert_cache_bytes: Option<u64>,
     #[doc(hidden)]
     pub _more: (),
 }

@@ -59,6 +59,11 @@ impl Node {
         self.operations.iter().any(|operation| operation.op == Op::Transfer)
     }
 
+    /// Whether it is this one operation.
+    pub fn is(&self, op: &Op) -> bool {
+        matches!(&self.operations[..], [only] if only.op == *op)
+    }
+
     pub fn is_rowwise(&self) -> bool {
         self.operations.iter().all(|operation| operation.op.is_rowwise())
     }
@@ -124,6 +129,12 @@ impl Graph {
         }
     }
 
+    /// Gives a node's last operation one more operand, which the node does not read yet.
+    pub fn push_input(&mut self, node: NodeId, input: ValueId) {
+        self.connect(input, node);
+        self.nodes[node].operations.last_mut().expect("a node has an operation").inputs.push(input);
+    }
+
     pub fn set_type(&mut self, value: ValueId, ty: Type) {
         self.values[value.0 as usize].ty = ty;
     }
@@ -169,6 +180,11 @@ impl Graph {
     /// Whether it is a cache that another graph writes.
     pub fn is_given(&self, value: ValueId) -> bool {
         matches!(self.ty(value), Type::Cache(_)) && self.producer(value).is_none()
+    }
+
+    /// The expert table that an operation reads, if any.
+    pub fn table_of(&self, operation: &Operation) -> Option<ValueId> {
+        operation.inputs.last().copied().filter(|&last| matches!(self.ty(last), Type::ExpertTable { .. }))
     }
 
     /// The other nodes that read a node's result, in order of their own first results.

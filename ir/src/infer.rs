@@ -190,6 +190,17 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             Ok(Type::floats(x.rows, times(count, rows)?))
         }
         (Op::Matmul, [weight, x, choices]) => routed_matmul(weight, x, choices),
+        (Op::Matmul | Op::Combine, [operands @ .., Type::ExpertTable { rows, experts }]) => {
+            let is_for_table = matches!(operands.last(),
+                Some(Type::Routing { rows: own, experts: count, .. } | Type::ExpertTiles { rows: own, experts: count, .. })
+                if (own, count) == (rows, experts));
+            require(is_for_table, "the table is not for that routing")?;
+            result_type(op, operands)
+        }
+        (Op::Dispatch, [Type::Routing { rows, experts, .. }]) => {
+            Ok(Type::ExpertTable { rows: *rows, experts: *experts })
+        }
+        (Op::Stream, [table @ Type::ExpertTable { .. }]) => Ok((*table).clone()),
         (Op::Route(route), [logits]) if !route.by_token => routing(route, floats(logits)?),
         (Op::Route(route), [logits, table]) if route.by_token => {
             require(divides(route.used, vector(table)?), "the table is not a list for each token")?;

@@ -60,7 +60,8 @@ pub enum Op {
     ///
     /// Without a routing, matrix `i` multiplies the `i`th slice of the row. With one, the matrix of
     /// the `i`th chosen expert multiplies the whole row if that is one slice wide, and its `i`th
-    /// slice otherwise. The results lie side by side.
+    /// slice otherwise. The results lie side by side. With an expert table as its fourth operand, only the
+    /// slices of that table's experts are defined.
     #[serde(alias = "product")]
     Matmul,
     /// `(logits)` or `(logits, bias)`: chooses experts. The bias counts only in the choice.
@@ -68,7 +69,13 @@ pub enum Op {
     Route(Route),
     /// `(routing)`
     TileByExpert { tile: u32 },
-    /// `(x, routing)`: the sum of the row's slices, each times its expert's factor.
+    /// `(routing)`: the experts that the host computes in this step. The engine chooses them.
+    Dispatch,
+    /// `(the host's expert table)`: all the other experts, whose weights a GPU has in its cache or gets over
+    /// the link. They come in waves, and the [matmuls that read them](crate::Graph::wave) run once for each.
+    Stream,
+    /// `(x, routing)` or `(x, routing, expert table)`: the sum of the row's slices, each times its expert's
+    /// factor. With a table, only its experts count.
     Combine,
     /// `(x)`: stores each token's row at its position. The result is the KV cache.
     /// With a stride, only tokens that end a block of so many positions store theirs.

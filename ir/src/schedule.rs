@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Graph, NodeId, Rows, ValueId};
+use crate::{Graph, NodeId, Op, Operation, Rows, ValueId};
 
 const HOST: u32 = 0;
 
@@ -13,7 +13,7 @@ impl Graph {
     ///
     /// Around transfers the order changes so that devices work at the same time. A value leaves a
     /// GPU as soon as it exists, and what GPUs can do of a layer without the host's result is
-    /// started before the host begins.
+    /// started before the host begins. A `dispatch` is followed at once by its `stream` and that one's wave.
     pub fn schedule(&self) -> Vec<NodeId> {
         let mut unread: Vec<NodeId> =
             self.node_ids().filter(|&node| self.successors(node).next().is_none()).collect();
@@ -35,6 +35,25 @@ impl Graph {
             pruned.remove_node(node);
         }
         pruned
+    }
+
+    /// The nodes that run for each wave of a `stream`, in order: its matmuls, and what lies between them.
+    pub fn wave(&self, stream: NodeId) -> Vec<NodeId> {
+        let table = self.node(stream).operations[0].result;
+        let multiplies = |&node: &NodeId| {
+            let is_its = |each: &Operation| each.op == Op::Matmul && self.table_of(each) == Some(table);
+            self.node(node).operations.iter().any(is_its)
+        };
+        let (mut after, mut stack) = (HashSet::new(), vec![stream]);
+        while let Some(node) = stack.pop() {
+            let is_beside = |&next: &NodeId| self.node(next).layer == self.node(stream).layer;
+            stack.extend(self.successors(node).filter(|next| is_beside(next) && after.insert(*next)));
+        }
+        let inputs = after.iter().flat_map(|&node| self.node(node).inputs());
+        let from_before: Vec<ValueId> = inputs
+            .filter(|&input| self.producer(input).is_none_or(|source| !after.contains(&source)))
+            .collect();
+        self.depth_first(self.users(table).into_iter().filter(multiplies), &from_before)
     }
 
     /// The number of layers that lead to the output, which leaves out those of a drafter.
@@ -68,28 +87,70 @@ impl Graph {
     }
 
     fn overlapped(&self, order: &[NodeId]) -> Vec<NodeId> {
-        let (mut overlapped, mut started) = (Vec::with_capacity(order.len()), HashSet::new());
-        let mut start = |node: NodeId, started: &mut HashSet<NodeId>| {
-            let readers = self.node(node).results().flat_map(|result| self.users(result));
-            let leaves_gpu =
-                |&reader: &NodeId| self.node(node).device != HOST && self.node(reader).is_transfer();
-            let nodes = [node].into_iter().chain(readers.filter(leaves_gpu));
-            overlapped.extend(nodes.filter(|&node| started.insert(node)));
-        };
+        let mut overlapped = Overlapped { graph: self, order: Vec::new(), started: HashSet::new() };
         for (index, &node) in order.iter().enumerate() {
             if self.node(node).device == HOST && !self.node(node).is_transfer() {
                 let is_beside = |&&next: &&NodeId| {
                     self.node(next).layer == self.node(node).layer && self.rows(next) == self.rows(node)
                 };
-                for &next in order[index..].iter().take_while(is_beside) {
-                    let is_ready = self.predecessors(next).all(|source| started.contains(&source));
-                    if is_ready && self.node(next).device != HOST && !self.node(next).is_transfer() {
-                        start(next, &mut started);
+                let beside = order[index..].iter().take_while(is_beside);
+                for &next in beside.clone() {
+                    if overlapped.is_ready(next)
+                        && self.node(next).device != HOST
+                        && !self.node(next).is_transfer()
+                    {
+                        overlapped.start(next);
+                    }
+                }
+                for &next in beside.filter(|&&next| self.node(next).is(&Op::Dispatch)) {
+                    if overlapped.is_ready(next) {
+                        overlapped.dispatch(next);
                     }
                 }
             }
-            start(node, &mut started);
+            overlapped.start(node);
         }
-        overlapped
+        overlapped.order
+    }
+}
+
+/// A schedule in the making.
+struct Overlapped<'a> {
+    graph: &'a Graph,
+    order: Vec<NodeId>,
+    started: HashSet<NodeId>,
+}
+
+impl Overlapped<'_> {
+    fn is_ready(&self, node: NodeId) -> bool {
+        self.graph.predecessors(node).all(|source| self.started.contains(&source))
+    }
+
+    /// Adds a node after all that it needs, and then the copies that take its results off a GPU.
+    fn start(&mut self, node: NodeId) {
+        let graph = self.graph;
+        if self.started.contains(&node) {
+            return;
+        }
+        self.sources(node).into_iter().for_each(|source| self.start(source));
+        let readers = graph.node(node).results().flat_map(|result| graph.users(result));
+        let leaves_gpu =
+            |&reader: &NodeId| graph.node(node).device != HOST && graph.node(reader).is_transfer();
+        let nodes = [node].into_iter().chain(readers.filter(leaves_gpu));
+        self.order.extend(nodes.filter(|&node| self.started.insert(node)));
+    }
+
+    fn dispatch(&mut self, node: NodeId) {
+        let graph = self.graph;
+        let stream = graph.successors(node).find(|&next| graph.node(next).is(&Op::Stream));
+        let Some(stream) = stream.filter(|stream| !self.started.contains(stream)) else { return };
+        let together = [vec![node, stream], graph.wave(stream)].concat();
+        let sources: Vec<NodeId> = together.iter().flat_map(|&each| self.sources(each)).collect();
+        sources.into_iter().filter(|source| !together.contains(source)).for_each(|source| self.start(source));
+        self.order.extend(together.into_iter().filter(|&each| self.started.insert(each)));
+    }
+
+    fn sources(&self, node: NodeId) -> Vec<NodeId> {
+        self.graph.node(node).inputs().into_iter().filter_map(|input| self.graph.producer(input)).collect()
     }
 }

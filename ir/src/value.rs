@@ -48,6 +48,11 @@ pub enum Type {
     },
     /// For each token, some positions up to its own.
     Positions(Selection),
+    /// The experts of a routing that one device computes, and where their weights are.
+    ExpertTable {
+        rows: Rows,
+        experts: u32,
+    },
 }
 
 /// What the rows of an activation stand for. Their count is an input of the step.
@@ -169,6 +174,7 @@ impl Type {
             Self::Activation(Activation { rows, .. })
             | Self::Routing { rows, .. }
             | Self::Scores { rows, .. }
+            | Self::ExpertTable { rows, .. }
             | Self::ExpertTiles { rows, .. } => Some(rows),
             Self::Cache(_) | Self::Relevance { .. } | Self::Positions(_) => Some(Rows::Tokens),
             Self::Weight(_) => None,
@@ -180,6 +186,7 @@ impl Type {
         if let Self::Activation(Activation { rows, .. })
         | Self::Routing { rows, .. }
         | Self::Scores { rows, .. }
+        | Self::ExpertTable { rows, .. }
         | Self::ExpertTiles { rows, .. } = &mut self
         {
             *rows = new_rows;

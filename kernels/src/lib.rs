@@ -28,7 +28,9 @@ mod streams;
 mod target;
 mod task;
 
-pub use format::{RepackKernel, RepackPiece, block_decoder, format_names, repack, weight_bytes};
+pub use format::{
+    Arrival, ArrivingMatrix, RepackKernel, RepackPiece, block_decoder, format_names, repack, weight_bytes,
+};
 pub use matmul::{batch_sizes, expert_tile, input_encoding};
 pub use readback::{decode_routing, decode_row};
 pub use recurrent::state_bytes;

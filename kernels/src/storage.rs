@@ -1,7 +1,7 @@
 //! How activations, routings and KV caches lie in memory.
 
 use sinter_ir::{Activation, Cache, CacheFormat, Encoding, Selection, Type};
-use sinter_plan::PAGE_POSITIONS;
+use sinter_plan::{PAGE_POSITIONS, offload};
 
 use crate::Context;
 use crate::lang::*;
@@ -23,6 +23,7 @@ pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
         }
         Type::Relevance { stride } => u64::from(rows) * relevance_row_bytes(stride, context),
         Type::Positions(selection) => u64::from(rows) * u64::from(positions_row_bytes(selection)),
+        Type::ExpertTable { experts, .. } => 4 * u64::from(offload::table_words(experts)),
         Type::Weight(_) | Type::Cache(_) | Type::Scores { .. } => 0,
     }
 }

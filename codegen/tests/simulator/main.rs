@@ -1,5 +1,6 @@
 //! Small GPU kernels, right and wrong, compiled for the simulator and run on it.
 
+mod arrival;
 mod attention;
 mod faults;
 mod generated;

@@ -193,7 +193,8 @@ impl<'a> Column<'a> {
 /// The node's name, its operations, and its matrices or its kernel.
 fn box_lines(view: &View, sheet: &Sheet, node: &Node, stage: Stage) -> Vec<String> {
     if let Some(copy) = node.launch.filter(|launch| launch.kernel.is_none()) {
-        return vec![clipped(&format!("to {}", copy.device))];
+        let what = if node.is_dispatch() { "experts for" } else { "to" };
+        return vec![clipped(&format!("{what} {}", copy.device))];
     }
     let mut formats: Vec<&str> = Vec::new();
     for input in &node.inputs {

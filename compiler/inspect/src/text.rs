@@ -54,6 +54,7 @@ fn comment(node: &Node, stage: Stage) -> Vec<String> {
     };
     let mut lines = vec![match (&launch.kernel, launch.grid) {
         (Some(kernel), Some(grid)) => format!("{kernel} on {}, {} blocks across", launch.device, grid.x),
+        _ if node.is_dispatch() => format!("the engine's choice of experts for {}", launch.device),
         _ => format!("a copy to {}", launch.device),
     }];
     for Argument { value, address, bytes, is_buffer, .. } in &launch.arguments {

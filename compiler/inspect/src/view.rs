@@ -125,6 +125,11 @@ impl<'a> Node<'a> {
         self.launch?.kernel.as_deref()
     }
 
+    /// Whether it is one of the two nodes that divide a layer's experts between the host and a GPU.
+    pub fn is_dispatch(&self) -> bool {
+        matches!(self.operations[..], [Operation { op: "dispatch" | "stream", .. }])
+    }
+
     /// A name without the prefix that it shares with the rest of this node's layer, such as `blk.7.`.
     pub fn short<'n>(&self, name: &'n str) -> &'n str {
         short_name(name, self.layer)

@@ -9,11 +9,14 @@ mod work;
 use std::rc::Rc;
 
 use sinter_gguf::Model;
+use sinter_plan::offload::Dispatch;
 use sinter_plan::{Capacity, Command, EntryPoint, Launch, Manifest, PlanWriter, StepLayout, sampling};
 
 use crate::blueprint::{Blueprint, ModelGraph};
-use crate::placement::HOST;
-use crate::schedule::{Action, DeviceContents, NodeLaunch, NodeTransfer, Program, SampleProgram};
+use crate::placement::{Device, HOST};
+use crate::schedule::{
+    Action, DeviceContents, NodeDispatch, NodeLaunch, NodePrefetch, NodeTransfer, Program, SampleProgram,
+};
 use crate::{Models, Options, Result, Weights};
 use code::write_code;
 use progress::progress;
@@ -65,7 +68,7 @@ fn write_devices(
 
     let mut devices: Vec<sinter_plan::Device> = Vec::new();
     for (index, contents) in (0..).zip(&blueprint.devices) {
-        let mut device = without_blobs(contents);
+        let mut device = without_blobs(contents, &blueprint.devices[0].device);
         let is_twin = |(_, earlier): &(_, &DeviceContents)| Rc::ptr_eq(&earlier.kernels, &contents.kernels);
         if let Some((twin, _)) = devices.iter().zip(&blueprint.devices).find(is_twin) {
             device.code.clone_from(&twin.code);
@@ -146,26 +149,40 @@ fn commands(actions: &[Action], segments: &mut Vec<Vec<Launch>>) -> Vec<Command>
         Action::Launch(NodeLaunch { device: HOST, launch, .. }) => Some(launch.clone()),
         _ => None,
     };
-    let runs = actions.chunk_by(|before, after| on_host(before).is_some() && on_host(after).is_some());
-    let command = |run: &[Action]| match run[0] {
-        Action::Launch(NodeLaunch { device: HOST, .. }) => {
-            let segment: Vec<Launch> = run.iter().filter_map(on_host).collect();
-            let launches = segment.iter().map(|launch| launch.kernel).collect();
-            segments.push(segment);
-            Command::Host { entry: segments.len() as u64 - 1, launches }
-        }
-        Action::Launch(NodeLaunch { device, ref launch, .. }) => {
-            Command::Launch { device, launch: launch.clone() }
-        }
-        Action::Transfer(NodeTransfer { from, from_offset, to, to_offset, rows, row_bytes, .. }) => {
-            Command::Copy { from, from_offset, to, to_offset, rows, row_bytes }
-        }
-    };
-    runs.map(command).collect()
+    let mut runs = actions.chunk_by(|before, after| on_host(before).is_some() && on_host(after).is_some());
+    let mut commands = Vec::new();
+    while let Some(run) = runs.next() {
+        commands.push(match run[0] {
+            Action::Launch(NodeLaunch { device: HOST, .. }) => {
+                let segment: Vec<Launch> = run.iter().filter_map(on_host).collect();
+                let launches = segment.iter().map(|launch| launch.kernel).collect();
+                segments.push(segment);
+                Command::Host { entry: segments.len() as u64 - 1, launches }
+            }
+            Action::Launch(NodeLaunch { device, ref launch, .. }) => {
+                Command::Launch { device, launch: launch.clone() }
+            }
+            Action::Transfer(NodeTransfer { from, from_offset, to, to_offset, rows, row_bytes, .. }) => {
+                Command::Copy { from, from_offset, to, to_offset, rows, row_bytes }
+            }
+            Action::Dispatch(NodeDispatch { ref command, wave_length, .. }) => {
+                let wave = runs.by_ref().take(wave_length).flatten().filter_map(Action::launch);
+                Command::Dispatch(Dispatch {
+                    wave: wave.map(|each| each.launch.clone()).collect(),
+                    ..command.clone()
+                })
+            }
+            Action::Prefetch(NodePrefetch { device, group, buffer, .. }) => {
+                Command::Prefetch { device, group, buffer }
+            }
+            Action::AwaitPrefetch(NodePrefetch { device, .. }) => Command::AwaitPrefetch { device },
+        });
+    }
+    commands
 }
 
 /// A device's part of the manifest, before it has code or weights.
-fn without_blobs(contents: &DeviceContents) -> sinter_plan::Device {
+fn without_blobs(contents: &DeviceContents, host: &Device) -> sinter_plan::Device {
     sinter_plan::Device {
         name: contents.device.name.clone(),
         target: contents.device.machine.name().to_owned(),
@@ -178,5 +195,6 @@ fn without_blobs(contents: &DeviceContents) -> sinter_plan::Device {
         counters_bytes: contents.counters_bytes,
         caches: contents.caches.clone(),
         self_test: None,
+        offload: contents.offload(host),
     }
 }

@@ -71,7 +71,7 @@ fn node_work(graph: &Graph, node: NodeId, contents: &DeviceContents) -> Work {
         });
         for ty in types() {
             let Type::Weight(weight) = ty else { continue };
-            let bytes = contents.weights.extent(weight).map_or(0, |extent| extent.bytes);
+            let bytes = sinter_kernels::weight_bytes(weight, contents.weights.target()).unwrap_or(0);
             match (&operation.op, weight.shape, routing) {
                 (Op::Embed(_), WeightShape::Matrices { rows, .. }, _) => {
                     work.row_bytes += bytes / u64::from(rows)

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use sinter_gguf::Model;
 use sinter_inspect::{Argument, Decisions, EntryPoint, GraphRecord, Inspection, Launch, NearMiss};
-use sinter_ir::{Type, ValueId};
+use sinter_ir::{Node, NodeId, Type, ValueId};
 use sinter_kernels::Context;
 use sinter_plan::{Address, Region, Retention, sampling};
 
@@ -14,7 +14,7 @@ pub use code::{CodeForm, all_kernel_code, kernel_code};
 
 use crate::blueprint::{Blueprint, ModelGraph};
 use crate::models::import_verified;
-use crate::schedule::{Action, NodeLaunch, NodeTransfer, Program, SampleProgram};
+use crate::schedule::{Action, NodeLaunch, Program, SampleProgram};
 use crate::{Models, Options, Report, Result};
 
 /// Makes every decision about a model, but lowers no code and reads no weights.
@@ -120,7 +120,13 @@ impl Recorder<'_> {
         for action in program.actions() {
             let (node, launch) = match action {
                 Action::Launch(launch) => (launch.node, self.launch(program, launch)),
-                Action::Transfer(transfer) => (transfer.node, self.copy(program, transfer)),
+                Action::Transfer(transfer) => (transfer.node, self.by_engine(program, transfer.node)),
+                Action::Dispatch(dispatch) => {
+                    decisions.entry(Some(dispatch.stream)).or_default().launch =
+                        self.by_engine(program, dispatch.stream);
+                    (dispatch.node, self.by_engine(program, dispatch.node))
+                }
+                Action::Prefetch(_) | Action::AwaitPrefetch(_) => continue,
             };
             decisions.entry(Some(node)).or_default().launch = launch;
         }
@@ -140,23 +146,24 @@ impl Recorder<'_> {
         }
     }
 
-    fn copy(&self, program: &Program, transfer: &NodeTransfer) -> Launch {
-        let operation = &program.graph.node(transfer.node).operations[0];
-        let end = |(value, device): (ValueId, u32)| {
+    /// A node without a kernel, which reads one value and writes another.
+    fn by_engine(&self, program: &Program, node: NodeId) -> Launch {
+        let graph = &program.graph;
+        let end = |value: ValueId| {
+            let device = graph.node(graph.producer(value).expect("it is no weight")).device;
             let buffer = &program.buffers[device as usize][&value];
             Argument {
-                value: Some(program.graph.value(value).name.clone()),
+                value: Some(graph.value(value).name.clone()),
                 device,
                 address: Address { region: Region::Scratch, offset: buffer.start },
                 bytes: buffer.end - buffer.start,
                 is_buffer: false,
             }
         };
+        let Node { operations, device, .. } = graph.node(node);
         Launch {
-            device: self.blueprint.devices[transfer.to as usize].device.name.clone(),
-            arguments: [(operation.inputs[0], transfer.from), (operation.result, transfer.to)]
-                .map(end)
-                .into(),
+            device: self.blueprint.devices[*device as usize].device.name.clone(),
+            arguments: [operations[0].inputs[0], operations[0].result].map(end).into(),
             ..Launch::default()
         }
     }

@@ -30,9 +30,12 @@ pub trait Generators {
 }
 
 /// Each is one pass over the graph.
-const RULES: &[Rule] = &[
+const NARROWING_RULES: &[Rule] = &[
     Rule::new("drop_selection", outputs::drop_selection),
     Rule::new("hoist_selection", outputs::hoist_selection),
+];
+
+const FUSION_RULES: &[Rule] = &[
     Rule::new("quantize_input", operands::quantize_input),
     Rule::new("tile_by_expert", operands::tile_by_expert),
     Rule::new("flash_attention", fusion::flash_attention).required(),
@@ -49,9 +52,15 @@ const RULES: &[Rule] = &[
 pub const OPTIONAL_RULES: &[&str] =
     &["joined_products", "epilogue", "row_chain", "prologue", "joined_chains"];
 
-/// Runs every pass, and refuses the merges of the rules in `no_fuse`. Returns the merges that did
+/// Decides which nodes run for every token, and which only for those whose logits are wanted.
+pub fn narrow(graph: &mut Graph, generators: &dyn Generators) -> Result<()> {
+    let mut driver = Driver::new(graph, generators, &[]);
+    NARROWING_RULES.iter().try_for_each(|rule| driver.run(rule))
+}
+
+/// Runs the other passes, and refuses the merges of the rules in `no_fuse`. Returns the merges that did
 /// not happen.
-pub fn rewrite(graph: &mut Graph, generators: &dyn Generators, no_fuse: &[String]) -> Result<Vec<NearMiss>> {
+pub fn fuse(graph: &mut Graph, generators: &dyn Generators, no_fuse: &[String]) -> Result<Vec<NearMiss>> {
     if let Some(rule) = no_fuse.iter().find(|rule| !OPTIONAL_RULES.contains(&rule.as_str())) {
         return Err(Error::Refused(format!(
             "{rule:?} is not one of the rules {}",
@@ -59,7 +68,7 @@ pub fn rewrite(graph: &mut Graph, generators: &dyn Generators, no_fuse: &[String
         )));
     }
     let mut driver = Driver::new(graph, generators, no_fuse);
-    for rule in RULES {
+    for rule in FUSION_RULES {
         driver.run(rule)?;
     }
     Ok(driver.finish())

@@ -7,7 +7,7 @@ use sinter_ir::{Cache, EmbedIndex, Graph, NodeId, Op, Rows, Type, ValueId, Weigh
 use sinter_plan::{Capacity, Limits, Retention};
 
 use super::pins::{Pins, is_routed};
-use super::{Device, Site};
+use super::{Device, HOST, Site};
 use crate::cost::bytes_read;
 use crate::family::Family;
 use crate::memory::ALIGNMENT;
@@ -30,6 +30,10 @@ pub struct Unit {
     pub resident: Load,
     /// Routed experts, which may stay on the host. Matmuls that share an input move together.
     pub experts: Vec<Load>,
+    /// Those that constraints keep on the host. They are in [`Demand::pinned`] too.
+    pub host_experts: Load,
+    /// How many experts it has and how many a token uses, unless a constraint puts any on a GPU.
+    pub cacheable: Option<(u32, u32)>,
 }
 
 #[derive(Clone)]
@@ -65,7 +69,15 @@ impl Demand {
         let (index, layers) = (self.graph_units.len(), graph.layers_before_output() as usize);
         let first_unit = self.units.len();
         let output_unit = first_unit + layers;
-        self.units.resize(output_unit + 1, Unit { resident: Load::empty(devices), experts: Vec::new() });
+        self.units.resize(
+            output_unit + 1,
+            Unit {
+                resident: Load::empty(devices),
+                experts: Vec::new(),
+                host_experts: Load::empty(devices),
+                cacheable: None,
+            },
+        );
         self.graph_units.push(first_unit..output_unit + 1);
 
         let site = |node: NodeId| Site { graph: index, node };
@@ -82,6 +94,14 @@ impl Demand {
             }
             let unit_index = first_unit + unit_of(graph, node, layers);
             let unit = &mut self.units[unit_index];
+            if let Type::Routing { experts, used, .. } = *graph.ty(operation.result) {
+                unit.cacheable = Some((experts, used));
+            }
+            match pins.device(site(node)).filter(|_| is_routed(operation)) {
+                Some(HOST) => unit.host_experts.add(graph, site(node), devices, max_drafts)?,
+                Some(_) => unit.cacheable = None,
+                None => {}
+            }
             let load = if let Some(device) = pins.device(site(node)) {
                 &mut self.pinned[device as usize]
             } else if matches!(operation.op, Op::Embed(index) if index != EmbedIndex::Cycle) {

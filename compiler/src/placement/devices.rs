@@ -69,11 +69,15 @@ pub fn resolve(options: &Options) -> Result<Vec<Device>> {
     let mut devices = [hosts, gpus].concat();
 
     for (name, bandwidth) in &options.constraints.bandwidths {
-        let index = find(&devices, name, "--bandwidth")?;
+        let is_link = name.eq_ignore_ascii_case("link");
+        let index = if is_link { None } else { Some(find(&devices, name, "--bandwidth")?) };
         if !(1e8..=1e15).contains(bandwidth) {
             return Err(Error::Refused(format!("the bandwidth of {name} must be from 0.1 to 1000000 GB/s")));
         }
-        devices[index].speed.bandwidth = *bandwidth;
+        match index {
+            Some(index) => devices[index].speed.bandwidth = *bandwidth,
+            None => devices.iter_mut().for_each(|device| device.speed.link = *bandwidth),
+        }
     }
     devices.retain(|device| !options.unusable_gpus.contains(&device.name));
     let Some(names) = &options.constraints.gpus else { return Ok(devices) };

@@ -1,7 +1,7 @@
 //! The devices of a plan, and which of them runs each node.
 //!
 //! ```text
-//! graphs + constraints -> demand -> solver -> layout -> assign -> (fusion) -> transfers
+//! graphs + constraints -> demand -> solver -> expert caches -> layout -> assign -> (fusion) -> transfers
 //! ```
 //!
 //! A *unit* is a layer, or the output after the last. Each has a *home* device: the host has the
@@ -13,6 +13,7 @@ mod advice;
 mod assign;
 mod demand;
 mod devices;
+mod expert_cache;
 mod pins;
 mod solver;
 mod speed;
@@ -34,6 +35,7 @@ pub use transfers::add_transfers;
 use crate::family::Family;
 use crate::{Constraints, Error, Options, Result};
 use demand::Demand;
+use expert_cache::Divider;
 use pins::Pins;
 use solver::{Layout, Solver};
 
@@ -64,6 +66,8 @@ pub struct Placement {
     /// The host, and the GPUs that have work.
     pub devices: Vec<Device>,
     pub idle: Vec<Device>,
+    /// For each of `devices`, the bytes of its cache of the host's experts.
+    pub expert_caches: Vec<u64>,
     /// The index of each of `devices` among all that were offered.
     origins: Vec<usize>,
     layout: Layout,
@@ -91,7 +95,7 @@ impl<'a> Placer<'a> {
 
     /// The fastest placement that fits by what is known so far, or else the one that lacks least.
     pub fn propose(&self) -> Result<Placement> {
-        let layout = self.solve(&self.demand, self.capacity);
+        let layout = self.layout();
         let assign = |(index, family): (usize, &Family)| {
             let homes = &layout.homes[self.demand.graph_units[index].clone()];
             let fixed = |node| {
@@ -102,7 +106,10 @@ impl<'a> Placer<'a> {
         };
         let mut graphs: Vec<Graph> = self.families.iter().enumerate().map(assign).collect();
 
-        let busy: BTreeSet<u32> = graphs.iter().flat_map(busy_devices).collect();
+        let mut busy: BTreeSet<u32> = graphs.iter().flat_map(busy_devices).collect();
+        if self.options.constraints.op_offload == Some(true) && busy.last() == Some(&HOST) {
+            busy.insert(1);
+        }
         let has_work = |device: usize| busy.contains(&(device as u32));
         let (origins, idle): (Vec<usize>, Vec<usize>) =
             (0..self.devices.len()).partition(|&device| device == 0 || has_work(device));
@@ -117,7 +124,8 @@ impl<'a> Placer<'a> {
                 graph.set_device(node, index as u32);
             }
         }
-        Ok(Placement { graphs, devices, idle, origins, layout })
+        let expert_caches = origins.iter().map(|&origin| layout.expert_caches[origin]).collect();
+        Ok(Placement { graphs, devices, idle, expert_caches, origins, layout })
     }
 
     /// Takes the bytes that a proposal turned out to need on each of its devices. Returns whether it
@@ -136,7 +144,7 @@ impl<'a> Placer<'a> {
             (need.saturating_add(shared).saturating_sub(self.devices[device].room()), device, need)
         };
         let Some((missing_bytes @ 1.., device, need)) = needs().map(lacks).max() else { return Ok(true) };
-        if self.solve(&self.demand, self.capacity) != placement.layout {
+        if self.layout() != placement.layout {
             return Ok(false);
         }
         let device = &self.devices[device];
@@ -145,17 +153,62 @@ impl<'a> Placer<'a> {
     }
 
     /// Says so if the KV cache of a placement that fits has taken the place of layers on a GPU.
-    pub fn displacement_warning(&self, placement: &Placement) -> Option<String> {
-        advice::displacement_warning(self, &placement.layout)
+    pub fn displacement_warning(&self) -> Option<String> {
+        advice::displacement_warning(self, &self.solve(&self.demand, self.capacity))
     }
 
+    /// With any caches of experts.
+    fn layout(&self) -> Layout {
+        let (layout, constraints) = (self.solve(&self.demand, self.capacity), &self.options.constraints);
+        let has_pins = self.demand.units.iter().any(|unit| !unit.host_experts.nodes.is_empty());
+        if constraints.expert_cache_bytes.is_some() || (layout.spilled.is_empty() && !has_pins) {
+            return layout;
+        }
+        let mut divider = self.divider(&self.demand, self.capacity);
+        // A cache doubles weights that the host would not otherwise hold, which must not push it into paging.
+        if self.devices[0].machine.name() == "cpu" && self.devices[0].budget_bytes.is_none() {
+            let free = sinter_runtime::free_bytes().map(|free| free - free / 8);
+            divider.rooms[0] = free.filter(|&free| layout.bytes[0] <= free).unwrap_or(u64::MAX);
+        }
+        let on_host = |layout: &Layout| layout.homes.iter().filter(|&&home| home == HOST).count();
+        let (best, seconds) = divider.with_best_caches(layout, !has_pins);
+        if self.devices.len() <= 2 || constraints.split.iter().any(|&share| share > 0.0) {
+            return best;
+        }
+        // A GPU caches only for its own layers, so those may be better spread than the solver would.
+        let split = divider.rooms[1..].iter().map(|&room| room.min(1 << 50) as f64).collect();
+        let solver = Solver::new(&self.demand, &self.devices, self.rooms(), self.capacity);
+        let (even, even_seconds) =
+            divider.with_best_caches(solver.solve(&Constraints { split, ..constraints.clone() }), !has_pins);
+        let fits = even.bytes.iter().zip(self.rooms()).all(|(&bytes, room)| bytes <= room);
+        let has_cache = even.expert_caches.iter().any(|&bytes| bytes > 0);
+        if fits && has_cache && on_host(&even) == on_host(&best) && even_seconds < seconds {
+            even
+        } else {
+            best
+        }
+    }
+
+    /// With only such caches of experts as were asked for.
     fn solve(&self, demand: &Demand, capacity: Capacity) -> Layout {
-        let rooms = self
-            .devices
-            .iter()
-            .zip(&self.overheads)
-            .map(|(device, &overhead)| device.room().saturating_sub(overhead));
-        Solver::new(demand, &self.devices, rooms.collect(), capacity).solve(&self.options.constraints)
+        let solve =
+            |rooms| Solver::new(demand, &self.devices, rooms, capacity).solve(&self.options.constraints);
+        let plain = solve(self.rooms());
+        let Some(bytes @ 1..) = self.options.constraints.expert_cache_bytes else { return plain };
+        let divider = self.divider(demand, capacity);
+        let caches = divider.shares(&plain, bytes);
+        let rooms = divider.rooms.iter().zip(&caches).map(|(room, cache)| room.saturating_sub(*cache));
+        divider.with_caches(solve(rooms.collect()), &caches)
+    }
+
+    fn divider<'b>(&'b self, demand: &'b Demand, capacity: Capacity) -> Divider<'b> {
+        Divider { demand, devices: &self.devices, rooms: self.rooms(), capacity }
+    }
+
+    /// What each device has for weights and KV caches.
+    fn rooms(&self) -> Vec<u64> {
+        let rooms = self.devices.iter().zip(&self.overheads);
+        rooms.map(|(device, &overhead)| device.room().saturating_sub(overhead)).collect()
     }
 }
 

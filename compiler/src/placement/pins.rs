@@ -63,7 +63,7 @@ impl Pins {
 
 /// Whether it multiplies by chosen experts.
 pub fn is_routed(operation: &Operation) -> bool {
-    operation.op == Op::Matmul && operation.inputs.len() == 3
+    operation.op == Op::Matmul && operation.inputs.len() >= 3
 }
 
 pub fn keeps_state(op: &Op) -> bool {

@@ -18,6 +18,8 @@ pub struct Layout {
     pub spilled: Vec<Site>,
     /// The weights and KV caches of each device.
     pub bytes: Vec<u64>,
+    /// The part of those that is a cache of the host's experts.
+    pub expert_caches: Vec<u64>,
 }
 
 pub struct Solver<'a> {
@@ -82,7 +84,12 @@ impl<'a> Solver<'a> {
         };
 
         let homes = (0..units).map(|unit| ends.partition_point(|&end| end <= unit) as u32).collect();
-        let mut layout = Layout { homes, spilled: Vec::new(), bytes: Vec::new() };
+        let mut layout = Layout {
+            homes,
+            spilled: Vec::new(),
+            bytes: Vec::new(),
+            expert_caches: vec![0; self.devices.len()],
+        };
         for fill in self.fills(&ends) {
             layout.bytes.push(fill.bytes);
             let whole = self.demand.units[fill.spilled_units].iter().flat_map(|unit| &unit.experts);

@@ -8,6 +8,10 @@ use sinter_kernels::Target;
 pub struct Speed {
     /// Bytes a second that kernels read from its memory.
     pub bandwidth: f64,
+    /// Multiplications and additions a second in large matmuls.
+    pub operations: f64,
+    /// Bytes a second from the host to a GPU.
+    pub link: f64,
     pub launch_seconds: f64,
     pub shortest_seconds: f64,
 }
@@ -32,6 +36,9 @@ const BANDWIDTHS: [(&str, f64); 14] = [
 ];
 
 const OTHER_GPU_BANDWIDTH: f64 = 500.0;
+
+/// GB/s of PCIe 5 as measured on an H100, and of PCIe 4, which the others are taken to have.
+const LINK_BANDWIDTHS: [f64; 2] = [40.0, 22.0];
 
 /// GB/s that kernels read on a typical host of each kind. Sixteen Emerald Rapids cores read from 105
 /// to 170, and the other figures scale the middle of that by their memory's peak.
@@ -60,7 +67,27 @@ impl Speed {
                 if gpu.early_launch { (gigabytes, 1.5, 3.5) } else { (gigabytes, 3.0, 5.0) }
             }
         };
-        Self { bandwidth: gigabytes * 1e9, launch_seconds: launch * 1e-6, shortest_seconds: shortest * 1e-6 }
+        // Operations in the time of one byte. The first two are measured, on 16 Xeon cores and an H100.
+        let intensity = match machine.target() {
+            Target::Cpu(cpu) if cpu.lanes >= 16 => 30.0,
+            Target::Gpu(gpu) if gpu.wgmma => 160.0,
+            Target::Cpu(_) => 20.0,
+            Target::Gpu(gpu) => {
+                if gpu.tensor_cores {
+                    80.0
+                } else {
+                    25.0
+                }
+            }
+        };
+        let is_recent = matches!(machine.target(), Target::Gpu(gpu) if gpu.early_launch);
+        Self {
+            bandwidth: gigabytes * 1e9,
+            operations: gigabytes * 1e9 * intensity,
+            link: LINK_BANDWIDTHS[usize::from(!is_recent)] * 1e9,
+            launch_seconds: launch * 1e-6,
+            shortest_seconds: shortest * 1e-6,
+        }
     }
 
     pub fn seconds_to_launch(&self, bytes_read: u64) -> f64 {

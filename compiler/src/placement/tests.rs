@@ -10,7 +10,9 @@ use sinter_plan::{Capacity, Limits, Region};
 use super::{HOST, is_routed};
 use crate::blueprint::{Placed, place};
 use crate::family::Family;
-use crate::schedule::{Action, Program, Violation, audit, audit_ownership, audit_sample};
+use crate::schedule::{
+    Action, DeviceContents, NodeDispatch, Program, Violation, audit, audit_ownership, audit_sample,
+};
 use crate::{Constraints, Error, Options, Result, TargetSpec};
 
 const LIMITS: Limits = Limits { context: 1024, sequences: 2, step_tokens: 8 };
@@ -305,4 +307,71 @@ fn the_checker_rejects_ports_of_the_sampler_that_are_misplaced() {
 fn the_checker_rejects_logits_past_their_buffer() {
     let widened = verdict(|program| program.logits.row_bytes *= 64);
     assert_eq!(widened, Err(Violation::PastBuffer("logits".into(), 1)));
+}
+
+/// Both layers' experts and the first layer's dense matrices stream, and a cache holds some experts.
+fn offloading_verdict(plant: impl FnOnce(&mut Program, &mut [DeviceContents])) -> Result<(), Violation> {
+    let constraints = Constraints {
+        gpu_layers: Some(2),
+        host_expert_layers: 2,
+        op_offload: Some(true),
+        expert_cache_bytes: Some(1 << 16),
+        ..Constraints::default()
+    };
+    let capacity = Capacity { limits: Limits { step_tokens: 32, ..LIMITS }, ..CAPACITY };
+    let options = Options { targets: vec!["sim:gfx906".parse().unwrap()], constraints, ..Options::default() };
+    let family = Family::alone(model(64, &[(64, true); 2]), 0, "");
+    let Placed { mut devices, mut programs, .. } =
+        place(&[family], &options, capacity, &mut Vec::new()).unwrap();
+    let mut program = programs[0].pop().unwrap();
+    let contexts: Vec<_> =
+        devices.iter().map(|contents| Context::new(contents.device.machine.target(), capacity, 32)).collect();
+    plant(&mut program, &mut devices);
+    audit(&program, &devices, &contexts)
+}
+
+#[test]
+fn the_checker_rejects_streamed_weights_that_have_not_arrived_or_are_overwritten() {
+    assert_eq!(offloading_verdict(|_, _| {}), Ok(()));
+    let lost = |plant: fn(&mut Program, &mut [DeviceContents])| {
+        matches!(offloading_verdict(plant), Err(Violation::NotThere(_, 1)))
+    };
+    assert!(lost(|program, _| program.body.retain(|action| !matches!(action, Action::AwaitPrefetch(_)))));
+    assert!(lost(|program, _| {
+        let mut prefetches = program
+            .body
+            .iter_mut()
+            .filter_map(|action| if let Action::Prefetch(it) = action { Some(it) } else { None });
+        let first = prefetches.next().unwrap().buffer;
+        prefetches.next().unwrap().buffer = first;
+    }));
+    assert!(lost(|_, devices| devices[1]
+        .offloaded
+        .all
+        .iter_mut()
+        .for_each(|group| group.described.matrices[0].offset += 256)));
+    assert!(lost(|program, _| dispatch_of(program).command.group -= 1));
+    assert!(lost(|program, _| dispatch_of(program).wave_length -= 1));
+}
+
+#[test]
+fn the_checker_rejects_an_expert_table_over_a_waves_input() {
+    let verdict = offloading_verdict(|program, _| {
+        let named = |name: &str| {
+            *program.buffers[1].keys().find(|&&value| program.graph.value(value).name == name).unwrap()
+        };
+        let (table, onto) =
+            (named("blk.0.routing.on_gpu"), program.buffers[1][&named("blk.0.routing")].clone());
+        dispatch_of(program).command.table = onto.start;
+        program.buffers[1].insert(table, onto);
+    });
+    assert!(matches!(verdict, Err(Violation::Overwritten(_, 1))), "{verdict:?}");
+}
+
+fn dispatch_of(program: &mut Program) -> &mut NodeDispatch {
+    program
+        .body
+        .iter_mut()
+        .find_map(|action| if let Action::Dispatch(it) = action { Some(it) } else { None })
+        .unwrap()
 }

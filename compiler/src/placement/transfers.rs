@@ -13,7 +13,9 @@ pub fn add_transfers(graph: &mut Graph) -> Result<()> {
     for reader in graph.schedule() {
         let Node { layer, device, .. } = *graph.node(reader);
         for input in graph.node(reader).inputs() {
-            if graph.producer(input).is_none_or(|source| graph.node(source).device == device) {
+            if graph.node(reader).is(&Op::Stream)
+                || graph.producer(input).is_none_or(|source| graph.node(source).device == device)
+            {
                 continue;
             }
             let copy = *copies.entry((input, device)).or_insert_with(|| {

@@ -1,5 +1,6 @@
 //! What a compilation decided, for people and as JSON.
 
+mod offload;
 mod prediction;
 mod runner_memory;
 mod speculation;
@@ -12,10 +13,11 @@ use sinter_ir::{Graph, Op, Type, ValueId};
 use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, sampling};
 
 use crate::blueprint::{Blueprint, ModelGraph};
-use crate::placement::is_routed;
-use crate::schedule::{DeviceContents, Program};
+use crate::placement::{HOST, is_routed};
+use crate::schedule::{Action, DeviceContents, Program, reads_table};
 use crate::{Options, Weights};
-use prediction::decode_seconds;
+pub use offload::{ExpertCacheReport, StreamingReport};
+use prediction::step_seconds;
 use runner_memory::runner_bytes;
 pub use speculation::SpeculationReport;
 
@@ -44,6 +46,10 @@ pub struct Report {
     pub decode: ProgramReport,
     /// Tokens a second for one sequence at the start of its context, by the devices' `bandwidth`.
     pub predicted_decode_tps: f64,
+    /// Absent if no step streams the host's weights through a GPU.
+    pub streaming: Option<StreamingReport>,
+    /// Absent if no GPU caches the host's experts.
+    pub expert_cache: Option<ExpertCacheReport>,
     /// Decisions that differ from what the options say at first sight.
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
@@ -79,9 +85,12 @@ pub struct DeviceReport {
     pub budget_bytes: u64,
     /// The part of the budget that is left to the driver.
     pub driver_bytes: u64,
+    /// With its cache of the host's experts.
     pub weights_bytes: u64,
+    pub expert_cache_bytes: u64,
     pub kv_bytes: u64,
-    /// Activations, counters, the inputs of a step, and the buffers that carry ports between entry points.
+    /// Activations, counters, the inputs of a step, and the buffers that carry ports between entry points or
+    /// weights from the host.
     pub scratch_bytes: u64,
     /// On the host, the most that `sinter-run serve` takes beside the plan: the program, the tokenizer,
     /// checkpoints and open requests. The other commands take less.
@@ -146,7 +155,9 @@ impl Report {
             imported_nodes: main.imported.node_count(),
             decode: programs[0],
             programs,
-            predicted_decode_tps: (10.0 / decode_seconds(decode, &blueprint.devices)).round() / 10.0,
+            predicted_decode_tps: (10.0 / step_seconds(&main.programs[0], &blueprint.devices)).round() / 10.0,
+            streaming: StreamingReport::new(blueprint),
+            expert_cache: ExpertCacheReport::new(blueprint),
             notes,
             warnings: blueprint.warnings.clone(),
             plan_bytes: None,
@@ -180,7 +191,8 @@ impl DeviceReport {
 
     fn new(contents: &DeviceContents, index: u32, (graph, count): (&Graph, u32), capacity: Capacity) -> Self {
         let layers = |routed: bool| {
-            let nodes = graph.node_ids().map(|node| graph.node(node)).filter(|node| node.device == index);
+            let held = graph.node_ids().filter(|&node| index == HOST || !reads_table(graph, node));
+            let nodes = held.map(|node| graph.node(node)).filter(|node| node.device == index);
             let matmuls = nodes.filter(|node| {
                 node.operations.iter().any(|each| each.op == Op::Matmul && is_routed(each) == routed)
             });
@@ -198,7 +210,8 @@ impl DeviceReport {
             kernels: contents.kernels.borrow().kernels().len(),
             budget_bytes: device.budget_bytes.unwrap_or(0),
             driver_bytes: device.driver_bytes,
-            weights_bytes: contents.weights.bytes(),
+            weights_bytes: contents.weights_bytes(),
+            expert_cache_bytes: contents.offloaded.cache_bytes,
             kv_bytes: contents.cache_bytes(capacity),
             scratch_bytes: contents.working_bytes(capacity),
             runner_bytes: 0,
@@ -212,8 +225,8 @@ impl DeviceReport {
 
 impl ProgramReport {
     fn new(program: &Program) -> Self {
-        let launches = program.launches().count();
-        Self { max_tokens: program.max_tokens, launches, transfers: program.actions().count() - launches }
+        let transfers = program.actions().filter(|action| matches!(action, Action::Transfer(_))).count();
+        Self { max_tokens: program.max_tokens, launches: program.launches().count(), transfers }
     }
 }
 

@@ -39,6 +39,8 @@ impl fmt::Display for Report {
             f,
             "decode   {launches} launches, {transfers} transfers; about {speed} tokens/s at the GB/s below"
         )?;
+        self.streaming.iter().try_for_each(|streaming| writeln!(f, "prefill  {streaming}"))?;
+        self.expert_cache.iter().try_for_each(|cache| writeln!(f, "cache    {cache}"))?;
         if let Some(SpeculationReport { types, max_drafts, weights_bytes, kv_bytes }) = &self.speculation {
             write!(f, "drafts   {}, up to {max_drafts} a round", types.join(" and "))?;
             if *weights_bytes > 0 {

@@ -3,19 +3,22 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use sinter_ir::{Graph, NodeId, Rows, Type, ValueId};
+use sinter_ir::{Graph, NodeId, Op, Operation, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context, Target};
+use sinter_plan::offload::{Dispatch, HostSum};
 use sinter_plan::{Address, Cache, LOGITS, Launch, Location, Region, Retention, RowCount};
 
+use super::borrowed::Borrowed;
 use super::contents::CacheKey;
-use super::{Action, DeviceContents, NodeLaunch, NodeTransfer, row_bytes};
+use super::{Action, DeviceContents, NodeDispatch, NodeLaunch, NodePrefetch, NodeTransfer, row_bytes};
 use crate::family::Role;
 use crate::memory::{self, ALIGNMENT, Access, Trace};
 use crate::passes::canonical_task;
+use crate::placement::HOST;
 use crate::{Error, Result};
 
 pub struct Bound {
-    /// One for each node of the graph's schedule.
+    /// They follow the graph's schedule.
     pub actions: Vec<Action>,
     pub logits: Location,
     /// For each device, the part of its scratch that each value was given.
@@ -26,21 +29,26 @@ pub struct Bound {
 pub fn bind(
     graph: &Graph,
     role: &Role,
+    borrowed: &Borrowed,
     devices: &mut [DeviceContents],
     contexts: &[Context],
 ) -> Result<Bound> {
     let mut binders: Vec<Binder> = devices
         .iter_mut()
         .zip(contexts.iter().copied())
-        .map(|(contents, context)| Binder::new(graph, role, contents, context))
+        .map(|(contents, context)| Binder::new(graph, role, borrowed, contents, context))
         .collect();
     let mut actions = Vec::new();
-    for node in graph.schedule() {
-        actions.push(if graph.node(node).is_transfer() {
-            Action::Transfer(bind_transfer(graph, node, &mut binders)?)
+    let mut schedule = graph.schedule().into_iter();
+    while let Some(node) = schedule.next() {
+        actions.extend(prefetches_before(node, &borrowed.prefetches));
+        if graph.node(node).is_transfer() {
+            actions.push(Action::Transfer(bind_transfer(graph, node, &mut binders)?));
+        } else if graph.node(node).is(&Op::Dispatch) {
+            actions.extend(bind_dispatch(graph, node, &mut schedule, &mut binders)?);
         } else {
-            Action::Launch(binders[graph.node(node).device as usize].bind(node)?)
-        });
+            actions.push(Action::Launch(binders[graph.node(node).device as usize].bind(node)?));
+        }
     }
 
     let output = graph.output.expect("a verified graph has an output");
@@ -67,11 +75,110 @@ pub fn bind(
                 resolve(transfer.from, &mut transfer.from_offset);
                 resolve(transfer.to, &mut transfer.to_offset);
             }
+            Action::Dispatch(NodeDispatch { command, .. }) => {
+                resolve(command.device, &mut command.table);
+                command
+                    .host_table
+                    .iter_mut()
+                    .chain([&mut command.routing])
+                    .for_each(|offset| resolve(HOST, offset));
+            }
+            Action::Prefetch(_) | Action::AwaitPrefetch(_) => {}
+        }
+    }
+    for index in 0..actions.len() {
+        if let [Action::Dispatch(dispatch), later @ ..] = &mut actions[index..] {
+            dispatch.command.host_sum = host_sum(graph, dispatch, later);
         }
     }
     let buffers: Vec<_> =
         binders.iter().zip(&offsets).map(|(binder, offsets)| binder.ranges(offsets)).collect();
     Ok(Bound { actions, logits, buffers })
+}
+
+/// A node waits for its own dense weights, and then asks for those of its GPU's next reader.
+fn prefetches_before(node: NodeId, all: &[NodePrefetch]) -> Vec<Action> {
+    let Some(index) = all.iter().position(|prefetch| prefetch.node == node) else { return Vec::new() };
+    let is_beside = |other: &&NodePrefetch| other.device == all[index].device;
+    let first = (!all[..index].iter().any(|other| is_beside(&other))).then_some(Action::Prefetch(all[index]));
+    let next = all[index + 1..].iter().find(is_beside).copied().map(Action::Prefetch);
+    first.into_iter().chain([Action::AwaitPrefetch(all[index])]).chain(next).collect()
+}
+
+/// Takes the `stream` and its wave from the schedule too. Since a wave runs again and again, all of its
+/// buffers are live together, as those of one launch are.
+fn bind_dispatch(
+    graph: &Graph,
+    node: NodeId,
+    schedule: &mut impl Iterator<Item = NodeId>,
+    binders: &mut [Binder],
+) -> Result<Vec<Action>> {
+    let Operation { ref inputs, result: host_table, .. } = graph.node(node).operations[0];
+    let apart =
+        || Error::Internal(format!("the wave of {} does not follow it", graph.value(host_table).name));
+    let stream = schedule.next().filter(|&next| graph.node(next).is(&Op::Stream)).ok_or_else(apart)?;
+    let (device, rows, wave) = (graph.node(stream).device, graph.rows(node), graph.wave(stream));
+    if !wave.iter().all(|&each| schedule.next() == Some(each) && graph.node(each).device == device) {
+        return Err(apart());
+    }
+
+    let (host, mut access) = (&mut binders[HOST as usize], Access::default());
+    let routing = host.address(inputs[0], &mut access.reads)?.offset;
+    let host_offset = host.address(host_table, &mut access.writes)?.offset;
+    host.record(rows, access);
+    let (gpu, mut access) = (&mut binders[device as usize], Access::default());
+    let table = gpu.address(graph.node(stream).operations[0].result, &mut access.writes)?.offset;
+    let launches = wave
+        .iter()
+        .map(|&each| gpu.launch(each, &mut access).map(Action::Launch))
+        .collect::<Result<Vec<_>>>()?;
+    access.reads.retain(|buffer| !access.writes.contains(buffer));
+    gpu.record(rows, access);
+
+    let Type::Routing { used, .. } = *graph.ty(inputs[0]) else {
+        unreachable!("a verified dispatch reads a routing")
+    };
+    let command = Dispatch {
+        device,
+        group: gpu.borrowed.streams[&stream],
+        routing,
+        rows: row_count(rows),
+        used,
+        host_table: (graph.users(host_table).len() > 1).then_some(host_offset),
+        table,
+        wave: Vec::new(),
+        host_sum: None,
+    };
+    let dispatch = Action::Dispatch(NodeDispatch { node, stream, command, wave_length: wave.len() });
+    Ok([vec![dispatch], launches].concat())
+}
+
+/// The result of the host's next launches, if that is the sum of a dispatch's experts and all that leaves them.
+fn host_sum(graph: &Graph, dispatch: &NodeDispatch, later: &[Action]) -> Option<HostSum> {
+    let on_host = |action: &&Action| action.launch().is_some_and(|launch| launch.device == HOST);
+    let run = later.iter().skip_while(|action| !on_host(action)).take_while(on_host);
+    let launches: Vec<&NodeLaunch> = run.filter_map(Action::launch).collect();
+    let nodes: Vec<NodeId> = launches.iter().map(|launch| launch.node).collect();
+    let (last, table) = (launches.last()?, graph.node(dispatch.node).operations[0].result);
+    let combine = graph
+        .node(last.node)
+        .operations
+        .last()
+        .filter(|last| last.op == Op::Combine && graph.table_of(last) == Some(table))?;
+    let leaving = nodes
+        .iter()
+        .flat_map(|&node| graph.node(node).results())
+        .filter(|&result| graph.escapes(result, &nodes));
+    let position = last.values.iter().position(|&value| value == Some(combine.result))?;
+    let sum = HostSum {
+        offset: last.launch.arguments[position].offset,
+        row_bytes: row_bytes(graph.ty(combine.result)),
+    };
+    (leaving.eq([combine.result]) && graph.rows(last.node) == graph.rows(dispatch.node)).then_some(sum)
+}
+
+fn row_count(rows: Rows) -> RowCount {
+    if rows == Rows::Tokens { RowCount::Tokens } else { RowCount::Outputs }
 }
 
 /// A transfer reads on one device and writes on another.
@@ -85,8 +192,7 @@ fn bind_transfer(graph: &Graph, node: NodeId, binders: &mut [Binder]) -> Result<
     binders[from as usize].record(rows, read);
     binders[to as usize].record(rows, write);
     let row_bytes = row_bytes(graph.ty(operation.result));
-    let rows = if rows == Rows::Tokens { RowCount::Tokens } else { RowCount::Outputs };
-    Ok(NodeTransfer { node, from, from_offset, to, to_offset, rows, row_bytes })
+    Ok(NodeTransfer { node, from, from_offset, to, to_offset, rows: row_count(rows), row_bytes })
 }
 
 /// Finds the kernels and arguments of one program's nodes on one device. Until the scratch is
@@ -94,6 +200,7 @@ fn bind_transfer(graph: &Graph, node: NodeId, binders: &mut [Binder]) -> Result<
 struct Binder<'a> {
     graph: &'a Graph,
     role: &'a Role,
+    borrowed: &'a Borrowed,
     contents: &'a mut DeviceContents,
     context: Context,
     trace: Trace,
@@ -101,21 +208,34 @@ struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    fn new(graph: &'a Graph, role: &'a Role, contents: &'a mut DeviceContents, context: Context) -> Self {
-        Self { graph, role, contents, context, trace: Trace::default(), buffers: HashMap::new() }
+    fn new(
+        graph: &'a Graph,
+        role: &'a Role,
+        borrowed: &'a Borrowed,
+        contents: &'a mut DeviceContents,
+        context: Context,
+    ) -> Self {
+        Self { graph, role, borrowed, contents, context, trace: Trace::default(), buffers: HashMap::new() }
     }
 
     fn bind(&mut self, node: NodeId) -> Result<NodeLaunch> {
+        let mut access = Access::default();
+        let launch = self.launch(node, &mut access)?;
+        self.record(self.graph.rows(node), access);
+        Ok(launch)
+    }
+
+    fn launch(&mut self, node: NodeId, access: &mut Access) -> Result<NodeLaunch> {
         let graph = self.graph;
         let name = &graph.value(graph.node(node).operations[0].result).name;
         let (task, originals) = canonical_task(graph, &[node]);
         let call =
             self.contents.kernels.borrow_mut().call(task, &self.context).map_err(Error::unsupported(name))?;
 
-        let mut access = Access::default();
         let mut addresses = HashMap::new();
         for input in graph.node(node).inputs() {
-            addresses.insert(input, self.address(input, &mut access.reads)?);
+            let borrowed = self.borrowed.addresses.get(&(node, input)).copied();
+            addresses.insert(input, borrowed.map_or_else(|| self.address(input, &mut access.reads), Ok)?);
         }
         for output in graph.outputs(node) {
             addresses.insert(output, self.address(output, &mut access.writes)?);
@@ -146,7 +266,6 @@ impl<'a> Binder<'a> {
             values.push(value);
         }
         self.contents.counters_bytes = self.contents.counters_bytes.max(counters_end);
-        self.record(graph.rows(node), access);
         let launch = Launch { kernel: call.kernel, grid: call.grid, arguments };
         Ok(NodeLaunch { node, device: graph.node(node).device, launch, values })
     }

@@ -10,6 +10,7 @@ use sinter_plan::{Address, Cache, Capacity, Region, Retention, StepLayout};
 use super::KernelSet;
 use crate::cost;
 use crate::memory::WeightLayout;
+use crate::offload::Groups;
 use crate::placement::Device;
 
 /// A device, with the kernels and the memory that all programs share on it.
@@ -19,6 +20,7 @@ pub struct DeviceContents {
     pub kernels: Rc<RefCell<KernelSet>>,
     pub weights: WeightLayout,
     pub caches: Vec<Cache>,
+    pub offloaded: Groups,
     pub scratch_bytes: u64,
     /// The most scratch that any program has live at once.
     pub live_peak_bytes: u64,
@@ -41,6 +43,7 @@ impl DeviceContents {
             device,
             kernels: Rc::default(),
             caches: Vec::new(),
+            offloaded: Groups::default(),
             scratch_bytes: 0,
             live_peak_bytes: 0,
             counters_bytes: 0,
@@ -63,24 +66,29 @@ impl DeviceContents {
         self.caches.iter().filter(|cache| !is_buffer(cache)).map(|cache| cache.bytes(capacity)).sum()
     }
 
-    /// Activations, counters, the inputs of a step and the buffers of ports.
+    /// Its own weights, and its cache of the host's.
+    pub fn weights_bytes(&self) -> u64 {
+        self.weights.bytes() + self.offloaded.cache_bytes
+    }
+
+    /// Activations, counters, the inputs of a step, and the buffers of ports and of streamed weights.
     pub fn working_bytes(&self, capacity: Capacity) -> u64 {
         let buffers = self.caches.iter().filter(|cache| is_buffer(cache));
         let buffer_bytes: u64 = buffers.map(|buffer| buffer.bytes(capacity)).sum();
         self.scratch_bytes
             + self.counters_bytes
-            + buffer_bytes
+            + (buffer_bytes - self.offloaded.cache_bytes)
             + 4 * u64::from(StepLayout::new(capacity).words)
     }
 
     pub fn total_bytes(&self, capacity: Capacity) -> u64 {
-        self.weights.bytes() + self.cache_bytes(capacity) + self.working_bytes(capacity)
+        self.weights_bytes() + self.cache_bytes(capacity) + self.working_bytes(capacity)
     }
 
     /// The bytes of its weights that a node reads for one token.
     pub fn bytes_read(&self, graph: &Graph, node: NodeId) -> u64 {
         let read = |(operation, weight)| {
-            let bytes = self.weights.extent(weight).map_or(0, |extent| extent.bytes);
+            let bytes = sinter_kernels::weight_bytes(weight, self.weights.target()).unwrap_or(0);
             cost::bytes_read(graph, operation, weight, bytes)
         };
         cost::weight_uses(graph, node).map(read).sum()

@@ -1,11 +1,12 @@
 //! Turns a placed graph into the program for one batch size.
 //!
 //! ```text
-//! placed graph -> fuse -> add transfers -> bind kernels and memory -> audit -> program
+//! placed graph -> narrow -> offload -> fuse -> add transfers -> bind kernels and memory -> audit -> program
 //! ```
 
 mod audit;
 mod bind;
+mod borrowed;
 mod contents;
 mod kernel_set;
 mod program;
@@ -20,18 +21,23 @@ pub use audit::{Violation, audit};
 pub use audit::{audit_ownership, audit_sample};
 pub use contents::DeviceContents;
 pub use kernel_set::KernelSet;
-pub use program::{Action, NodeLaunch, NodeTransfer, Program, SampleProgram, row_bytes};
+pub use program::{
+    Action, NodeDispatch, NodeLaunch, NodePrefetch, NodeTransfer, Program, SampleProgram, reads_table,
+    row_bytes,
+};
 pub use sample::{sampling_kernels, schedule_sample};
 
 use crate::family::Role;
+use crate::offload::{self, Offloading};
 use crate::placement::add_transfers;
 use crate::{Error, Result, passes};
 use bind::Bound;
+use borrowed::Borrowed;
 
 /// Fuses and schedules a graph whose nodes have their devices, and adds what it needs to each.
 pub fn schedule(
     mut graph: Graph,
-    role: &Role,
+    (role, offloading): (&Role, &Offloading),
     capacity: Capacity,
     max_tokens: u32,
     no_fuse: &[String],
@@ -41,10 +47,14 @@ pub fn schedule(
         .iter()
         .map(|contents| Context::new(contents.device.machine.target(), capacity, max_tokens))
         .collect();
-    let near_misses = passes::rewrite(&mut graph, &contexts, no_fuse)?;
+    passes::narrow(&mut graph, &contexts)?;
+    let streamed = offload::rewrite(&mut graph, offloading, &contexts[0])?;
+    let near_misses = passes::fuse(&mut graph, &contexts, no_fuse)?;
     add_transfers(&mut graph)?;
 
-    let Bound { actions: mut body, logits, buffers } = bind::bind(&graph, role, devices, &contexts)?;
+    let borrowed = Borrowed::new(&graph, &streamed, devices)?;
+    let Bound { actions: mut body, logits, buffers } =
+        bind::bind(&graph, role, &borrowed, devices, &contexts)?;
     let head = body.split_off(body.partition_point(|action| graph.rows(action.node()) == Rows::Tokens));
     let program = Program { max_tokens, graph, near_misses, body, head, logits, buffers };
     audit::audit(&program, devices, &contexts).map_err(|violation| {

@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use sinter_ir::{Graph, NodeId, Type, ValueId};
+use sinter_ir::{Graph, NodeId, Op, Type, ValueId};
+use sinter_plan::offload::Dispatch;
 use sinter_plan::{Launch, Location, Port, RowCount};
 
 use super::DeviceContents;
 use crate::passes::NearMiss;
+use crate::placement::HOST;
 
 /// The work of a step of up to `max_tokens` tokens.
 pub struct Program {
     pub max_tokens: u32,
     pub graph: Graph,
     pub near_misses: Vec<NearMiss>,
-    /// With `head`, one for each node of the graph's schedule.
+    /// With `head`, they follow the graph's schedule.
     pub body: Vec<Action>,
     pub head: Vec<Action>,
     pub logits: Location,
@@ -38,6 +40,29 @@ pub struct SampleProgram {
 pub enum Action {
     Launch(NodeLaunch),
     Transfer(NodeTransfer),
+    Dispatch(NodeDispatch),
+    Prefetch(NodePrefetch),
+    /// It comes just before the reader of that prefetch.
+    AwaitPrefetch(NodePrefetch),
+}
+
+/// A `dispatch` and its `stream`.
+#[derive(Clone)]
+pub struct NodeDispatch {
+    pub node: NodeId,
+    pub stream: NodeId,
+    /// It lacks its wave, which is the next `wave_length` actions.
+    pub command: Dispatch,
+    pub wave_length: usize,
+}
+
+/// The dense weights that a node reads, on their way from the host to a buffer.
+#[derive(Clone, Copy)]
+pub struct NodePrefetch {
+    pub node: NodeId,
+    pub device: u32,
+    pub group: u32,
+    pub buffer: u32,
 }
 
 /// A copy between the scratch regions of two devices.
@@ -62,17 +87,26 @@ pub struct NodeLaunch {
 }
 
 impl Action {
+    pub fn launch(&self) -> Option<&NodeLaunch> {
+        if let Self::Launch(launch) = self { Some(launch) } else { None }
+    }
+
     pub fn node(&self) -> NodeId {
         match self {
             Self::Launch(launch) => launch.node,
             Self::Transfer(transfer) => transfer.node,
+            Self::Dispatch(dispatch) => dispatch.node,
+            Self::Prefetch(prefetch) | Self::AwaitPrefetch(prefetch) => prefetch.node,
         }
     }
 }
 
 impl Program {
     pub fn bytes_read_per_token(&self, devices: &[DeviceContents]) -> u64 {
-        self.launches().map(|each| devices[each.device as usize].bytes_read(&self.graph, each.node)).sum()
+        // Experts that a GPU shares with the host count there.
+        let is_twin = |each: &&NodeLaunch| each.device != HOST && reads_table(&self.graph, each.node);
+        let own = self.launches().filter(|each| !is_twin(each));
+        own.map(|each| devices[each.device as usize].bytes_read(&self.graph, each.node)).sum()
     }
 
     /// The length of a row of logits.
@@ -88,11 +122,13 @@ impl Program {
     }
 
     pub fn launches(&self) -> impl Iterator<Item = &NodeLaunch> {
-        self.actions().filter_map(|action| match action {
-            Action::Launch(launch) => Some(launch),
-            Action::Transfer(_) => None,
-        })
+        self.actions().filter_map(Action::launch)
     }
+}
+
+/// Whether a node has a matmul that takes only the experts of a table.
+pub fn reads_table(graph: &Graph, node: NodeId) -> bool {
+    graph.node(node).operations.iter().any(|each| each.op == Op::Matmul && graph.table_of(each).is_some())
 }
 
 /// From one row of an activation, a routing or chosen positions to the next, which no target changes.

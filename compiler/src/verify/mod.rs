@@ -9,8 +9,8 @@ use std::fmt;
 
 use sinter_gguf::Model;
 use sinter_inspect::{Inspection, Launch, Program};
-use sinter_ir::{CacheFormat, Graph, NodeId, Rows, Stepwise, Token, Type, ValueId, WeightShape};
-use sinter_plan::{Address, Manifest, PAGE_POSITIONS, PlanFile};
+use sinter_ir::{CacheFormat, Graph, NodeId, Op, Rows, Stepwise, Token, Type, ValueId, WeightShape};
+use sinter_plan::{Address, Command, Manifest, PAGE_POSITIONS, PlanFile, Region};
 use sinter_runtime::{Engine, Probe, Span};
 
 use crate::import::{ImportOptions, import};
@@ -74,15 +74,33 @@ fn compare_launches(
     }
     check_same_weights(&inspection.imported, model)?;
     let tensors = DecodedTensors::new(model)?;
-    let mut reference = Stepwise::new(&inspection.imported, &tensors)?;
     let gguf = Some(model.files()[0].path.clone());
     let options = sinter_runtime::Options { gguf, sequences: Some(1), ..options.clone() };
-    let mut engine = Engine::load(plan, &options)?;
-    let (manifest, context) = (plan.manifest(), engine.limits().context.min(engine.pages() * PAGE_POSITIONS));
-
     let mut verification = Verification::default();
+    let has_dispatch = plan.manifest().commands().any(|command| matches!(command, Command::Dispatch(_)));
+    // Experts that either device may compute are tried on each.
+    for &on_gpu in &[true, false][..1 + usize::from(has_dispatch)] {
+        if verification.difference.is_none() {
+            let host_expert_share = Some(if on_gpu { 0.0 } else { 1.0 });
+            let mut engine =
+                Engine::load(plan, &sinter_runtime::Options { host_expert_share, ..options.clone() })?;
+            let mut reference = Stepwise::new(&inspection.imported, &tensors)?;
+            reference.stream_experts(on_gpu);
+            try_programs(plan.manifest(), &inspection, (&mut engine, &mut reference), &mut verification)?;
+        }
+    }
+    Ok(verification)
+}
+
+fn try_programs<'a>(
+    manifest: &Manifest,
+    inspection: &'a Inspection,
+    (engine, reference): (&mut Engine, &mut Stepwise<'a>),
+    verification: &mut Verification,
+) -> Result<()> {
+    let context = engine.limits().context.min(engine.pages() * PAGE_POSITIONS);
     let mut position = 0;
-    for program in inspection.programs.iter().rev() {
+    for (program, planned) in inspection.programs.iter().zip(&manifest.entry_points[0].programs).rev() {
         let count = program.max_tokens.min(STEP_TOKENS).min(context);
         if position + count > context {
             position = 0;
@@ -96,15 +114,26 @@ fn compare_launches(
         let pages: Vec<u32> = (0..engine.pages()).collect();
         let probe =
             engine.probe(&[Span { tokens: &ids, position, pages: &pages, seat: Some(0), outputs: 1 }])?;
-        let mut step =
-            Step { manifest, graph: &program.graph, probe, reference: &mut reference, tokens: count };
-        step.run(program, &mut verification)?;
+        let offloads = planned
+            .commands()
+            .filter(|command| matches!(command, Command::Dispatch(_) | Command::Prefetch { .. }));
+        let offloads = offloads.cloned().collect();
+        let mut step = Step {
+            manifest,
+            graph: &program.graph,
+            probe,
+            reference,
+            tokens: count,
+            offloads,
+            already_run: 0,
+        };
+        step.run(program, verification)?;
         if verification.difference.is_some() {
             break;
         }
         position += count;
     }
-    Ok(verification)
+    Ok(())
 }
 
 struct Step<'a, 'reference> {
@@ -113,6 +142,10 @@ struct Step<'a, 'reference> {
     probe: Probe<'a>,
     reference: &'a mut Stepwise<'reference>,
     tokens: u32,
+    /// The program's commands that bring weights from the host, and that have not run yet.
+    offloads: Vec<Command>,
+    /// The next nodes, which the latest dispatch has run.
+    already_run: usize,
 }
 
 impl Step<'_, '_> {
@@ -144,6 +177,28 @@ impl Step<'_, '_> {
     fn execute(&mut self, node: NodeId, recorded: &Launch) -> Result<()> {
         let graph = self.graph;
         let device = graph.node(node).device;
+        if let Some(left) = self.already_run.checked_sub(1) {
+            self.already_run = left;
+            return Ok(());
+        }
+        if graph.node(node).is(&Op::Dispatch) {
+            let Command::Dispatch(dispatch) =
+                self.offload(|command| matches!(command, Command::Dispatch(_)))?
+            else {
+                unreachable!("a dispatch was asked for");
+            };
+            self.already_run = 1 + dispatch.wave.len();
+            return Ok(());
+        }
+        let is_streamed = |&input: &ValueId| {
+            matches!(graph.ty(input), Type::Weight(_))
+                && matches!(self.place(input, recorded), Ok((_, Address { region: Region::Cache(_), .. })))
+        };
+        if graph.node(node).inputs().iter().any(is_streamed) {
+            self.offload(
+                |command| matches!(*command, Command::Prefetch { device: own, .. } if own == device),
+            )?;
+        }
         if graph.node(node).is_transfer() {
             let operation = &graph.node(node).operations[0];
             let contents = self.read(operation.inputs[0], recorded)?.concat();
@@ -157,6 +212,18 @@ impl Step<'_, '_> {
         let launch = sinter_plan::Launch { kernel: kernel as u32, grid, arguments };
         // SAFETY: the launches are the plan's own record of one program, and run in its order.
         Ok(unsafe { self.probe.launch(device, &launch) }?)
+    }
+
+    /// Runs the next such command to its end.
+    fn offload(&mut self, is_wanted: impl Fn(&Command) -> bool) -> Result<Command> {
+        let command = self.offloads.remove(self.offloads.iter().position(is_wanted).ok_or_else(mismatch)?);
+        let mut commands = vec![command.clone()];
+        if let Command::Prefetch { device, .. } = command {
+            commands.push(Command::AwaitPrefetch { device });
+        }
+        // SAFETY: it is the plan's own, and what it reads has been computed.
+        unsafe { self.probe.offload(&commands) }?;
+        Ok(command)
     }
 
     /// Hands what the device stored to the reference, and returns its error. KV caches and expert

@@ -10,7 +10,7 @@ mod weights;
 use std::collections::HashMap;
 
 use crate::{
-    Angles, Cache, EmbedIndex, Graph, Op, Operation, Rows, Sight, Type, ValueId, WeightShape,
+    Angles, Cache, EmbedIndex, Graph, Node, Op, Operation, Rows, Sight, Type, ValueId, WeightShape,
     paired_operands, verify,
 };
 use rows::Choice;
@@ -48,6 +48,8 @@ pub struct Interpreter<'a> {
     /// For each recurrent operation and sequence.
     states: HashMap<(ValueId, u32), Vec<f32>>,
     lengths: HashMap<u32, u32>,
+    /// A `dispatch` gives every expert to the GPU, and otherwise to the host if that has their matmuls.
+    streams_experts: bool,
 }
 
 type Row = Vec<f32>;
@@ -123,6 +125,7 @@ impl<'a> Interpreter<'a> {
             caches: HashMap::new(),
             states: HashMap::new(),
             lengths: HashMap::new(),
+            streams_experts: false,
         })
     }
 
@@ -191,6 +194,11 @@ impl<'a> Interpreter<'a> {
             Op::Transfer if results.positions.contains_key(&inputs[0]) => {
                 results.positions.insert(*result, results.positions[&inputs[0]].clone());
             }
+            Op::Dispatch | Op::Stream => {}
+            Op::Combine if self.has_no_experts(operation) => {
+                let Type::Activation(sum) = self.graph.ty(*result) else { unreachable!("verified") };
+                results.activations.insert(*result, vec![vec![0.0; sum.width as usize]; own_tokens.len()]);
+            }
             Op::TileByExpert { .. } | Op::Transfer if results.routings.contains_key(&inputs[0]) => {
                 results.routings.insert(*result, results.routings[&inputs[0]].clone());
             }
@@ -228,6 +236,17 @@ impl<'a> Interpreter<'a> {
                 results.activations.insert(*result, rows);
             }
         }
+    }
+
+    /// Whether it reads an expert table that is empty.
+    fn has_no_experts(&self, operation: &Operation) -> bool {
+        let source = self.graph.table_of(operation).and_then(|table| self.graph.producer(table));
+        source.is_some_and(|source| {
+            let Node { operations, .. } = self.graph.node(source);
+            let is_gpus = operations[0].op == Op::Stream;
+            let host_has_none = is_gpus && self.graph.users(operations[0].inputs[0]).len() == 1;
+            is_gpus != self.streams_experts && !host_has_none
+        })
     }
 
     /// One row of a recurrent operation.

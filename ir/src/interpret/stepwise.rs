@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::rows::Choice;
 use super::{InterpretError, Interpreter, Results, Row, Tensors, Token};
-use crate::{Graph, NodeId, Type, ValueId};
+use crate::{Graph, NodeId, Op, Type, ValueId};
 
 /// It holds the weights of only one operation at a time.
 pub struct Stepwise<'a> {
@@ -12,7 +12,8 @@ pub struct Stepwise<'a> {
     tensors: &'a dyn Tensors,
     tokens: Vec<Token>,
     results: Results,
-    /// What depends on the weights of another model than the first, whose tensors it lacks.
+    /// What depends on the weights of another model than the first, whose tensors it lacks, or on
+    /// experts that the other device computes.
     unknown: HashSet<ValueId>,
 }
 
@@ -39,13 +40,24 @@ impl<'a> Stepwise<'a> {
         Ok(())
     }
 
+    /// Says which device computes the experts of a `dispatch`: a GPU, or else the host.
+    pub fn stream_experts(&mut self, on_gpu: bool) {
+        self.interpreter.streams_experts = on_gpu;
+    }
+
     /// The nodes before it in the schedule must have run.
     pub fn run(&mut self, node: NodeId) -> Result<(), InterpretError> {
         let graph = self.interpreter.graph;
         for operation in &graph.node(node).operations {
             let is_foreign =
                 |&input: &ValueId| matches!(graph.ty(input), Type::Weight(weight) if weight.source.model > 0);
-            if operation.inputs.iter().any(|input| is_foreign(input) || self.unknown.contains(input)) {
+            let is_unknown = match self.interpreter.has_no_experts(operation) {
+                true => operation.op != Op::Combine,
+                false => {
+                    operation.inputs.iter().any(|input| is_foreign(input) || self.unknown.contains(input))
+                }
+            };
+            if is_unknown && !matches!(operation.op, Op::Dispatch | Op::Stream) {
                 self.unknown.insert(operation.result);
                 continue;
             }

@@ -301,6 +301,8 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             scale: settings.optional("scale")?.unwrap_or(1.0),
         }),
         "tile_by_expert" => Op::TileByExpert { tile: settings.required("tile")? },
+        "dispatch" => Op::Dispatch,
+        "stream" => Op::Stream,
         "combine" => Op::Combine,
         "cache_write" => Op::CacheWrite {
             heads: settings.required("heads")?,

@@ -125,6 +125,8 @@ impl Op {
             Self::Matmul => "matmul",
             Self::Route(_) => "route",
             Self::TileByExpert { .. } => "tile_by_expert",
+            Self::Dispatch => "dispatch",
+            Self::Stream => "stream",
             Self::Combine => "combine",
             Self::CacheWrite { .. } => "cache_write",
             Self::Scores { .. } => "scores",
@@ -156,6 +158,7 @@ impl Display for Type {
             Self::Relevance { .. } => f.write_str("relevance"),
             Self::Positions(selection) => write!(f, "positions[{}]", selection.most()),
             Self::Routing { rows, experts, used } => write!(f, "routing[{rows}, {used} of {experts}]"),
+            Self::ExpertTable { rows, experts } => write!(f, "table[{rows}, {experts} experts]"),
             Self::ExpertTiles { rows, experts, used, tile } => {
                 write!(f, "tiles/{tile}[{rows}, {used} of {experts}]")
             }
@@ -372,6 +375,8 @@ fn attributes(op: &Op) -> Vec<String> {
         | Op::Binary(_)
         | Op::SelectOutputs
         | Op::Transfer
+        | Op::Dispatch
+        | Op::Stream
         | Op::Matmul
         | Op::Combine
         | Op::Softmax

@@ -3,12 +3,14 @@
 //! A format is a list of bit fields, each with its place in a GGUF block, and a decoder that reads
 //! fields by name. Where the fields lie after repacking is the business of [`Layout`].
 
+mod arrival;
 mod codebook;
 mod layout;
 mod places;
 mod repack;
 mod types;
 
+pub use arrival::{Arrival, ArrivingMatrix};
 pub(crate) use layout::{Group, Layout, PANEL_ROWS, Words};
 pub use repack::{RepackKernel, RepackPiece, block_decoder, repack, weight_bytes};
 

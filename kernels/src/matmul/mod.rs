@@ -11,6 +11,7 @@ mod schedule;
 pub use schedule::{batch_sizes, expert_tile, input_encoding};
 use sinter_ir::{Encoding, Op, Operation, Rows, Type, ValueId, WeightShape};
 use sinter_plan::Grid;
+use sinter_plan::offload::TABLE_UNIT_BYTES;
 
 use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::frame::Frame;
@@ -34,6 +35,8 @@ pub(crate) struct Matmul<'a> {
     slices: u32,
     /// A routing or expert tiles. Without one, slice `i` uses matrix `i`.
     choice: Option<ValueId>,
+    /// An expert table. Without one, every expert is there.
+    table: Option<ValueId>,
     prologue: Option<Chain<'a>>,
     segments: Vec<Segment<'a>>,
 }
@@ -50,11 +53,14 @@ struct Segment<'a> {
 struct Matrix {
     weight: ValueId,
     layout: Layout,
+    /// Its experts lie in a GPU's pool, where an expert table says.
+    is_pooled: bool,
 }
 
 /// The rows that one block multiplies with one matrix.
 struct Batch {
     count: Val,
+    /// Its index, or on a GPU its entry in an expert table.
     matrix: Val,
     first: Val,
     members: Members,
@@ -123,6 +129,7 @@ impl<'a> Matmul<'a> {
                 matrices.push(Matrix {
                     weight: matmul.inputs[0],
                     layout: Layout::of_weight(weight, &context.target)?,
+                    is_pooled: matmul.inputs.len() == 4 && matches!(context.target, Target::Gpu(_)),
                 });
                 width = rows;
             }
@@ -133,8 +140,9 @@ impl<'a> Matmul<'a> {
         }
         let slices = task.width(anchors[0]) / first_width;
         let (encoding, rows) = (activation.encoding, activation.rows);
+        let table = matmuls[0].inputs.get(3).copied();
         let matmul =
-            Self { task, context, input, encoding, columns, rows, slices, choice, prologue, segments };
+            Self { task, context, input, encoding, columns, rows, slices, choice, table, prologue, segments };
         matmul.segments.iter().try_for_each(|segment| matmul.check_epilogue(segment))?;
         Ok(matmul)
     }
@@ -246,20 +254,25 @@ impl<'a> Matmul<'a> {
             let expert = RoutingRow::new(frame.value(choice), self.slices, index).expert(slice);
             let starts_early = matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch);
             let access = if starts_early { ir::Access::Coherent } else { ir::Access::Plain };
-            let matrix = expert.load_as(I32, 1, access);
-            return body(&Batch {
-                count: int(1),
-                matrix,
-                first: index,
-                members: Members::Consecutive { slice },
+            return self.with_expert(frame, expert.load_as(I32, 1, access), |matrix| {
+                body(&Batch { count: int(1), matrix, first: index, members: Members::Consecutive { slice } })
             });
         }
         let tiles = ExpertTiles::new(frame.value(choice), self.task.ty(choice), self.context);
         when(index.lt(tiles.count.load_int()), || {
-            let [matrix, first, count] = tiles.tile(index).map(Ptr::load_int);
+            let [expert, first, count] = tiles.tile(index).map(Ptr::load_int);
             let members = Members::Chosen { choices: tiles.choices, used: self.slices };
-            when(count.gt(0), || body(&Batch { count, matrix, first, members }));
+            when(count.gt(0), || {
+                self.with_expert(frame, expert, |matrix| body(&Batch { count, matrix, first, members }))
+            });
         });
+    }
+
+    /// Runs `body` on an expert's [`Batch::matrix`], unless this launch leaves the expert to another.
+    fn with_expert(&self, frame: &Frame, expert: Val, body: impl FnOnce(Val)) {
+        let Some(table) = self.table else { return body(expert) };
+        let entry = frame.value(table).at(expert, 4).load_int();
+        when(entry.ge(0), || body(if frame.is_gpu() { entry } else { expert }));
     }
 
     /// The columns that a row of a batch gives to its matrix.
@@ -352,7 +365,8 @@ impl Segment<'_> {
 impl Matrix {
     /// The first panel of the matrix that a batch uses.
     fn start(&self, frame: &Frame, batch: &Batch, rows: u32, columns: u32) -> Ptr {
-        frame.value(self.weight).at_far(batch.matrix, self.layout.matrix_bytes(rows, columns))
+        let stride = if self.is_pooled { TABLE_UNIT_BYTES } else { self.layout.matrix_bytes(rows, columns) };
+        frame.value(self.weight).at_far(batch.matrix, stride)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, Op, Operation, Type, Unary, ValueId};
-use sinter_plan::PAGE_POSITIONS;
+use sinter_plan::{PAGE_POSITIONS, offload};
 
 use super::Chain;
 use super::chain::split_operands;
@@ -90,6 +90,16 @@ impl Evaluator<'_> {
         if length == 1 { part.load_float() } else { part.at(column % slice, 4).load(F32, frame.lanes()) }
     }
 
+    /// Zero for an expert that another device computes. Its slice is undefined, and reading it would
+    /// waste bandwidth, so the load goes to the table.
+    fn expert_output(&self, inputs: &[ValueId], expert: Ptr, column: Val) -> Val {
+        let &[slices, _, table] = inputs else { return self.load(inputs[0], self.row, column) };
+        let table = self.frame.value(table);
+        let is_here = table.at(expert.load_int(), 4).load_int().differs(offload::ABSENT as u32);
+        let place = self.start(slices, self.row).at(column, 4).if_else(is_here, table);
+        is_here.select(place.load(F32, self.frame.lanes()), 0.0)
+    }
+
     fn apply(&self, operation: &Operation, cell: &mut Cell) -> Val {
         let (frame, inputs, column) = (self.frame, &operation.inputs, cell.column);
         let mut input = |index: usize| self.value(inputs[index], cell);
@@ -157,7 +167,8 @@ impl Evaluator<'_> {
                 let used = frame.task.width(inputs[0]) / self.chain.width;
                 let routing = RoutingRow::new(frame.value(inputs[1]), used, self.row);
                 (0..used).fold(float(0.0), |sum, rank| {
-                    let output = self.load(inputs[0], self.row, column + rank * self.chain.width);
+                    let output =
+                        self.expert_output(inputs, routing.expert(rank), column + rank * self.chain.width);
                     output.mul_add(routing.factor(rank).load_float(), sum)
                 })
             }

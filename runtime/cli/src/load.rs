@@ -62,6 +62,10 @@ pub struct PlanArguments {
     /// A local GPU for each of the plan's, such as CUDA1 or CUDA0,CUDA0; also -dev
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     device: Vec<String>,
+    /// The host's share, from 0 to 1, of the experts that a GPU may stream and has not cached. Fixing it makes
+    /// runs repeatable [default: by the measured speeds]
+    #[arg(long, value_name = "X")]
+    moe_cache_cpu_share: Option<f64>,
     #[command(flatten)]
     drafts: sinter_flags::Drafts,
     /// For tests: draft in every round that a drafter can, even at a loss
@@ -154,6 +158,7 @@ impl PlanArguments {
                 NumaName::Isolate => Numa::Isolate,
                 NumaName::Numactl => Numa::Numactl,
             }),
+            host_expert_share: self.moe_cache_cpu_share,
             cards: self.device.clone(),
             trust: self.source.trusted_keys()?,
             speculation: SpecOptions {
@@ -200,7 +205,11 @@ impl Opened {
 
     pub fn load(&self) -> Result<Engine> {
         let bar = Progress::new("loading weights", "{bytes}/{total_bytes}");
-        Ok(Engine::load_with_progress(&self.plan, &self.options, &|done, total| bar.show(done, total))?)
+        let engine =
+            Engine::load_with_progress(&self.plan, &self.options, &|done, total| bar.show(done, total))?;
+        drop(bar);
+        engine.warnings().iter().for_each(|warning| crate::note(format!("warning: {warning}")));
+        Ok(engine)
     }
 }
 

@@ -9,7 +9,7 @@ use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 use sinter_flags::files;
 use sinter_plan::{Device, DeviceKind, MeanStep};
-use sinter_runtime::KernelTime;
+use sinter_runtime::{KernelTime, OffloadCounts};
 
 use crate::load::PlanArguments;
 use crate::workload::{Phase, Sizes, Workload};
@@ -46,6 +46,8 @@ struct Report {
     mean_step: MeanStep,
     unprofiled: Duration,
     kernels: Vec<KernelTime>,
+    /// Of the plain run, if GPUs take weights from the host.
+    offload: Option<OffloadCounts>,
 }
 
 /// What a device can do at best, where that is known.
@@ -76,6 +78,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
     }
     let threads = workload.engine.threads() as usize;
+    let links: Vec<_> =
+        workload.engine.links().into_iter().map(|(gpu, rate)| (gpu.to_owned(), rate / 1e9)).collect();
     drop(workload);
     let devices = opened.plan.manifest().devices.iter().filter(|device| !device.kernels.is_empty());
     let ceilings: Vec<_> =
@@ -100,19 +104,24 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             [gbps, gops].map(|rate| rate.map_or("unknown".into(), |rate| format!("{rate:.1}")));
         writeln!(output, "limits of {}: memory {gbps} GB/s, arithmetic {gops} GOP/s", device.escape_debug())?;
     }
+    for (gpu, gbps) in links {
+        writeln!(output, "link to {}: {gbps:.1} GB/s", gpu.escape_debug())?;
+    }
     Ok(())
 }
 
 impl Report {
     fn measure(workload: &mut Workload, phase: Phase) -> Result<Self> {
         workload.warm_up(phase)?;
+        let before = workload.engine.offload_counts();
         let unprofiled = workload.run(phase)?;
+        let offload = workload.engine.offload_counts().zip(before).map(|(after, before)| after.since(before));
         workload.engine.start_profile();
         workload.run(phase)?;
         let kernels = workload.engine.finish_profile();
         let (tokens, steps, mean_step) =
             (workload.tokens(phase), workload.steps(phase), workload.mean_step(phase));
-        Ok(Self { phase, tokens, steps, mean_step, unprofiled, kernels })
+        Ok(Self { phase, tokens, steps, mean_step, unprofiled, kernels, offload })
     }
 
     fn total(&self) -> Duration {
@@ -156,6 +165,10 @@ impl Report {
             "unprofiled_us": microseconds(self.unprofiled), "total_us": microseconds(self.total()),
             "kernels": self.kernels.iter().map(describe).collect::<Vec<_>>(),
             "limits": limits.collect::<Vec<_>>(),
+            "offload": self.offload.map(|counts| json!({
+                "hit_rate": counts.hit_rate(), "hits": counts.hits, "uploads": counts.uploads,
+                "on_host": counts.on_host, "link_bytes": counts.link_bytes,
+            })),
         })
     }
 
@@ -171,6 +184,21 @@ impl Report {
             f64::from(self.tokens) / self.unprofiled.as_secs_f64(),
             per_step(self.total()),
         )?;
+        if let Some(counts @ OffloadCounts { hits, uploads, on_host, link_bytes, .. }) = self.offload {
+            write!(
+                output,
+                "  {} of weights over the link in a step",
+                HumanBytes(link_bytes / u64::from(self.steps))
+            )?;
+            if let Some(rate) = counts.hit_rate() {
+                write!(
+                    output,
+                    "; hit rate {:.1}%: {hits} experts in the cache, {uploads} uploaded, {on_host} on the host",
+                    100.0 * rate
+                )?;
+            }
+            writeln!(output)?;
+        }
         writeln!(
             output,
             "  share   calls    mean us    us/step  bytes/call     GB/s     GOP/s  of limit         device  kernel"

@@ -34,6 +34,7 @@ fn folder_with_plan(gpu: Option<DeviceKind>) -> TempDir {
         scratch_bytes: 32,
         counters_bytes: 0,
         self_test: None,
+        offload: None,
         caches: Vec::new(),
     };
     let host = DeviceKind::Cpu(HostCode {

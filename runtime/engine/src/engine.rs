@@ -7,9 +7,10 @@ use sinter_plan::{Capacity, Command, Limits, PlanFile, RowCount, StepCounts};
 use crate::entry_point::{EntryPoint, Part};
 use crate::inputs::StepInputs;
 use crate::machine::Machine;
+use crate::offload::Offloader;
 use crate::profile::Profile;
 use crate::state::SlottedState;
-use crate::{Batch, Drafting, InputError, KernelTime, Options, Probe, Result, Rows, Span};
+use crate::{Batch, Drafting, InputError, KernelTime, OffloadCounts, Options, Probe, Result, Rows, Span};
 
 /// A plan with its weights, KV cache and threads, ready to run steps.
 ///
@@ -101,6 +102,22 @@ impl Engine {
         self.machine.host.threads()
     }
 
+    /// What has become of the host's weights that GPUs cache or stream, unless the plan has none.
+    pub fn offload_counts(&self) -> Option<OffloadCounts> {
+        let counts = self.machine.offloaders.iter().flatten().map(Offloader::counts);
+        counts.reduce(|sum, each| sum.zip(each, u64::saturating_add))
+    }
+
+    /// What makes it slower than the plan expects.
+    pub fn warnings(&self) -> Vec<String> {
+        let staged = |reason| {
+            format!(
+                "the host's weights cannot be pinned, so the driver stages their copies to the GPU, which is slower: {reason}"
+            )
+        };
+        self.machine.host.pin_refusal().map(staged).into_iter().collect()
+    }
+
     /// Times every launch from now on. That slows steps, most of all on a GPU.
     pub fn start_profile(&mut self) {
         self.profile = Some(Profile::default());
@@ -128,6 +145,14 @@ impl Engine {
 impl Engine {
     pub fn capacity(&self) -> Capacity {
         self.capacity
+    }
+
+    /// For each GPU that takes weights from the host, its name and the bytes a second of its link.
+    pub fn links(&self) -> Vec<(&str, f64)> {
+        let offloading = self.machine.offloaders.iter().zip(&self.machine.gpus);
+        offloading
+            .filter_map(|(offloader, gpu)| Some((gpu.name(), offloader.as_ref()?.link_bandwidth())))
+            .collect()
     }
 
     pub fn drafting(&self) -> Option<Drafting> {

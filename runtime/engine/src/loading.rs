@@ -68,7 +68,8 @@ impl<'a> Loading<'a> {
     }
 
     pub fn report(&self, bytes: u64) {
-        (self.progress)(self.loaded_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes, self.total_bytes);
+        let loaded = self.loaded_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes;
+        (self.progress)(loaded.min(self.total_bytes), self.total_bytes);
     }
 
     /// Calls `work` on every item, roughly in order, on threads that end with it. `state` is a thread's own.

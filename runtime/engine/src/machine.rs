@@ -5,16 +5,19 @@ use sinter_plan::{Device, DeviceKind, PlanFile, Region, StepLayout};
 use crate::gpu::Gpu;
 use crate::host::Host;
 use crate::loading::Loading;
+use crate::offload::Offloader;
 use crate::pinned::Pinned;
 use crate::self_test::test_gpus;
 use crate::system::check_host_code;
-use crate::{Options, Result};
+use crate::{Error, Options, Result};
 
 /// The devices of a plan, with their code and memory.
 pub(crate) struct Machine {
     pub host: Host,
     /// The plan's device `n + 1` is entry `n`.
     pub gpus: Vec<Gpu>,
+    /// For each GPU that takes weights from the host during a step.
+    pub offloaders: Vec<Option<Offloader>>,
     pub devices: Vec<Device>,
     pub layout: StepLayout,
     pub pinned: Pinned,
@@ -54,6 +57,11 @@ impl Machine {
             plan.check_signature(&options.trust)?;
             plan.check_all_but_weights()?;
         }
+        if let Some(share) = options.host_expert_share.filter(|share| !(0.0..=1.0).contains(share)) {
+            return Err(Error::Unsupported(format!(
+                "the host's share of the experts is {share}, but must be from 0 to 1"
+            )));
+        }
         let manifest = plan.manifest();
         for device in manifest.devices.iter().filter(|device| !device.kernels.is_empty()) {
             if let DeviceKind::Cpu(code) | DeviceKind::Simulated { host: code, .. } = &device.kind {
@@ -82,12 +90,42 @@ impl Machine {
     pub fn load(plan: &PlanFile, options: &Options, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Self> {
         let (loading, mut gpus, pinned) = Self::start(plan, options, progress)?;
         let manifest = plan.manifest();
-        let host = Host::load(&loading, pinned.scratch)?;
-        for gpu in &mut gpus {
+        let readers =
+            gpus.iter_mut().zip(&manifest.devices[1..]).filter(|(_, device)| device.offload.is_some());
+        let host =
+            Host::load(&loading, pinned.scratch, &mut readers.map(|(gpu, _)| gpu).collect::<Vec<_>>())?;
+        let (devices, layout) = (manifest.devices.clone(), manifest.step);
+        let mut machine =
+            Self { host, gpus, offloaders: Vec::new(), devices, layout, pinned, is_busy: false };
+        for (index, gpu) in (1..).zip(&mut machine.gpus) {
             gpu.load_weights(&loading)?;
+            // SAFETY: the machine waits for the GPUs before it drops the host.
+            let offloader = manifest.devices[index].offload.as_ref().map(|offload| unsafe {
+                // Its buffers must have been zeroed before the other queue writes them.
+                gpu.synchronize()?;
+                Offloader::new(manifest, (index, offload), gpu, &machine.host, options.host_expert_share)
+            });
+            machine.offloaders.push(offloader.transpose()?);
         }
-        let devices = manifest.devices.clone();
-        Ok(Self { host, gpus, devices, layout: manifest.step, pinned, is_busy: false })
+        Ok(machine)
+    }
+
+    /// A GPU by its place in the plan's devices, with what an offloading command needs.
+    pub fn offloading(&mut self, device: u32) -> (&mut Offloader, &mut Gpu, &Host) {
+        let index = device as usize - 1;
+        let offloader =
+            self.offloaders[index].as_mut().expect("a checked manifest has an offload for the command");
+        (offloader, &mut self.gpus[index], &self.host)
+    }
+
+    pub fn fill_caches(&mut self) -> Result<()> {
+        let mut offloading = self.offloaders.iter_mut().zip(&mut self.gpus);
+        offloading
+            .try_for_each(|(offloader, gpu)| offloader.as_mut().map_or(Ok(()), |each| each.fill_cache(gpu)))
+    }
+
+    pub fn await_fences(&mut self) -> Result<()> {
+        self.gpus.iter_mut().try_for_each(Gpu::await_fence)
     }
 
     pub fn host_scratch(&self, offset: u64) -> *mut u8 {
@@ -122,5 +160,11 @@ impl Drop for Machine {
         for gpu in &mut self.gpus {
             gpu.synchronize().ok();
         }
+        for (gpu, _) in
+            self.gpus.iter_mut().zip(&self.devices[1..]).filter(|(_, device)| device.offload.is_some())
+        {
+            gpu.await_weights().ok();
+        }
+        self.gpus.iter_mut().for_each(Gpu::release_weights);
     }
 }

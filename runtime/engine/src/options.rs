@@ -4,7 +4,7 @@ use sinter_plan::{Capacity, Device, DeviceKind, Limits, PAGE_POSITIONS, PlanErro
 
 use crate::{Error, MAX_THREADS, Numa, Result, SpecOptions, default_threads};
 
-/// Choices made when a plan is loaded. None of them changes the logits.
+/// Choices made when a plan is loaded. Only `host_expert_share` changes the logits, by rounding.
 ///
 /// Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +37,9 @@ pub struct Options {
     pub trust: Vec<PublicKey>,
     /// How text generation uses the plan's drafters.
     pub speculation: SpecOptions,
+    /// The share, from 0 to 1, that the host computes of the experts which a GPU may stream and has not cached.
+    /// By default it follows measured speeds, so that two runs may round differently.
+    pub host_expert_share: Option<f64>,
     #[doc(hidden)]
     pub _more: (),
 }

@@ -3,12 +3,16 @@
 //! A GPU runs its own commands in order, so devices wait for each other only where they meet in host
 //! memory. Launches that follow a download overlap with the host's work on that download.
 
-use sinter_plan::{Address, Command, Region, StepCounts, abi};
+use std::time::Instant;
+
+use sinter_plan::offload::{Dispatch, HostSum};
+use sinter_plan::{Address, Command, Launch, Region, RowCount, StepCounts, abi};
 
 use crate::Result;
 use crate::gpu::{Length, Operation, Segment};
 use crate::inputs::StepInputs;
 use crate::machine::Machine;
+use crate::offload::Wave;
 use crate::profile::{Activity, Profile};
 
 pub(crate) struct Pipeline {
@@ -28,17 +32,38 @@ enum Stage {
         /// It copies to or from host memory that other devices use.
         meets_others: bool,
     },
+    Dispatch {
+        dispatch: Dispatch,
+        wave: Segment,
+    },
+    Prefetch {
+        device: u32,
+        group: u32,
+        buffer: u32,
+    },
+    AwaitPrefetch {
+        device: u32,
+    },
 }
 
 impl Pipeline {
     pub fn new<'a>(commands: impl IntoIterator<Item = &'a Command> + Clone, machine: &Machine) -> Self {
         let mut pipeline = Self { stages: Vec::new(), awaits_step: vec![false; machine.gpus.len()] };
         for command in commands.clone() {
-            if let Command::Launch { device, launch } = command {
-                let reads_step = launch.arguments.iter().any(|address| address.region == Region::Step);
-                pipeline.awaits_step[*device as usize - 1] |= reads_step;
-            }
+            let (device, launches) = match command {
+                Command::Launch { device, launch } => (device, std::slice::from_ref(launch)),
+                Command::Dispatch(Dispatch { device, wave, .. }) => (device, &wave[..]),
+                _ => continue,
+            };
+            let mut arguments = launches.iter().flat_map(|launch| &launch.arguments);
+            pipeline.awaits_step[*device as usize - 1] |=
+                arguments.any(|address| address.region == Region::Step);
         }
+        let operation = |device: u32, launch: &Launch| {
+            let gpu = &machine.gpus[device as usize - 1];
+            let arguments = launch.arguments.iter().map(|&address| gpu.address(address)).collect();
+            Operation::Launch { kernel: launch.kernel, grid: launch.grid, arguments }
+        };
         let scratch = |device: u32, offset| {
             machine.gpus[device as usize - 1].address(Address { region: Region::Scratch, offset })
         };
@@ -51,11 +76,17 @@ impl Pipeline {
                     });
                 }
                 Command::Launch { device, ref launch } => {
-                    let gpu = &machine.gpus[device as usize - 1];
-                    let arguments = launch.arguments.iter().map(|&address| gpu.address(address)).collect();
-                    let operation = Operation::Launch { kernel: launch.kernel, grid: launch.grid, arguments };
-                    pipeline.push(device, operation, false, machine);
+                    pipeline.push(device, operation(device, launch), false, machine)
                 }
+                Command::Dispatch(ref dispatch) => {
+                    let mut wave = pipeline.new_segment(dispatch.device, machine);
+                    dispatch.wave.iter().for_each(|launch| wave.push(operation(dispatch.device, launch)));
+                    pipeline.stages.push(Stage::Dispatch { dispatch: dispatch.clone(), wave });
+                }
+                Command::Prefetch { device, group, buffer } => {
+                    pipeline.stages.push(Stage::Prefetch { device, group, buffer })
+                }
+                Command::AwaitPrefetch { device } => pipeline.stages.push(Stage::AwaitPrefetch { device }),
                 Command::Copy { from, from_offset, to, to_offset, rows, row_bytes } => {
                     let length = Length::Rows { rows, row_bytes };
                     let host = match (from, to) {
@@ -96,17 +127,52 @@ impl Pipeline {
         mut profile: Option<&mut Profile>,
     ) -> Result<()> {
         let (words, counts) = (inputs.words(), inputs.counts());
+        // For the host's next stage: the GPU that shares its experts, or the sum that stands for none.
+        let (mut dispatched, mut empty_sum) = (None, None::<(HostSum, RowCount)>);
         machine.is_busy = true;
         for stage in &mut self.stages {
             match stage {
                 Stage::Host { program, kernels } => {
-                    machine.gpus.iter_mut().try_for_each(|gpu| gpu.await_fence())?;
+                    machine.await_fences()?;
+                    if let Some((HostSum { offset, row_bytes }, rows)) = empty_sum.take() {
+                        // SAFETY: a checked manifest's rows are inside the scratch, and no device uses them now.
+                        unsafe {
+                            machine
+                                .host_scratch(offset)
+                                .write_bytes(0, rows.of(counts) as usize * row_bytes as usize)
+                        };
+                        continue;
+                    }
+                    let start = Instant::now();
                     let times = machine.host.run(*program, kernels.len(), words, profile.is_some());
                     if let Some(profile) = &mut profile {
                         for (&kernel, &time) in kernels.iter().zip(times) {
                             profile.add(0, Activity::Kernel(kernel), time);
                         }
                     }
+                    if let Some(device) = dispatched.take() {
+                        machine.offloading(device).0.host_took(start.elapsed());
+                    }
+                }
+                Stage::Dispatch { dispatch, wave } => {
+                    let wave = &mut Wave { launches: wave, counts, profile: profile.as_deref_mut() };
+                    let (offloader, gpu, _) = machine.offloading(dispatch.device);
+                    offloader.run_cached(gpu, dispatch, wave)?;
+                    machine.fill_caches()?;
+                    machine.await_fences()?;
+                    let (offloader, gpu, host) = machine.offloading(dispatch.device);
+                    let host_has_experts = offloader.dispatch(gpu, host, dispatch, wave)?;
+                    dispatched = host_has_experts.then_some(dispatch.device);
+                    empty_sum =
+                        dispatch.host_sum.filter(|_| !host_has_experts).map(|sum| (sum, dispatch.rows));
+                }
+                Stage::Prefetch { device, group, buffer } => {
+                    let (offloader, gpu, _) = machine.offloading(*device);
+                    offloader.prefetch(gpu, *group, *buffer)?;
+                }
+                Stage::AwaitPrefetch { device } => {
+                    let (offloader, gpu, _) = machine.offloading(*device);
+                    offloader.await_prefetch(gpu, profile.as_deref_mut())?;
                 }
                 Stage::Gpu { gpu: index, segment, meets_others } => {
                     if *meets_others {
@@ -125,7 +191,7 @@ impl Pipeline {
                 }
             }
         }
-        Ok(())
+        machine.fill_caches()
     }
 
     fn push(&mut self, device: u32, operation: Operation, meets: bool, machine: &Machine) {
@@ -139,7 +205,14 @@ impl Pipeline {
             *meets_others |= meets;
             return;
         }
-        let mut segment = Segment::default();
+        let mut segment = self.new_segment(device, machine);
+        segment.push(operation);
+        self.stages.push(Stage::Gpu { gpu: index, segment, meets_others: meets });
+    }
+
+    /// A GPU's first starts with the upload of the step's inputs.
+    fn new_segment(&mut self, device: u32, machine: &Machine) -> Segment {
+        let (index, mut segment) = (device as usize - 1, Segment::default());
         if std::mem::take(&mut self.awaits_step[index]) {
             let to = machine.gpus[index].address(Address { region: Region::Step, offset: 0 });
             segment.push(Operation::Upload {
@@ -148,7 +221,6 @@ impl Pipeline {
                 length: Length::Step(machine.layout),
             });
         }
-        segment.push(operation);
-        self.stages.push(Stage::Gpu { gpu: index, segment, meets_others: meets });
+        segment
     }
 }

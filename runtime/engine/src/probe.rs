@@ -1,9 +1,10 @@
 //! Runs a step one launch at a time, with the scratch open to inspection between them.
 
-use sinter_plan::{Address, Launch, Region};
+use sinter_plan::{Address, Command, Launch, Region};
 
 use crate::inputs::StepInputs;
 use crate::machine::Machine;
+use crate::pipeline::Pipeline;
 use crate::{Error, Result};
 
 /// From [`Engine::probe`](crate::Engine::probe). Its methods panic where a device does not exist.
@@ -29,6 +30,16 @@ impl<'engine> Probe<'engine> {
             }
             _ => self.machine.gpus[device as usize - 1].run_alone(launch, grid),
         }
+    }
+
+    /// Runs commands that bring weights from the host, and returns when they have ended.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn offload(&mut self, commands: &[Command]) -> Result<()> {
+        self.machine.stage_step(self.inputs.words())?;
+        Pipeline::new(commands, self.machine).start(self.inputs, self.machine, None)?;
+        self.machine.wait()
     }
 
     /// Reads from the scratch or from a buffer.

@@ -26,6 +26,8 @@ pub(crate) enum Activity {
     Kernel(u32),
     Upload,
     Download,
+    /// A GPU's wait for weights from the host.
+    AwaitWeights,
 }
 
 #[derive(Default)]
@@ -47,6 +49,7 @@ impl Profile {
                 Activity::Kernel(kernel) => &device.kernels[kernel as usize].name,
                 Activity::Upload => "(upload)",
                 Activity::Download => "(download)",
+                Activity::AwaitWeights => "(weights from the host)",
             };
             let work = match activity {
                 Activity::Kernel(kernel) => device.kernels[kernel as usize].work,

@@ -3,6 +3,8 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use sinter_runtime::OffloadCounts;
+
 #[derive(Clone, Default)]
 pub struct Statistics(Arc<Mutex<Counts>>);
 
@@ -24,6 +26,7 @@ pub struct Counts {
     /// Guesses that were verified, and those of them that became generated tokens.
     pub drafts: u64,
     pub accepted_drafts: u64,
+    pub offload: OffloadCounts,
     pub steps: u64,
     pub step_time: Duration,
     pub pages: usize,

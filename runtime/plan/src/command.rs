@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::offload::Dispatch;
 use crate::{Grid, RowCount};
 
 /// A range of one device's memory. Each starts at a multiple of 256 bytes.
@@ -45,11 +46,36 @@ pub struct Address {
 pub enum Command {
     /// Calls the [`abi::Program`](crate::abi::Program) at `entry` in the host's code. `launches`
     /// names, by index in [`Device::kernels`](crate::Device::kernels), the kernel of each launch that it makes.
-    Host { entry: u64, launches: Vec<u32> },
+    Host {
+        entry: u64,
+        launches: Vec<u32>,
+    },
     /// Launches a kernel on a GPU.
-    Launch { device: u32, launch: Launch },
+    Launch {
+        device: u32,
+        launch: Launch,
+    },
     /// Copies rows between the scratch regions of two devices.
-    Copy { from: u32, from_offset: u64, to: u32, to_offset: u64, rows: RowCount, row_bytes: u64 },
+    Copy {
+        from: u32,
+        from_offset: u64,
+        to: u32,
+        to_offset: u64,
+        rows: RowCount,
+        row_bytes: u64,
+    },
+    Dispatch(Dispatch),
+    /// Starts bringing a [group](crate::offload::WeightGroup) of dense matrices to a buffer of a GPU, once
+    /// the earlier commands have ended there. Later commands do not wait for it.
+    Prefetch {
+        device: u32,
+        group: u32,
+        buffer: u32,
+    },
+    /// Waits for a GPU's latest `Prefetch`.
+    AwaitPrefetch {
+        device: u32,
+    },
 }
 
 /// A kernel call. Every argument is a pointer.

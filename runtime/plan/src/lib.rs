@@ -25,6 +25,8 @@ mod header;
 mod index;
 mod keys;
 mod manifest;
+#[doc(hidden)]
+pub mod offload;
 mod processor;
 mod regular;
 #[doc(hidden)]
@@ -76,6 +78,8 @@ mod limits {
     pub const DEVICES: usize = 256;
     pub const ENTRY_POINTS: usize = 64;
     pub const PORTS: usize = 64;
+    /// The experts of a layer. A wave of them is a grid's rows.
+    pub const MEMBERS: u32 = 65_535;
     pub const SHARDS: usize = 9999;
     pub const NAME_BYTES: usize = 4096;
     pub const STEP_TOKENS: u32 = 1 << 24;

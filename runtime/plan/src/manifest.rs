@@ -6,6 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::offload::Offload;
 use crate::{Capacity, Command, EntryPoint, Limits, PAGE_POSITIONS, Program, Speculation, StepLayout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +100,8 @@ pub struct Device {
     pub caches: Vec<Cache>,
     #[serde(default)]
     pub self_test: Option<SelfTest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub offload: Option<Offload>,
 }
 
 /// One block of a kernel that must turn `input`, at its first argument, into `expected` at its

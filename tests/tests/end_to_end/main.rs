@@ -49,6 +49,7 @@ mod local_gpus;
 mod lora;
 mod model_keys;
 mod odd_models;
+mod offload;
 mod one_command;
 mod perplexity;
 mod placement;

@@ -148,10 +148,19 @@ struct Placement {
     /// (-ncmoe) Keep the routed experts of the first N layers on the host
     #[arg(long, value_name = "N", default_value_t = 0)]
     n_cpu_moe: u32,
+    /// GPU memory for copies of the host's experts; 0 for none [default: the best, if the model does not fit]
+    #[arg(long, value_name = "N")]
+    moe_cache_mib: Option<u32>,
+    /// Large steps stream the host's weights through a GPU [default: where that is faster]
+    #[arg(long, overrides_with = "no_op_offload")]
+    op_offload: bool,
+    /// Large steps leave the host's weights to the host
+    #[arg(long)]
+    no_op_offload: bool,
     /// (-dev) Use only these of the targets' GPUs, or none
     #[arg(long, value_name = "NAME,..", value_delimiter = ',')]
     device: Option<Vec<String>>,
-    /// The memory bandwidth to assume for a device, such as CPU=200
+    /// The memory bandwidth to assume for a device, such as CPU=200, or for the way to each GPU, as link=25
     #[arg(long, value_name = "DEVICE=GB/s", value_parser = parse_bandwidth)]
     bandwidth: Vec<(String, f64)>,
 }
@@ -226,6 +235,8 @@ impl Placement {
             host_expert_layers: if self.cpu_moe { u32::MAX } else { self.n_cpu_moe },
             gpus: self.device.as_ref().map(named),
             bandwidths: self.bandwidth.clone(),
+            op_offload: (self.op_offload || self.no_op_offload).then_some(self.op_offload),
+            expert_cache_bytes: self.moe_cache_mib.map(|mebibytes| u64::from(mebibytes) << 20),
             ..Constraints::default()
         }
     }

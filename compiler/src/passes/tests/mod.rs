@@ -49,7 +49,7 @@ impl Generators for Plain {
 
 fn rewritten(text: &str, max_tokens: u32) -> Result<String> {
     let mut graph: Graph = text.parse().unwrap();
-    let near_misses = rewrite(&mut graph, &Plain { max_tokens }, &[])?;
+    let near_misses = rewrite(&mut graph, &Plain { max_tokens })?;
     let comments = graph.schedule().into_iter().map(|node| {
         let own = near_misses.iter().filter(|miss| graph.producer(miss.anchor) == Some(node));
         own.map(|miss| format!("no {} with {}: {}\n", miss.rule, graph.value(miss.other).name, miss.reason))
@@ -93,4 +93,9 @@ fn what_no_kernel_can_run_is_refused_by_name() {
         "cannot compile mixed: the scale is zero"
     );
     assert_eq!(refusal(attention.replace("wk: Q8_0", "wk: Q9")), "cannot compile wk: there is no format Q9");
+}
+
+fn rewrite(graph: &mut Graph, generators: &dyn Generators) -> Result<Vec<NearMiss>> {
+    narrow(graph, generators)?;
+    fuse(graph, generators, &[])
 }

@@ -93,7 +93,7 @@ proptest! {
     fn rewriting_keeps_the_logits(text in graphs(), max_tokens in 1..3u32, sizes: [u32; 2]) {
         let original: Graph = text.parse().unwrap();
         let mut graph = original.clone();
-        rewrite(&mut graph, &Fickle { plain: Plain { max_tokens }, refused_sizes: sizes[0] & sizes[1] }, &[]).unwrap();
+        rewrite(&mut graph, &Fickle { plain: Plain { max_tokens }, refused_sizes: sizes[0] & sizes[1] }).unwrap();
         prop_assert_eq!(logit_bits(&graph), logit_bits(&original));
 
         for node in graph.node_ids() {

@@ -2,6 +2,7 @@
 
 mod replay;
 mod sharing;
+mod weights;
 
 use sinter_plan::{Region, Retention};
 

@@ -7,11 +7,14 @@ use sinter_ir::{Rows, Type, ValueId};
 use sinter_kernels::Context;
 use sinter_plan::{Region, RowCount};
 
+use super::weights::audit_weights;
 use super::{Violation, buffer_bytes};
-use crate::schedule::{Action, DeviceContents, NodeLaunch, Program};
+use crate::placement::HOST;
+use crate::schedule::{Action, DeviceContents, NodeDispatch, NodeLaunch, Program};
 
 /// Every byte of a value that a kernel or a copy may touch in the largest step: from the start of
 /// the first row to the end of the last, with the padding between.
+#[derive(Clone)]
 struct View {
     value: ValueId,
     device: u32,
@@ -33,7 +36,9 @@ pub fn audit(program: &Program, devices: &[DeviceContents], contexts: &[Context]
     let graph = &program.graph;
     let mut replay =
         Replay { program, devices, intact: Vec::new(), written_on: vec![None; graph.values().len()] };
-    for action in program.actions().chain(&program.head) {
+    audit_weights(program, devices)?;
+    let mut actions = program.actions().chain(&program.head);
+    while let Some(action) = actions.next() {
         let (reads, writes) = match action {
             Action::Launch(launch) => replay.views(launch, &contexts[launch.device as usize]),
             Action::Transfer(copy) => {
@@ -48,6 +53,10 @@ pub fn audit(program: &Program, devices: &[DeviceContents], contexts: &[Context]
                     view(operation.result, copy.to, copy.to_offset),
                 )
             }
+            Action::Dispatch(dispatch) => {
+                replay.wave(dispatch, actions.by_ref().take(dispatch.wave_length), contexts)
+            }
+            Action::Prefetch(_) | Action::AwaitPrefetch(_) => continue,
         };
         // Writing first shows a result that overlaps an operand of its own launch.
         writes.into_iter().try_for_each(|view| replay.write(view))?;
@@ -71,6 +80,7 @@ impl Replay<'_> {
             let value = (*value)?;
             let bytes = match (graph.ty(value), address.region) {
                 (Type::Cache(_), _) => 0..0,
+                (Type::Weight(_), _) => return None,
                 (ty, Region::Scratch | Region::Cache(_)) => {
                     address.offset..address.offset + sinter_kernels::value_bytes(ty, context)
                 }
@@ -80,6 +90,33 @@ impl Replay<'_> {
         };
         let views = launch.values.iter().zip(&launch.launch.arguments).filter_map(view);
         views.partition(|view| graph.producer(view.value) != Some(launch.node))
+    }
+
+    /// The same for a dispatch and its launches. Each wave adds to the results of the last, so it reads them all.
+    fn wave<'a>(
+        &self,
+        NodeDispatch { node, stream, command, .. }: &NodeDispatch,
+        actions: impl Iterator<Item = &'a Action>,
+        contexts: &[Context],
+    ) -> (Vec<View>, Vec<View>) {
+        let graph = &self.program.graph;
+        let view = |value, device: u32, start| {
+            let bytes =
+                start..start + sinter_kernels::value_bytes(graph.ty(value), &contexts[device as usize]);
+            View { value, device, region: Region::Scratch, bytes }
+        };
+        let (dispatch, stream) = (&graph.node(*node).operations[0], &graph.node(*stream).operations[0]);
+        let mut reads = vec![view(dispatch.inputs[0], HOST, command.routing)];
+        let mut writes = vec![view(stream.result, command.device, command.table)];
+        writes.extend(command.host_table.map(|offset| view(dispatch.result, HOST, offset)));
+        for action in actions {
+            let Action::Launch(launch) = action else { continue };
+            let (read, written) = self.views(launch, &contexts[launch.device as usize]);
+            reads.extend(read);
+            writes.extend(written);
+        }
+        reads.extend(writes.iter().cloned());
+        (reads, writes)
     }
 
     fn write(&mut self, view: View) -> Result<(), Violation> {

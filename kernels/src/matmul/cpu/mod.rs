@@ -62,9 +62,14 @@ pub(super) fn generate(matmul: &Matmul, cpu: Cpu) -> Generated {
         let stride = |segment: &Segment| 4 * block_columns(segment) * segment.matrices.len() as u32;
         // A register tile may pass the batch's last row.
         let results = local((tile + FEW_ROWS) * matmul.segments.iter().map(stride).max().unwrap_or(0));
-        let slice = if matmul.grid_slices() == 1 { int(0) } else { block_x() / all_blocks };
+        // Where a table leaves out most slices, each thread's run of blocks should have a part of every one.
+        let (slice, block) = match (matmul.grid_slices(), matmul.table) {
+            (1, _) => (int(0), block_x()),
+            (slices, Some(_)) => (block_x() % slices, block_x() / slices),
+            (_, None) => (block_x() / all_blocks, block_x() % all_blocks),
+        };
         matmul.with_batch(frame, (slice, block_y()), tile, |batch| {
-            matmul.each_segment(block_x() % all_blocks, blocks, |segment, block| {
+            matmul.each_segment(block, blocks, |segment, block| {
                 let columns = block_columns(segment);
                 let mut first_matrix = 0;
                 // Matrices of one format share their code.

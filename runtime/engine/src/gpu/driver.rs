@@ -7,7 +7,7 @@ use sinter_plan::Kernel;
 /// The error says what failed, without the device's name.
 pub(crate) type DriverResult<T = ()> = Result<T, String>;
 
-/// One device with one queue. Work that is queued runs in order, and may end after the call returns.
+/// One device. Work that is queued runs in order, and may end after the call returns.
 /// Dropping the driver frees everything that it handed out.
 pub(crate) trait Driver {
     /// `None` where the driver cannot say.
@@ -68,10 +68,45 @@ pub(crate) trait Driver {
         Ok(())
     }
 
+    /// Lets copies read a range of the host's own memory at full speed, until [`unpin`](Self::unpin).
+    ///
+    /// # Safety
+    /// The range must be mapped for as long.
+    unsafe fn pin(&mut self, _start: *mut u8, _bytes: u64, _is_writable: bool) -> DriverResult {
+        Ok(())
+    }
+
+    /// No queued work may read the range.
+    fn unpin(&mut self) {}
+
+    /// As [`upload`](Self::upload), from memory that need not be pinned. If it is not, the driver stages the
+    /// copy, and the call takes about as long.
+    ///
+    /// # Safety
+    /// The host's range must stay valid and unchanged until the copy has run.
+    unsafe fn upload_weights(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult {
+        // SAFETY: the caller's promise.
+        unsafe { self.upload(to, from, bytes) }
+    }
+
+    /// Chooses the queue of all later calls. A driver may have only one for both.
+    fn use_queue(&mut self, queue: Queue) -> DriverResult;
+
+    /// Has later work wait until the other queue has reached an event.
+    fn follow(&mut self, event: Event) -> DriverResult;
+
     /// `None` where the driver cannot record and replay work.
     fn graphs(&mut self) -> Option<&mut dyn Graphs> {
         None
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Queue {
+    #[default]
+    Compute,
+    /// It brings weights from the host meanwhile.
+    Weights,
 }
 
 /// Replays many launches and copies at the cost of one.

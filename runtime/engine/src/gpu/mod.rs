@@ -4,6 +4,7 @@ mod choice;
 mod cuda;
 mod driver;
 mod hip_musa;
+mod link;
 mod local;
 mod segment;
 mod self_test;
@@ -14,11 +15,13 @@ use sinter_plan::{Address, DeviceKind, Launch, Manifest, PlanFile, Region};
 
 pub use cuda::cuda_bandwidth;
 pub use hip_musa::finish_musa_code;
+pub(crate) use link::Link;
 pub use local::{Bandwidths, GpuVendor, LocalGpu};
 pub(crate) use segment::{Length, Operation, Segment};
 
 use self::cuda::Cuda;
-use self::driver::{Driver, DriverResult, Event, Graphs};
+pub(crate) use self::driver::Event;
+use self::driver::{Driver, DriverResult, Graphs};
 use self::hip_musa::{Hip, HipMusa, Musa};
 use self::simulated::Simulated;
 use crate::loading::{Loading, SLACK_BYTES, total_bytes};
@@ -109,6 +112,10 @@ impl Gpu {
             }
             _ => Ok(()),
         }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     pub fn address(&self, address: Address) -> u64 {

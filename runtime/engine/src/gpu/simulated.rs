@@ -1,12 +1,16 @@
-//! The simulated GPU behind the driver interface. Its work ends before each call returns.
+//! The simulated GPU behind the driver interface.
+//!
+//! Work in the compute queue ends before each call returns. Work in the queue of weights runs as late as
+//! it may, so that a missing wait gives wrong results.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 use sinter_plan::Kernel;
 use sinter_sim::{Device, Launch, Module, Options};
 
-use super::driver::{Driver, DriverResult, Event};
+use super::driver::{Driver, DriverResult, Event, Queue};
 
 pub(super) struct Simulated {
     device: Device,
@@ -14,12 +18,40 @@ pub(super) struct Simulated {
     kernels: Vec<Kernel>,
     pinned: Vec<MmapMut>,
     events: Vec<Instant>,
+    queue: Queue,
+    deferred: VecDeque<Deferred>,
+}
+
+enum Deferred {
+    Upload { to: u64, from: *const u8, bytes: u64 },
+    Launch { kernel: u32, grid: [u32; 2], arguments: Vec<u64> },
+    Record(Event),
 }
 
 impl Simulated {
     pub fn open(subgroup: u32, strict: bool) -> DriverResult<Self> {
         let device = Device::new(Options { subgroup, strict }).map_err(text)?;
-        Ok(Self { device, module: None, kernels: Vec::new(), pinned: Vec::new(), events: Vec::new() })
+        let (kernels, pinned, events, queue, deferred) = Default::default();
+        Ok(Self { device, module: None, kernels, pinned, events, queue, deferred })
+    }
+
+    /// Runs the first `count` entries of the queue of weights.
+    fn catch_up(&mut self, count: usize) -> DriverResult {
+        let queue = std::mem::take(&mut self.queue);
+        let due: Vec<Deferred> = self.deferred.drain(..count).collect();
+        let done = due.into_iter().try_for_each(|work| match work {
+            // SAFETY: the promise of the call that queued it.
+            Deferred::Upload { to, from, bytes } => unsafe { self.upload(to, from, bytes) },
+            Deferred::Launch { kernel, grid, arguments } => self.launch(kernel, grid, &arguments, false),
+            Deferred::Record(event) => self.record(event),
+        });
+        self.queue = queue;
+        done
+    }
+
+    fn defer(&mut self, work: Deferred) -> DriverResult {
+        self.deferred.push_back(work);
+        Ok(())
     }
 }
 
@@ -60,6 +92,9 @@ impl Driver for Simulated {
     }
 
     unsafe fn upload(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult {
+        if self.queue == Queue::Weights {
+            return self.defer(Deferred::Upload { to, from, bytes });
+        }
         // SAFETY: the caller's promise.
         self.device.upload(to, unsafe { std::slice::from_raw_parts(from, bytes as usize) }).map_err(text)
     }
@@ -71,6 +106,9 @@ impl Driver for Simulated {
     }
 
     fn launch(&mut self, kernel: u32, grid: [u32; 2], arguments: &[u64], _early: bool) -> DriverResult {
+        if self.queue == Queue::Weights {
+            return self.defer(Deferred::Launch { kernel, grid, arguments: arguments.to_vec() });
+        }
         let module = self.module.ok_or("no code is loaded")?;
         let Kernel { entry, threads, local_bytes, .. } = self.kernels[kernel as usize];
         let launch = Launch { module, entry, grid, threads, local_bytes, arguments };
@@ -79,7 +117,7 @@ impl Driver for Simulated {
     }
 
     fn synchronize(&mut self) -> DriverResult {
-        Ok(())
+        self.catch_up(if self.queue == Queue::Weights { self.deferred.len() } else { 0 })
     }
 
     fn create_event(&mut self, _timed: bool) -> DriverResult<Event> {
@@ -88,12 +126,26 @@ impl Driver for Simulated {
     }
 
     fn record(&mut self, event: Event) -> DriverResult {
+        if self.queue == Queue::Weights {
+            return self.defer(Deferred::Record(event));
+        }
         self.events[event.0] = Instant::now();
         Ok(())
     }
 
-    fn await_event(&mut self, _event: Event) -> DriverResult {
+    fn await_event(&mut self, event: Event) -> DriverResult {
+        let last =
+            self.deferred.iter().rposition(|work| matches!(work, Deferred::Record(own) if *own == event));
+        self.catch_up(last.map_or(0, |index| index + 1))
+    }
+
+    fn use_queue(&mut self, queue: Queue) -> DriverResult {
+        self.queue = queue;
         Ok(())
+    }
+
+    fn follow(&mut self, event: Event) -> DriverResult {
+        self.await_event(event)
     }
 
     fn elapsed(&mut self, start: Event, end: Event) -> DriverResult<Duration> {

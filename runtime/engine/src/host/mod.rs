@@ -14,6 +14,7 @@ use self::call::CallSizes;
 use self::mapping::Mapping;
 use self::pool::Pool;
 use self::weights::Weights;
+use crate::gpu::Gpu;
 use crate::known_answer::test_host;
 use crate::loading::{Loading, SLACK_BYTES, total_bytes};
 use crate::system::free_bytes;
@@ -54,8 +55,13 @@ impl Host {
         test_host(device, &code).map(|()| code)
     }
 
-    /// `pinned_scratch` stands in for the scratch region, and must outlive every call of `run`.
-    pub fn load(loading: &Loading, pinned_scratch: Option<*mut u8>) -> Result<Self> {
+    /// `pinned_scratch` stands in for the scratch region, and must outlive every call of `run`. The
+    /// weights are pinned for `readers`, which must release them before the host is dropped.
+    pub fn load(
+        loading: &Loading,
+        pinned_scratch: Option<*mut u8>,
+        readers: &mut [&mut Gpu],
+    ) -> Result<Self> {
         let manifest = loading.plan.manifest();
         let device = &manifest.devices[0];
         let code = Self::load_code(loading)?;
@@ -76,7 +82,7 @@ impl Host {
         loading.in_parallel(state.parts(), |(), part| {
             state.populate(part).map_err(Error::system("fill host memory"))
         })?;
-        let weights = weights::load(loading, &code)?;
+        let weights = weights::load(loading, &code, readers)?;
 
         let mut regions = vec![std::ptr::null_mut(); Region::Cache(device.caches.len() as u32).index()];
         regions[Region::Weights.index()] = weights.start();
@@ -106,6 +112,11 @@ impl Host {
     /// Fails if mapped weights have changed with their file. No result may be used before this has passed.
     pub fn check_weights(&mut self) -> Result<()> {
         self.weights.check()
+    }
+
+    /// Why the weights are not pinned, though a GPU reads them.
+    pub fn pin_refusal(&self) -> Option<&str> {
+        self.weights.pin_refusal.as_deref()
     }
 
     pub fn threads(&self) -> u32 {

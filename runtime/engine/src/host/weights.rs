@@ -5,6 +5,7 @@ use sinter_plan::{Blob, LoadStep, Watch};
 
 use super::mapping::Mapping;
 use crate::external::WeightFile;
+use crate::gpu::Gpu;
 use crate::loading::Loading;
 use crate::system::free_bytes;
 use crate::{Error, Executable, Result};
@@ -13,6 +14,8 @@ pub(super) struct Weights {
     /// Dropped before the memory.
     source: Option<MappedPlan>,
     memory: Mapping,
+    /// Why the GPUs that read them could not pin them.
+    pub pin_refusal: Option<String>,
 }
 
 /// Mapped weights follow whatever happens to their file.
@@ -24,6 +27,15 @@ struct MappedPlan {
 impl Weights {
     pub fn start(&self) -> *mut u8 {
         self.memory.start()
+    }
+
+    fn pin(&mut self, bytes: u64, readers: &mut [&mut Gpu]) {
+        // SAFETY: the promise of `load`.
+        let pinned = readers
+            .iter_mut()
+            .try_for_each(|gpu| unsafe { gpu.pin(self.start(), bytes, self.source.is_none()) });
+        self.pin_refusal =
+            pinned.inspect_err(|_| readers.iter_mut().for_each(|gpu| gpu.release_weights())).err();
     }
 
     /// Fails if the weights are no longer the plan's, which spoils all that was computed since the last check.
@@ -40,13 +52,26 @@ pub(super) fn private_bytes(loading: &Loading) -> u64 {
     if device.weights.is_none() || needs_copy(loading) { device.weights_bytes } else { 0 }
 }
 
-pub(super) fn load(loading: &Loading, code: &Executable) -> Result<Weights> {
-    let private = |memory| Weights { source: None, memory };
-    let weights = match &loading.plan.manifest().devices[0].weights {
+/// They are pinned for `readers`, which must release them before they are dropped.
+pub(super) fn load(loading: &Loading, code: &Executable, readers: &mut [&mut Gpu]) -> Result<Weights> {
+    let private = |memory| Weights { source: None, memory, pin_refusal: None };
+    let device = &loading.plan.manifest().devices[0];
+    let mut weights = match &device.weights {
         Some(blob) if needs_copy(loading) => private(copy(loading, blob)?),
         Some(blob) => map(loading, blob)?,
         None => private(repack(loading, code)?),
     };
+    if weights.source.is_some() && !fits(device.weights_bytes) && !readers.is_empty() {
+        weights.pin_refusal = Some("they are larger than the free memory".into());
+    } else {
+        weights.pin(device.weights_bytes, readers);
+        // Not every driver pins the pages of a file.
+        if let (Some(_), Some(_), Some(blob)) = (&weights.pin_refusal, &weights.source, &device.weights) {
+            drop(weights);
+            weights = private(copy(loading, blob)?);
+            weights.pin(device.weights_bytes, readers);
+        }
+    }
     if loading.options.lock_weights {
         weights
             .memory
@@ -62,14 +87,14 @@ fn map(loading: &Loading, blob: &Blob) -> Result<Weights> {
         .map_err(Error::system("map the weights"))?;
     // SAFETY: the mapping is of a file, and `Weights` drops the guard first.
     let guard = unsafe { memory.guard() };
-    let mut weights = Weights { source: Some(MappedPlan { watch, guard }), memory };
+    let mut weights = Weights { source: Some(MappedPlan { watch, guard }), memory, pin_refusal: None };
     let populated = populate(loading, &weights.memory, blob);
     weights.check().and(populated).map(|()| weights)
 }
 
 fn populate(loading: &Loading, weights: &Mapping, blob: &Blob) -> Result<()> {
     // Where weights exceed memory, reading the last would only evict the first.
-    let fits = free_bytes().is_none_or(|free| blob.bytes <= free);
+    let fits = fits(blob.bytes);
     loading.in_parallel(weights.parts(), |(), part| {
         if fits {
             weights.populate(part.clone()).map_err(Error::system("read the weights"))?;
@@ -77,6 +102,10 @@ fn populate(loading: &Loading, weights: &Mapping, blob: &Blob) -> Result<()> {
         loading.report(part.len() as u64);
         Ok(())
     })
+}
+
+fn fits(bytes: u64) -> bool {
+    free_bytes().is_none_or(|free| bytes <= free)
 }
 
 fn copy(loading: &Loading, blob: &Blob) -> Result<Mapping> {

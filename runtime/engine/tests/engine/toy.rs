@@ -141,6 +141,7 @@ impl Toy {
             scratch_bytes: LOGITS + u64::from(LIMITS.sequences) * ROW_BYTES,
             counters_bytes: 0,
             self_test: None,
+            offload: None,
             caches: vec![Cache {
                 only_drafts: false,
                 name: "values".into(),

@@ -25,6 +25,7 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "--mlock $MLOCK",
         "--no-mmap !MMAP",
         "--numa STRATEGY $NUMA",
+        "--moe-cache-cpu-share X $MOE_CACHE_CPU_SHARE",
         "--host HOST $HOST",
         "--port N $PORT",
         "-a --alias NAME $ALIAS",
@@ -80,6 +81,9 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "-nkvo --no-kv-offload !KV_OFFLOAD",
         "-cmoe --cpu-moe $CPU_MOE",
         "-ncmoe --n-cpu-moe N $N_CPU_MOE",
+        "--op-offload",
+        "--no-op-offload",
+        "--moe-cache-mib N $MOE_CACHE_MIB",
         "-md --model-draft --spec-draft-model MODEL $SPEC_DRAFT_MODEL $MODEL_DRAFT",
         "-hfd -hfrd --hf-repo-draft --spec-draft-hf NAME $SPEC_DRAFT_HF_REPO $HFD_REPO",
         "--spec-type TYPES $SPEC_TYPE",
@@ -108,7 +112,6 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "-bs --backend-sampling $BACKEND_SAMPLING",
         "--no-mmproj --no-mmproj-auto !MMPROJ_AUTO !MMPROJ",
         "--no-mmproj-offload !MMPROJ_OFFLOAD",
-        "--no-op-offload",
         "--no-models-autoload !MODELS_AUTOLOAD",
         "-no-ag --no-agent !AGENT",
         "--no-ui-mcp-proxy --no-webui-mcp-proxy !UI_MCP_PROXY",
@@ -195,11 +198,6 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
     (NoEffect("the compiler fits the plan; -c and budgets such as --target cuda=20GiB bound it"), &[
         "-fitt --fit-target N $FIT_TARGET",
         "-fitc --fit-ctx N $FIT_CTX",
-    ]),
-    (NoEffect("experts on the host run on the host; --n-cpu-moe and -ot place them"), &[
-        "--op-offload",
-        "--moe-cache-mib N $MOE_CACHE_MIB",
-        "--moe-cache-cpu-share X $MOE_CACHE_CPU_SHARE",
     ]),
     (NoEffect("a drafter has the model's devices and KV cache types"), &[
         "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl N $N_GPU_LAYERS_DRAFT",

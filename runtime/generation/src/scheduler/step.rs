@@ -48,6 +48,7 @@ impl Scheduler {
         }
 
         let mut counts = self.statistics.lock();
+        counts.offload = backend.engine().and_then(|engine| engine.offload_counts()).unwrap_or_default();
         counts.prompt_tokens += prompt_tokens as u64;
         counts.steps += 1;
         counts.step_time += self.last_step_time;

@@ -121,6 +121,11 @@ impl Manifest {
                     self.holds_rows(Location::in_scratch(from, from_offset, row_bytes), rows.of(largest))?;
                     self.holds_rows(Location::in_scratch(to, to_offset, row_bytes), rows.of(largest))?;
                 }
+                Command::Dispatch(ref dispatch) => self.validate_dispatch(dispatch, largest)?,
+                Command::Prefetch { device, group, buffer } => {
+                    self.validate_prefetch(device, group, buffer)?
+                }
+                Command::AwaitPrefetch { device } => _ = self.offload_of(device)?,
             }
         }
         for port in entry_point.ports().filter(|port| !matches!(port.source, Some(Source::Batch { .. }))) {
@@ -137,7 +142,7 @@ impl Manifest {
         Ok(())
     }
 
-    fn validate_launch(&self, device: &Device, launch: &Launch, largest: StepCounts) -> Checked {
+    pub(super) fn validate_launch(&self, device: &Device, launch: &Launch, largest: StepCounts) -> Checked {
         has_kernel(device, launch.kernel)?;
         let name = &device.kernels[launch.kernel as usize].name;
         let grid = launch.grid;
@@ -167,7 +172,7 @@ impl Manifest {
         Ok(())
     }
 
-    fn holds_rows(&self, location: Location, rows: u32) -> Checked {
+    pub(super) fn holds_rows(&self, location: Location, rows: u32) -> Checked {
         let Location { device, region, offset, row_bytes } = location;
         let device = self.device(device)?;
         let buffer = |index: u32| {

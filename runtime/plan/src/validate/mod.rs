@@ -15,6 +15,7 @@ macro_rules! require {
 }
 
 mod entry_points;
+mod offload;
 
 impl Manifest {
     /// `blobs` are those of the file.
@@ -126,6 +127,7 @@ impl Manifest {
             require!(kernel.entry < code_bytes, "kernel {} starts outside the code", kernel.name);
             require!(kernel.threads > 0, "kernel {} has no threads", kernel.name);
         }
+        self.validate_offload(device)?;
         device.self_test.iter().try_for_each(|test| has_kernel(device, test.kernel))
     }
 

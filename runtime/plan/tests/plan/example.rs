@@ -40,6 +40,7 @@ pub fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> R
         scratch_bytes: 80,
         counters_bytes: 0,
         self_test: None,
+        offload: None,
         caches: Vec::new(),
     };
     let gpu = Device {

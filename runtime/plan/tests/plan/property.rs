@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use sinter_plan::offload::Dispatch;
 use sinter_plan::{Command, DeviceKind, PlanFile, Region, Source};
 
 /// A file with this index and these manifests at `offset`, whose header has the right hashes. It is
@@ -74,6 +75,11 @@ pub fn opens_soundly_or_is_refused(path: &Path) -> bool {
                     holds(from, from_offset, rows.of(counts), row_bytes);
                     holds(to, to_offset, rows.of(counts), row_bytes);
                 }
+                Command::Dispatch(Dispatch { device, group, .. })
+                | Command::Prefetch { device, group, .. } => {
+                    _ = &devices[device as usize].offload.as_ref().unwrap().groups[group as usize];
+                }
+                Command::AwaitPrefetch { device } => assert!(devices[device as usize].offload.is_some()),
             }
         }
     }

@@ -14,7 +14,7 @@ pub use device::cuda_bandwidth;
 pub(super) use device::{list, runs};
 
 use self::device::{Context, Device};
-use super::driver::{Driver, DriverResult, Event, Graph, Graphs};
+use super::driver::{Driver, DriverResult, Event, Graph, Graphs, Queue};
 use crate::default_threads;
 
 /// The first capability whose kernels can start before the previous one has ended.
@@ -40,7 +40,11 @@ macro_rules! cuda {
 use cuda;
 
 pub(super) struct Cuda {
+    /// That of the queue in use, and that of each [`Queue`].
     stream: sys::CUstream,
+    streams: [sys::CUstream; 2],
+    /// The start of the range that it has pinned.
+    registered: Option<*mut u8>,
     starts_early: bool,
     /// The driver can assemble the kernels of one module on several threads.
     splits_compiles: bool,
@@ -81,11 +85,11 @@ impl Cuda {
         }
         let context = gpu.context()?;
         context.enter()?;
-        let mut stream = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
-        unsafe { cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        let stream = create_stream()?;
         Ok(Self {
             stream,
+            streams: [stream, ptr::null_mut()],
+            registered: None,
             starts_early: capability >= EARLY_START_CAPABILITY && system.version >= EARLY_START_DRIVER,
             splits_compiles: system.version >= SPLIT_COMPILE_DRIVER,
             modules: Vec::new(),
@@ -350,6 +354,46 @@ impl Driver for Cuda {
         unsafe { cuda!(cuLaunchHostFunc(self.stream, Some(sleep), microseconds)) }
     }
 
+    unsafe fn pin(&mut self, start: *mut u8, bytes: u64, is_writable: bool) -> DriverResult {
+        self.context.enter()?;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE
+            | if is_writable { 0 } else { sys::CU_MEMHOSTREGISTER_READ_ONLY };
+        // SAFETY: the caller's promise.
+        match unsafe { sys::cuMemHostRegister_v2(start.cast(), bytes as usize, flags) } {
+            // Another GPU of the plan has pinned it for all.
+            sys::CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => Ok(()),
+            status => checked("cuMemHostRegister", status).map(|()| self.registered = Some(start)),
+        }
+    }
+
+    fn unpin(&mut self) {
+        if let Some(start) = self.registered.take() {
+            // SAFETY: the range was registered, and is released once.
+            self.context.enter().and_then(|()| unsafe { cuda!(cuMemHostUnregister(start.cast())) }).ok();
+        }
+    }
+
+    unsafe fn upload_weights(&mut self, to: u64, from: *const u8, bytes: u64) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes as usize, self.stream)) }
+    }
+
+    fn use_queue(&mut self, queue: Queue) -> DriverResult {
+        if self.streams[queue as usize].is_null() {
+            self.context.enter()?;
+            self.streams[queue as usize] = create_stream()?;
+        }
+        self.stream = self.streams[queue as usize];
+        Ok(())
+    }
+
+    fn follow(&mut self, event: Event) -> DriverResult {
+        self.context.enter()?;
+        // SAFETY: the event and the stream are live.
+        unsafe { cuda!(cuStreamWaitEvent(self.stream, self.events[event.0], 0)) }
+    }
+
     fn graphs(&mut self) -> Option<&mut dyn Graphs> {
         Some(self)
     }
@@ -397,17 +441,29 @@ impl Graphs for Cuda {
 impl Drop for Cuda {
     /// Errors are ignored: after a fault in a kernel, every call repeats that fault.
     fn drop(&mut self) {
-        self.synchronize().ok();
-        // SAFETY: the queue is idle, and each handle is live and freed once.
+        let streams = self.streams.into_iter().filter(|stream| !stream.is_null());
+        for stream in streams.clone() {
+            self.stream = stream;
+            self.synchronize().ok();
+        }
+        self.unpin();
+        // SAFETY: the queues are idle, and each handle is live and freed once.
         unsafe {
             self.graphs.iter().for_each(|&graph| _ = sys::cuGraphExecDestroy(graph));
             self.events.iter().for_each(|&event| _ = sys::cuEventDestroy_v2(event));
             self.allocations.iter().for_each(|&address| _ = sys::cuMemFree_v2(address));
             self.pinned.iter().for_each(|&memory| _ = sys::cuMemFreeHost(memory.cast()));
             self.modules.iter().for_each(|&module| _ = sys::cuModuleUnload(module));
-            sys::cuStreamDestroy_v2(self.stream);
+            streams.for_each(|stream| _ = sys::cuStreamDestroy_v2(stream));
         }
     }
+}
+
+fn create_stream() -> DriverResult<sys::CUstream> {
+    let mut stream = ptr::null_mut();
+    // SAFETY: the pointer is to a live handle.
+    unsafe { cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+    Ok(stream)
 }
 
 fn checked(function: &str, status: sys::CUresult) -> DriverResult {

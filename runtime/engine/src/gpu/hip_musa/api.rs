@@ -127,6 +127,14 @@ tables! {
     Version {
         of_runtime: hipRuntimeGetVersion | unknown (*mut c_int);
     }
+    /// Lets two streams work together.
+    StreamOrder {
+        follow: hipStreamWaitEvent | muStreamWaitEvent (Handle, Handle, c_uint);
+    }
+    Registration {
+        pin: hipHostRegister | muMemHostRegister_v2 (*mut u8, usize, c_uint);
+        unpin: hipHostUnregister | muMemHostUnregister (*mut u8);
+    }
     MemoryQuery {
         free_and_total: hipMemGetInfo | muMemGetInfo_v2 (*mut usize, *mut usize);
     }

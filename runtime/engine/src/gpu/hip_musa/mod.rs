@@ -17,16 +17,18 @@ pub use musa_sdk::finish_musa_code;
 use sinter_plan::Kernel;
 
 use self::api::{
-    Core, Events, GraphCalls, Handle, Library, MemoryQuery, Naming, QueuedCopies, Status, StreamCleanup,
+    Core, Events, GraphCalls, Handle, Library, MemoryQuery, Naming, QueuedCopies, Registration, Status,
+    StreamCleanup, StreamOrder,
 };
 use super::LocalGpu;
-use super::driver::{Driver, DriverResult, Event, Graphs};
+use super::driver::{Driver, DriverResult, Event, Graphs, Queue};
 
 const RANGE_ALIGNMENT: u64 = 4096;
 
 /// Pinned memory that every GPU can copy.
 const PORTABLE: c_uint = 1;
 const EVENT_WITHOUT_TIMING: c_uint = 2;
+const ALREADY_REGISTERED: Status = 712;
 
 /// Calls a [`api::Function`] of a [`Vendor`], and names it in the error.
 macro_rules! call {
@@ -89,7 +91,13 @@ pub(super) struct HipMusa<V: Vendor> {
     /// Without these, every step queues its launches one by one.
     graph_calls: Option<GraphCalls>,
     graphs: Vec<Handle>,
+    /// Without this, one stream serves as both queues.
+    order: Option<StreamOrder>,
+    /// That of the queue in use, and that of each [`Queue`].
     stream: Handle,
+    streams: [Handle; 2],
+    /// The start of the range that it has pinned.
+    registered: Option<(Registration, *mut u8)>,
     /// A driver may read the image for as long as its module is loaded.
     module: Option<(Handle, Vec<u8>)>,
     /// Each kernel's function and threads.
@@ -125,7 +133,10 @@ impl<V: Vendor> HipMusa<V> {
             event_calls: Events::find(library, V::NAMING).ok(),
             graph_calls: GraphCalls::find(library, V::NAMING).ok().filter(|_| V::NAMING == Naming::Hip),
             graphs: Vec::with_capacity(256),
+            order: Events::find(library, V::NAMING).and(StreamOrder::find(library, V::NAMING)).ok(),
             stream,
+            streams: [stream, ptr::null_mut()],
+            registered: None,
             module: None,
             functions: Vec::new(),
             allocations: Vec::new(),
@@ -316,6 +327,42 @@ impl<V: Vendor> Driver for HipMusa<V> {
         unsafe { call!(self.entered()?, calls.wait, self.events[event.0].0) }
     }
 
+    unsafe fn pin(&mut self, start: *mut u8, bytes: u64, _is_writable: bool) -> DriverResult {
+        let (calls, vendor) = (Registration::find(self.vendor.library(), V::NAMING)?, self.entered()?);
+        // SAFETY: the caller's promise.
+        match unsafe { (calls.pin.pointer)(start, bytes as usize, PORTABLE) } {
+            // Another GPU of the plan has pinned it for all.
+            ALREADY_REGISTERED => Ok(()),
+            status => vendor.checked(calls.pin.name, status).map(|()| self.registered = Some((calls, start))),
+        }
+    }
+
+    fn unpin(&mut self) {
+        if let Some((calls, start)) = self.registered.take() {
+            // SAFETY: the range was registered, and is released once.
+            self.entered().and_then(|vendor| unsafe { call!(vendor, calls.unpin, start) }).ok();
+        }
+    }
+
+    fn use_queue(&mut self, queue: Queue) -> DriverResult {
+        if self.order.is_none() {
+            return Ok(());
+        }
+        let mut stream = self.streams[queue as usize];
+        if stream.is_null() {
+            // SAFETY: the pointer is to a live handle.
+            unsafe { call!(self.entered()?, self.core.create_stream, &mut stream, 0) }?;
+        }
+        (self.stream, self.streams[queue as usize]) = (stream, stream);
+        Ok(())
+    }
+
+    fn follow(&mut self, event: Event) -> DriverResult {
+        let Some(order) = self.order else { return Ok(()) };
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(self.entered()?, order.follow, self.stream, self.events[event.0].0, 0) }
+    }
+
     fn elapsed(&mut self, start: Event, end: Event) -> DriverResult<Duration> {
         let (start, end, mut milliseconds) = (self.events[start.0], self.events[end.0], 0.0);
         let Some(calls) = self.event_calls else { return Ok(end.1 - start.1) };
@@ -333,9 +380,14 @@ impl<V: Vendor> Driver for HipMusa<V> {
 impl<V: Vendor> Drop for HipMusa<V> {
     /// Errors are ignored: after a fault in a kernel, every call repeats that fault.
     fn drop(&mut self) {
-        self.synchronize().ok();
+        let streams = self.streams.into_iter().filter(|stream| !stream.is_null());
+        for stream in streams.clone() {
+            self.stream = stream;
+            self.synchronize().ok();
+        }
+        self.unpin();
         self.give_up();
-        // SAFETY: the queue is idle, and each handle is live and freed once.
+        // SAFETY: the queues are idle, and each handle is live and freed once.
         unsafe {
             if let Some(calls) = self.event_calls {
                 self.events.iter().for_each(|&(event, _)| _ = (calls.destroy.pointer)(event));
@@ -348,7 +400,7 @@ impl<V: Vendor> Drop for HipMusa<V> {
                 (self.core.unload_module.pointer)(module);
             }
             if let Ok(cleanup) = StreamCleanup::find(self.vendor.library(), V::NAMING) {
-                (cleanup.destroy.pointer)(self.stream);
+                streams.for_each(|stream| _ = (cleanup.destroy.pointer)(stream));
             }
         }
     }
