@@ -50,7 +50,7 @@ fn refuses_features_that_would_silently_change_the_results() {
     llama().key("rope.scaling.type", "dynamic").assert_refused("\"dynamic\" is not supported");
     llama().key("attention.causal", false).assert_refused("not causal");
     Fixture::new("deepseek2").key("attention.temperature_scale", 0.1).assert_refused("attention temperature");
-    Fixture::new("deepseek2").key("expert_gating_func", 4).assert_refused("gating function 4");
+    Fixture::new("deepseek2").key("expert_gating_func", 5).assert_refused("gating function 5");
 }
 
 #[test]
