@@ -6,6 +6,8 @@
 
 NAME.logits holds a checksum of the model and its ids (u64), the median and the worst KL divergence
 of llama.cpp from the exact logits (two f32), and those logits (i16, in 2048ths), all little-endian.
+NAME.pooled holds such a checksum, llama.cpp's relative error (f32), and the exact vector or score of each
+text (f32).
 tables.txt holds, for each weight type, a checksum of the values that gguf.dequantize gives.
 The gguf wheel lacks the newest types, so put llama.cpp's gguf-py on PYTHONPATH.
 """
@@ -21,6 +23,7 @@ from typing import Any
 import gguf
 import numpy as np
 import peer
+import peer_embedder
 from accuracy import divergence
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -38,6 +41,17 @@ def record_logits(folder: Path, case: dict[str, Any], rows: int) -> None:
     header = struct.pack("<Qff", case["checksum"], np.median(theirs), theirs.max())
     (RECORDED / f"{case['name']}.logits").write_bytes(header + steps.astype("<i2").tobytes())
     print(f"{case['name']:20} llama.cpp's median {np.median(theirs):.2e}, worst {theirs.max():.2e}")
+
+
+def record_pooled(folder: Path, case: dict[str, Any]) -> None:
+    model, copy = folder / f"embedder-{case['name']}.gguf", folder / "float32.gguf"
+    peer.write_float32_copy(model, copy)
+    exact = peer_embedder.Embedder(copy, flash=False).run(case["texts"])
+    theirs = peer_embedder.Embedder(model).run(case["texts"])
+    error = np.linalg.norm(theirs - exact) / np.linalg.norm(exact)
+    header = struct.pack("<Qf", case["checksum"], error)
+    (RECORDED / f"{case['name']}.pooled").write_bytes(header + exact.astype("<f4").tobytes())
+    print(f"{case['name']:20} llama.cpp's error {error:.2e}")
 
 
 def table_checksum(model: Path, rows: int) -> int:
@@ -58,11 +72,14 @@ def main() -> None:
         folder = Path(name)
         command = ["cargo", "run", "--quiet", "--example", "write_test_models", "--", name]
         listed = json.loads(subprocess.check_output(command, cwd=ROOT))
-        if unknown := set(names) - {case["name"] for case in listed["cases"]}:
+        if unknown := set(names) - {case["name"] for case in listed["cases"] + listed["embedders"]}:
             p.error(f"no model is called {', '.join(sorted(unknown))}")
         for case in listed["cases"]:
             if not names or case["name"] in names:
                 record_logits(folder, case, listed["rows"])
+        for case in listed["embedders"]:
+            if not names or case["name"] in names:
+                record_pooled(folder, case)
         sums = {t: table_checksum(folder / f"table-{t}.gguf", listed["table_rows"]) for t in listed["types"]}
         (RECORDED / "tables.txt").write_text("".join(f"{t} {value:016x}\n" for t, value in sums.items()))
 

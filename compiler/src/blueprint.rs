@@ -3,7 +3,10 @@
 use std::collections::BTreeSet;
 
 use sinter_ir::{EmbedIndex, Graph, Op, Type, ValueId, WeightShape};
-use sinter_plan::{Capacity, DRAFT_LOGITS, LOGITS, PAGE_POSITIONS, SpecType, Speculation};
+use sinter_plan::{
+    Capacity, DRAFT_LOGITS, EMBED, Element, Embedding, EntryPoint, LOGITS, PAGE_POSITIONS, POOLED, Port,
+    RowCount, SpecType, Speculation,
+};
 
 use crate::cost::{operations_per_token, weight_uses};
 use crate::family::{Family, Role};
@@ -18,9 +21,13 @@ use crate::schedule::{
 use crate::speculation::{self, Drafter, Sources};
 use crate::{Constraints, Error, Models, Options, Result};
 
+/// Shorter inputs run the program for this many tokens.
+const SMALLEST_PACKED_STEP: u32 = 8;
+
 pub struct Blueprint {
     pub capacity: Capacity,
     pub speculation: Option<Speculation>,
+    pub embedding: Option<Embedding>,
     /// Why it lacks a source of drafts that plans have by default.
     pub left_out: Option<String>,
     /// The main graph comes first.
@@ -62,6 +69,9 @@ impl Blueprint {
         let options = &options;
         let prefixes = models.prefixes()?;
         let mut imports = vec![import_verified(models.main, 0, options)?];
+        if imports[0].embedding.is_some() {
+            return Self::of_embedder(&imports[0], models, options, &notes);
+        }
         let capacity = options.capacity(imports[0].trained_context)?;
         let options = &Options { context: Some(capacity.limits.context), ..options.clone() };
         for (index, companion) in (1..).zip(models.companions) {
@@ -104,6 +114,27 @@ impl Blueprint {
         Ok(Self { left_out, ..plainest.map_or_else(|| build(&last), Ok)? })
     }
 
+    fn of_embedder(
+        imported: &Imported,
+        models: Models,
+        options: &Options,
+        warnings: &[String],
+    ) -> Result<Self> {
+        if models.iter().count() > 1 || options.spec_types.as_ref().is_some_and(|types| !types.is_empty()) {
+            return Err(Error::Refused(
+                "this model embeds texts, so it takes no drafts and no second model".into(),
+            ));
+        }
+        let mut operations = imported.graph.node_ids().flat_map(|node| &imported.graph.node(node).operations);
+        if operations
+            .any(|operation| operation.op == Op::Relevance || matches!(operation.op, Op::Pool { .. }))
+        {
+            return Err(Error::Refused("a model with sparse attention cannot embed texts".into()));
+        }
+        let capacity = options.packed_capacity(imported.trained_context)?;
+        Self::with_sources(&[(imported, "")], &Sources::default(), options, capacity, warnings)
+    }
+
     /// `imports` has each model but the drafter, with the prefix of its names.
     fn with_sources(
         imports: &[(&Imported, &str)],
@@ -113,8 +144,9 @@ impl Blueprint {
         warnings: &[String],
     ) -> Result<Self> {
         let (capacity, mut imports) = (sources.widen(plain, options)?, imports.to_vec());
-        let alone = |(index, (imported, prefix)): (usize, &(&Imported, &str))| {
-            Family::alone(imported.graph.clone(), index, prefix)
+        let alone = |(index, (imported, prefix)): (usize, &(&Imported, &str))| match imported.embedding {
+            Some(_) => Family::of_embedder(imported.graph.clone()),
+            None => Family::alone(imported.graph.clone(), index, prefix),
         };
         let mut families: Vec<Family> = imports.iter().enumerate().map(alone).collect();
         match &sources.drafter {
@@ -155,6 +187,7 @@ impl Blueprint {
         Ok(Self {
             capacity,
             speculation,
+            embedding: imports[0].0.embedding,
             left_out: None,
             graphs,
             sample,
@@ -207,6 +240,17 @@ impl Blueprint {
 }
 
 impl ModelGraph {
+    /// Its name and its ports, without programs.
+    pub fn declaration(&self) -> EntryPoint {
+        let mut declared = EntryPoint::of_model(&self.entry_point, self.model.vocabulary, Vec::new());
+        let first = &self.programs[0];
+        if self.entry_point == EMBED {
+            declared.outputs = vec![Port::new(POOLED, Element::F32, RowCount::Outputs, first.vocabulary())];
+        }
+        declared.inputs.extend(first.ports.iter().map(|(port, _)| port.clone()));
+        declared
+    }
+
     fn new(
         imported: &Imported,
         role: &Role,
@@ -288,7 +332,10 @@ fn build_programs(
                 .chain(offloading.streams().then_some(1))
                 .map(|index| placement.devices[index as usize].machine.target());
             let sizes = targets.flat_map(|target| sinter_kernels::batch_sizes(&target, capacity));
-            let sizes: BTreeSet<u32> = sizes.chain(offloading.batch_sizes()).collect();
+            let mut sizes: BTreeSet<u32> = sizes.chain(offloading.batch_sizes()).collect();
+            if role.takes_whole_inputs {
+                sizes.retain(|&tokens| tokens >= SMALLEST_PACKED_STEP.min(capacity.limits.step_tokens));
+            }
             let count = 1 + sizes.range(..role.most_tokens.unwrap_or(u32::MAX)).count();
             let program = |max_tokens| {
                 schedule(graph.clone(), (&role, &offloading), capacity, max_tokens, no_fuse, &mut devices)
@@ -302,7 +349,10 @@ fn build_programs(
         .zip(&placement.expert_caches)
         .for_each(|(contents, &bytes)| contents.finish_offload(bytes));
     let decode = &programs[0][0];
-    let sample = schedule_sample(decode.logits, decode.vocabulary(), capacity, &mut devices);
+    let sample = match families[0].members[0].role.is_sampled {
+        true => schedule_sample(decode.logits, decode.vocabulary(), capacity, &mut devices),
+        false => None,
+    };
     let audited = audit_ownership(owners.into_iter().zip(&programs), &devices).and_then(|()| {
         sample.iter().try_for_each(|sample| audit_sample(sample, &programs[0], &devices, capacity))
     });

@@ -1,7 +1,7 @@
 //! A graph that is placed as a whole, and then cut into one graph for each of its entry points.
 
 use sinter_ir::{Graph, ValueId};
-use sinter_plan::{Capacity, DrafterKind, LOGITS};
+use sinter_plan::{Capacity, DrafterKind, EMBED, LOGITS};
 
 use crate::import::{Attached, Imported};
 
@@ -34,6 +34,8 @@ pub struct Role {
     pub is_sampled: bool,
     /// Its largest batch, if that is no prompt.
     pub most_tokens: Option<u32>,
+    /// It never decodes, so it needs no programs for a few tokens.
+    pub takes_whole_inputs: bool,
     /// Only drafts depend on the caches from this value on.
     pub drafts_from: Option<ValueId>,
     /// Each first cache lies in the memory of the second.
@@ -52,6 +54,13 @@ impl Family {
         };
         let output = graph.output.expect("a verified graph has an output");
         Self { graph, members: vec![Member { role, output, kept: Vec::new(), given: Vec::new() }] }
+    }
+
+    pub fn of_embedder(graph: Graph) -> Self {
+        let mut family = Self::alone(graph, 0, "");
+        family.members[0].role =
+            Role { entry_point: EMBED.into(), takes_whole_inputs: true, ..Role::default() };
+        family
     }
 
     pub fn of_draft_model(imported: &Imported, index: usize) -> Self {

@@ -58,12 +58,13 @@ pub use options::parse_bytes;
 pub use options::{CacheType, Constraints, Options, Override, TargetSpec, Weights};
 pub use passes::OPTIONAL_RULES;
 pub use report::{
-    DeviceReport, ExpertCacheReport, ModelReport, ProgramReport, Report, SpeculationReport, StreamingReport,
+    DeviceReport, EmbeddingReport, ExpertCacheReport, ModelReport, ProgramReport, Report, SpeculationReport,
+    StreamingReport,
 };
 #[doc(inline)]
 pub use sinter_codegen::CpuCodegen;
 pub use sinter_gguf::Model;
-pub use sinter_plan::{Limits, SpecType};
+pub use sinter_plan::{Limits, Pooling, SpecType};
 pub use verify::{Difference, Verification, verify};
 
 use blueprint::Blueprint;

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use sinter_codegen::CpuCodegen;
 use sinter_ir::CacheFormat;
-use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, SpecType};
+use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, Pooling, SpecType};
 
 use crate::import::{DEFAULT_CONTEXT, ImportOptions};
 use crate::{Error, Result};
@@ -13,6 +13,8 @@ const MOST_CONTEXT: u32 = 1 << 24;
 const MOST_SEQUENCES: u32 = 1024;
 const MOST_STEP_TOKENS: u32 = 16384;
 const MOST_KV_TOKENS: u32 = 1 << 30;
+/// A step that embeds has room for so many texts that those of this length fill it.
+const TOKENS_PER_TEXT: u32 = 8;
 
 /// The flags of `sinter compile`. Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +42,8 @@ pub struct Options {
     pub spec_types: Option<Vec<SpecType>>,
     /// Most drafts in a round. The default suits the drafter and the devices.
     pub max_drafts: Option<u32>,
+    /// In place of the file's. With one, a model that would generate text embeds or ranks it instead.
+    pub pooling: Option<Pooling>,
     pub constraints: Constraints,
     /// Draws progress bars, if standard error is a terminal.
     pub show_progress: bool,
@@ -148,6 +152,7 @@ impl Default for Options {
             cache_v: CacheType::F16,
             spec_types: None,
             max_drafts: None,
+            pooling: None,
             constraints: Constraints::default(),
             show_progress: false,
             max_outputs: None,
@@ -186,7 +191,22 @@ impl Options {
 
     pub(crate) fn for_import(&self, model_index: u32) -> ImportOptions {
         let (cache_k, cache_v) = (self.cache_k.format(), self.cache_v.format());
-        ImportOptions { cache_k, cache_v, context: self.context.unwrap_or(DEFAULT_CONTEXT), model_index }
+        let (context, pooling) =
+            (self.context.unwrap_or(DEFAULT_CONTEXT), self.pooling.filter(|_| model_index == 0));
+        ImportOptions { cache_k, cache_v, context, model_index, pooling }
+    }
+
+    /// For a plan that embeds. A step holds whole texts, so it is at least as long as the context.
+    pub(crate) fn packed_capacity(&self, trained_context: u32) -> Result<Capacity> {
+        let context = Self { kv_tokens: None, ..self.clone() }.capacity(trained_context)?.limits.context;
+        if context > MOST_STEP_TOKENS {
+            return Err(Error::Refused(format!(
+                "the context (-c) is {context}, but a text to embed must fit one step of at most {MOST_STEP_TOKENS}"
+            )));
+        }
+        let step_tokens = self.step_tokens.max(context);
+        let sequences = (step_tokens / TOKENS_PER_TEXT).clamp(self.sequences, MOST_SEQUENCES);
+        Ok(Capacity::of(Limits { context, sequences, step_tokens }))
     }
 
     fn kv_pages(&self, limits: Limits) -> Result<u32> {

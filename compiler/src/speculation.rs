@@ -83,6 +83,9 @@ fn asked_drafter(models: Models, target: &Imported, options: &Options) -> Result
             Some(other) => Err(Error::Refused(format!("{other} needs a drafter; give its file with -md"))),
         };
     };
+    if import::embeds(file) {
+        return Err(ImportError::Drafter("it embeds texts, and predicts no tokens".into()).into());
+    }
     import::check_vocabulary(models.main, file)?;
     let (found, index) = (import::spec_type_of(file)?, models.drafter_index());
     // A whole model may lend its MTP head alone.

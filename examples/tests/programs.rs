@@ -77,6 +77,20 @@ fn the_examples_answer_alike_and_the_c_library_keeps_the_promises_of_its_header(
     check(&CURRENT, &[HEADERS]);
 }
 
+#[test]
+fn the_c_library_embeds_and_reranks() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["bert", "bert-rank"] {
+        let model = sinter_tests::embedding::named(name).file().write(folder.path());
+        run(Command::new(CURRENT.compile).arg(model).arg(name), &folder);
+    }
+    let (lines, _) =
+        run(c_program("c/embed.c", HEADERS, &folder).args(["bert", "one", "two", "ONE"]), &folder);
+    let is_the_first = Vec::from_iter(lines.lines().map(|line| line.starts_with("1.0000 ")));
+    assert_eq!(is_the_first, [true, false, true], "{lines}");
+    run(c_program("tests/reranking.c", HEADERS, &folder).arg("bert-rank"), &folder);
+}
+
 /// With their own header, the C programs stand for binaries that were built back then.
 #[test]
 fn the_programs_of_0_1_0_build_and_run_unchanged() {

@@ -1,8 +1,8 @@
 //! The type of each operation's result.
 
 use crate::{
-    Activation, Blend, Cache, EmbedIndex, Encoding, Op, Route, Rows, Selection, Sight, Type, WeightShape,
-    paired_operands,
+    Activation, Blend, Cache, CacheFormat, EmbedIndex, Encoding, Op, Pool, Route, Rows, Selection, Sight,
+    Type, WeightShape, paired_operands,
 };
 
 /// Operands that do not suit an operation.
@@ -100,6 +100,10 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             )?;
             Ok(Type::Positions(Selection { count, stride, whole_blocks }))
         }
+        (&Op::Input { width }, []) => {
+            require(width > 0, "the row is empty")?;
+            Ok(Type::floats(Rows::Tokens, width))
+        }
         (Op::Unary(_), [x]) => floats(x).map(Type::Activation),
         (Op::Binary(_), [x, y]) => {
             let x = floats(x)?;
@@ -178,6 +182,11 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             Ok(Type::Activation(x))
         }
         (Op::SelectOutputs, [x]) => Ok(Type::floats(Rows::Outputs, token_floats(x)?.width)),
+        (&Op::Collect(pool), [x]) => {
+            require(pool != Pool::Mean(0), "it needs a token")?;
+            let joined = if let Pool::Join(tokens) = pool { tokens } else { 1 };
+            Ok(Type::floats(Rows::Outputs, times(token_floats(x)?.width, joined)?))
+        }
         (Op::Quantize(encoding), [x]) => {
             require(*encoding != Encoding::F32, "the row is float32 already")?;
             Ok(Type::Activation(Activation { encoding: *encoding, ..floats(x)? }))
@@ -221,7 +230,7 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(divides(*used, x.width), "the row is not one slice for each chosen expert")?;
             Ok(Type::floats(x.rows, x.width / used))
         }
-        (&Op::CacheWrite { heads, format, window, stride }, [x]) => {
+        (&Op::CacheWrite { heads, format, window, stride, packed }, [x]) => {
             let width = token_floats(x)?.width;
             require(divides(heads, width), "the heads do not tile the row")?;
             require(window != Some(0), "the window is empty")?;
@@ -229,7 +238,11 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
                 stride == 1 || (stride > 1 && window.is_none()),
                 "the stride is zero, or within a window",
             )?;
-            Ok(Type::Cache(Cache { heads, head_size: width / heads, format, window, stride }))
+            require(
+                !packed || (format == CacheFormat::F16 && stride == 1),
+                "packed rows are half floats, one for each token",
+            )?;
+            Ok(Type::Cache(Cache { heads, head_size: width / heads, format, window, stride, packed }))
         }
         (Op::Scores { cap, sight, .. }, [queries, keys, ..]) => {
             require(cap.is_none_or(|cap| cap.is_finite() && cap > 0.0), "the cap is not a positive number")?;

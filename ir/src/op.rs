@@ -14,6 +14,8 @@ pub enum Op {
     TokenDigits,
     /// `(digits...)`: given those of the tokens before, the latest first, the digits of a row for each head.
     HashNgrams(NgramHash),
+    /// `()`: for each token, a row that the caller writes to the port which has the result's name.
+    Input { width: u32 },
     /// `(x)`
     Unary(Unary),
     /// `(x, y)`: `y` is a vector repeated along the row, or an activation stretched to its width: each of
@@ -51,6 +53,8 @@ pub enum Op {
     Hadamard { size: u32 },
     /// `(x)`: the rows of the tokens whose logits are wanted.
     SelectOutputs,
+    /// `(x)`: for each output, one row made from those of several tokens.
+    Collect(Pool),
     /// `(x)`: the same numbers, rounded to what a matmul reads.
     #[serde(alias = "encode")]
     Quantize(Encoding),
@@ -85,6 +89,8 @@ pub enum Op {
         window: Option<u32>,
         #[serde(default = "one", skip_serializing_if = "is_one")]
         stride: u32,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        packed: bool,
     },
     /// `(values)` or `(values, gates)`, both caches: for a token that ends a block of `stride` positions, each
     /// column's mean over the block, weighed by the softmax of its gates. The last head stands for that block, and
@@ -130,6 +136,8 @@ pub enum Sight {
     Causal,
     /// With the last of its span.
     Span,
+    /// As far ahead as its window reaches back, within its span.
+    Around,
     /// Before its sequence's first draft, whose position it takes for its own. Its span has no other token.
     Settled,
 }
@@ -192,6 +200,21 @@ pub enum EmbedIndex {
     Cycle,
     /// Each two [digits](crate::DIGIT_BASE) of the second operand.
     Given,
+    /// The caller writes an index for each token, to the port which has the result's name. One past the
+    /// table stands for its last row.
+    Input,
+}
+
+/// The tokens whose rows make that of an output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pool {
+    /// The mean over the span of the output's token.
+    Span,
+    /// The mean over this many tokens, which end with the output's.
+    Mean(u32),
+    /// The rows of those tokens, side by side.
+    Join(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -200,6 +223,8 @@ pub enum Unary {
     Silu,
     /// The tanh approximation.
     Gelu,
+    /// `x` times the normal distribution's share below `x`.
+    GeluErf,
     Sigmoid,
     Tanh,
     /// `ln(1 + exp(x))`
@@ -315,6 +340,8 @@ impl Op {
                 | Self::Rope { .. }
                 | Self::Hadamard { .. }
                 | Self::SelectOutputs
+                | Self::Collect(_)
+                | Self::Input { .. }
                 | Self::Quantize(_)
                 | Self::Combine
                 | Self::CacheWrite { .. }

@@ -153,6 +153,10 @@ pub struct Cache {
     /// A *compressed* cache has one row for every so many positions, which a token sees from the last of them on.
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub stride: u32,
+    /// It holds only the step's own tokens, one after another, and ends with the step as an activation does.
+    /// Every span is then a whole sequence.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub packed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

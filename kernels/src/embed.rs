@@ -7,7 +7,7 @@ use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::ngrams::load_digits;
-use crate::{Context, Generated, Target, Task, Unsupported};
+use crate::{Argument, Context, Generated, Target, Task, Unsupported};
 
 /// A block for each row that is looked up, in which a thread decodes one lane of a unit at a time.
 pub(crate) fn generate(
@@ -31,6 +31,10 @@ pub(crate) fn generate(
             EmbedIndex::Token => frame.step_word(frame.step.ids, block_y()),
             EmbedIndex::Position => frame.step_word(frame.step.positions, block_y()),
             EmbedIndex::Cycle => frame.step_word(frame.step.positions, block_y()) % rows,
+            EmbedIndex::Input => {
+                let port = frame.argument(Argument::Port { of: operation.result, columns: 1 });
+                port.at(block_y(), 4).load_int().max(0).min(rows - 1)
+            }
             EmbedIndex::Given => {
                 frame.await_inputs();
                 load_digits(frame.row(operation.inputs[1], block_y()).at(block_x(), 8)).max(0).min(rows - 1)

@@ -171,6 +171,9 @@ impl<'a> Frame<'a> {
 
     /// The page that holds a position of a span's sequence, given any token of that span.
     pub fn page(&self, cache: Cache, (span, token): (Val, Val), position: Val) -> Val {
+        if cache.packed {
+            return self.span(span).0 + position / PAGE_POSITIONS * PAGE_POSITIONS;
+        }
         self.ring_page(cache, token, || position).unwrap_or_else(|| self.pool_page(span, position))
     }
 

@@ -24,6 +24,10 @@ pub fn value_bytes(ty: &Type, context: &Context) -> u64 {
         Type::Relevance { stride } => u64::from(rows) * relevance_row_bytes(stride, context),
         Type::Positions(selection) => u64::from(rows) * u64::from(positions_row_bytes(selection)),
         Type::ExpertTable { experts, .. } => 4 * u64::from(offload::table_words(experts)),
+        // Attention reads whole pages, which may start at any token.
+        Type::Cache(cache) if cache.packed => {
+            page_bytes(cache) / u64::from(PAGE_POSITIONS) * u64::from(rows + PAGE_POSITIONS)
+        }
         Type::Weight(_) | Type::Cache(_) | Type::Scores { .. } => 0,
     }
 }
@@ -151,6 +155,9 @@ impl ExpertTiles {
 /// every 32 numbers. A 4-bit group has its first 16 numbers in the low halves of its bytes.
 ///
 /// A compressed cache has fewer rows in a page: those whose last position lies there.
+///
+/// A packed cache is a matrix with a row for each token of the step. There a *page* is named by the index of
+/// its first token, which can be any.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheRows {
     pub cache: Cache,
@@ -160,7 +167,10 @@ pub(crate) struct CacheRows {
 
 impl CacheRows {
     pub fn new(start: Ptr, cache: Cache, page: Val, head: Val) -> Self {
-        let numbers = start.at_far(page, page_bytes(cache)).at(head, Self::bytes(cache));
+        let numbers = match cache.packed {
+            true => start.at(page, Self::stride(cache)).at(head, Self::row_bytes(cache)),
+            false => start.at_far(page, page_bytes(cache)).at(head, Self::bytes(cache)),
+        };
         Self { cache, numbers, scales: numbers.plus(Self::page_rows(cache) * Self::row_bytes(cache)) }
     }
 
@@ -177,7 +187,7 @@ impl CacheRows {
 
     pub fn skip(self, positions: impl Operand) -> Self {
         let scales = self.scales.at(positions, 2 * self.cache.head_size / GROUP);
-        Self { numbers: self.numbers.at(positions, Self::row_bytes(self.cache)), scales, ..self }
+        Self { numbers: self.numbers.at(positions, Self::stride(self.cache)), scales, ..self }
     }
 
     /// The first row's number at a column.
@@ -229,6 +239,11 @@ impl CacheRows {
 
     fn page_rows(cache: Cache) -> u32 {
         PAGE_POSITIONS.div_ceil(cache.stride)
+    }
+
+    /// From one position's row of a head to the next.
+    fn stride(cache: Cache) -> u32 {
+        Self::row_bytes(cache) * if cache.packed { cache.heads } else { 1 }
     }
 
     fn row_bytes(cache: Cache) -> u32 {

@@ -50,6 +50,8 @@ pub enum Argument {
     Temporary { bytes: u64 },
     /// The state of the recurrent operation that yields `of`: `bytes` for each state slot.
     State { of: ValueId, bytes: u64 },
+    /// What the caller writes for the operation that yields `of`: `columns` words for each token.
+    Port { of: ValueId, columns: u32 },
     /// Zeroed memory that the launch leaves zeroed.
     Counters { bytes: u64 },
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use serde_json::json;
-use sinter_tests::{cases, checksum, drafting, type_names};
+use sinter_tests::{cases, checksum, drafting, embedding, type_names};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = PathBuf::from(env::args_os().nth(1).ok_or("usage: write_test_models FOLDER")?);
@@ -20,6 +20,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     for name in type_names() {
         fs::write(folder.join(format!("table-{name}.gguf")), cases::transparent(name).bytes())?;
     }
+    let mut embedders = Vec::new();
+    for case in embedding::all() {
+        fs::write(folder.join(format!("embedder-{}.gguf", case.name)), case.file().bytes())?;
+        embedders.push(json!({"name": case.name, "texts": embedding::texts(), "checksum": case.checksum()}));
+    }
     let mut pairs = Vec::new();
     for (name, pair) in drafting::recorded() {
         fs::write(folder.join(format!("target-{name}.gguf")), pair.target.bytes())?;
@@ -33,7 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (rows, table_rows) = (cases::ROWS, cases::TABLE_ROWS);
     println!(
         "{}",
-        json!({"cases": listed, "rows": rows, "types": type_names(), "table_rows": table_rows, "drafting": drafting})
+        json!({"cases": listed, "rows": rows, "types": type_names(), "table_rows": table_rows, "drafting": drafting, "embedders": embedders})
     );
     Ok(())
 }

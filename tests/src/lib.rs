@@ -5,6 +5,7 @@
 
 pub mod cases;
 pub mod drafting;
+pub mod embedding;
 mod file;
 mod random;
 mod shape;

@@ -1,6 +1,7 @@
 //! The keys and tensors of each architecture, filled with well-scaled random weights.
 
 mod drafters;
+mod encoders;
 mod families;
 mod hybrids;
 mod relatives;

@@ -59,8 +59,14 @@ fn check(target: &str, step_tokens: u32, sequences: u32, heads: Heads, step: &[(
     let context = step.iter().map(|(position, tokens)| position + tokens).max().unwrap();
     let step = Step { target, limits: Limits { context, sequences, step_tokens }, spans: &spans(step) };
     let (width, scale) = (heads.queries * size, 8.0 / (size as f32).sqrt());
-    let [keys, values] =
-        heads.formats.map(|format| Cache { heads: heads.kv, head_size: size, format, window, stride: 1 });
+    let [keys, values] = heads.formats.map(|format| Cache {
+        heads: heads.kv,
+        head_size: size,
+        format,
+        window,
+        stride: 1,
+        packed: false,
+    });
     let (floats, scores) = (
         Type::floats(Rows::Tokens, width),
         Type::Scores { rows: Rows::Tokens, heads: heads.queries, window },

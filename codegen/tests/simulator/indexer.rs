@@ -37,7 +37,8 @@ fn the_best_rows_are_chosen_and_the_earlier_among_equals() {
 #[track_caller]
 fn check_relevance(target: &str, heads: u32, size: u32, stride: u32, step: &[(u32, u32)]) {
     let step = Step { target, limits: limits(step), spans: &spans(step) };
-    let cache = Cache { heads: 1, head_size: size, format: CacheFormat::F16, window: None, stride };
+    let cache =
+        Cache { heads: 1, head_size: size, format: CacheFormat::F16, window: None, stride, packed: false };
     let [queries, weights] = [heads * size, heads].map(|width| Type::floats(Rows::Tokens, width));
     let task = Task {
         values: vec![queries, Type::Cache(cache), weights, Type::Relevance { stride }],

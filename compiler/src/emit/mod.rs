@@ -107,6 +107,7 @@ fn write_devices(
         step: StepLayout::new(capacity),
         devices,
         speculation: blueprint.speculation,
+        embedding: blueprint.embedding,
         external,
         text: shared.and_then(|shared| shared.text.clone()),
         inspection: shared.and_then(|shared| shared.inspection.clone()),
@@ -114,16 +115,15 @@ fn write_devices(
 }
 
 fn entry_point(graph: &ModelGraph, segments: &mut Vec<Vec<Launch>>) -> EntryPoint {
+    let entry_point = graph.declaration();
     let program = |program: &Program| {
         let body = commands(&program.body, segments);
         let head = commands(&program.head, segments);
-        sinter_plan::Program::with_logits(program.max_tokens, body, head, program.logits)
+        let inputs = program.ports.iter().map(|(port, location)| (port.name.clone(), *location));
+        let ports = inputs.chain([(entry_point.outputs[0].name.clone(), program.logits)]).collect();
+        sinter_plan::Program { max_tokens: program.max_tokens, body, head, ports }
     };
-    EntryPoint::of_model(
-        &graph.entry_point,
-        graph.model.vocabulary,
-        graph.programs.iter().map(program).collect(),
-    )
+    EntryPoint { programs: graph.programs.iter().map(program).collect(), ..entry_point }
 }
 
 fn sample_entry_point(sample: &SampleProgram, capacity: Capacity) -> EntryPoint {

@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use sinter_gguf::{Model, Tensor, Value};
 use sinter_ir::{Binary, Builder, Graph, Op, Unary, ValueId, Weight, WeightShape, WeightSource};
 
-use super::blocks::Rope;
+use sinter_plan::{Embedding, Pooling};
+
+use super::blocks::{Rope, pooling_of};
 use super::drafters::Taps;
 use super::hyperparameters::{Hyperparameters, ReadKeys, limits};
 use super::parameter::{Linear, Parameter};
@@ -26,6 +28,10 @@ pub struct Importer<'a> {
     /// Those of the latest indexer.
     pub positions: Option<ValueId>,
     pub taps: Taps,
+    /// Present for a model that embeds texts. Its keys and values are then packed, and it has no KV cache.
+    pub pooling: Option<Pooling>,
+    /// What its head has made of that.
+    pub embedding: Option<Embedding>,
     /// With this residual stream, an architecture builds only the block after its last layer.
     pub mtp_input: Option<ValueId>,
     model: &'a Model,
@@ -47,9 +53,10 @@ impl<'a> Importer<'a> {
             return Err(ImportError::NoTensors);
         }
         let keys = Hyperparameters::new(model.metadata(), architecture, read)?;
-        refuse_unsupported_features(model, keys)?;
+        let pooling = pooling_of(model, keys, options)?;
+        refuse_unsupported_features(model, keys, pooling)?;
         let layers = keys.blocks - keys.count_or_zero("nextn_predict_layers", keys.blocks - 1)?;
-        Ok(Self { layers, ..Self::start(model, keys, options, vocabulary(model)?)? })
+        Ok(Self { layers, pooling, ..Self::start(model, keys, options, vocabulary(model)?)? })
     }
 
     /// Adds to the graph of a target. Every block of the file counts as a layer.
@@ -85,6 +92,8 @@ impl<'a> Importer<'a> {
             model,
             taps: Taps::default(),
             mtp_input: None,
+            pooling: None,
+            embedding: None,
             builder: Builder::new(),
             is_drafter: false,
             layer: None,
@@ -242,6 +251,7 @@ impl<'a> Importer<'a> {
             vocabulary: self.vocabulary,
             trained_context: self.trained_context,
             has_mtp_head,
+            embedding: self.embedding,
             warning: unread::warning(self.keys),
             taps: self.taps,
         })
@@ -339,9 +349,9 @@ fn vocabulary(model: &Model) -> Result<u32> {
 }
 
 /// These keys change what a model computes without adding a tensor that would give them away.
-fn refuse_unsupported_features(model: &Model, keys: Hyperparameters) -> Result<()> {
-    let feature = if keys.get("attention.causal")? == Some(false) {
-        format!("attention that is not causal (`{}`)", keys.full_name("attention.causal"))
+fn refuse_unsupported_features(model: &Model, keys: Hyperparameters, pooling: Option<Pooling>) -> Result<()> {
+    let feature = if keys.get("attention.causal")? == Some(false) && pooling.is_none() {
+        format!("generating with attention that is not causal (`{}`)", keys.full_name("attention.causal"))
     } else if keys.architecture != "mistral3"
         && keys.number("attention.temperature_scale")?.is_some_and(|scale| scale != 0.0)
     {

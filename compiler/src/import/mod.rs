@@ -22,6 +22,7 @@ pub use text::text;
 
 use sinter_gguf::Model;
 use sinter_ir::{CacheFormat, Graph};
+use sinter_plan::{Embedding, Pooling};
 
 use drafters::Taps;
 use importer::Importer;
@@ -37,6 +38,8 @@ pub struct ImportOptions {
     pub context: u32,
     /// The place of the model among those of its plan, which each weight carries.
     pub model_index: u32,
+    /// In place of the file's. With one, a decoder embeds texts too.
+    pub pooling: Option<Pooling>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +53,8 @@ pub struct Imported {
     pub trained_context: u32,
     /// The file also has a head for multi-token prediction, which is not in the graph.
     pub has_mtp_head: bool,
+    /// Present if the graph yields a pooled row for each text, and no logits.
+    pub embedding: Option<Embedding>,
     pub warning: Option<String>,
     taps: Taps,
 }
@@ -63,6 +68,11 @@ pub fn import(model: &Model, options: &ImportOptions) -> Result<Imported> {
     importer.finish(logits)
 }
 
+/// Whether the file itself asks for pooled rows.
+pub fn embeds(model: &Model) -> bool {
+    import(model, &ImportOptions::default()).is_ok_and(|imported| imported.embedding.is_some())
+}
+
 impl Default for ImportOptions {
     fn default() -> Self {
         Self {
@@ -70,6 +80,7 @@ impl Default for ImportOptions {
             cache_v: CacheFormat::F16,
             context: DEFAULT_CONTEXT,
             model_index: 0,
+            pooling: None,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The vocabulary and chat templates of a model.
 
 use sinter_gguf::{FromValue, Metadata, Model};
-use sinter_text::{ModelSampling, SpecialTokens, StringList, TextModel};
+use sinter_text::{ModelSampling, Normalizer, SpecialTokens, StringList, TextModel};
 
 use super::Result;
 
@@ -37,12 +37,13 @@ pub fn text(model: &Model) -> Result<Option<TextModel>> {
         scores: metadata.get(&key("scores"))?.unwrap_or_default(),
         merges: StringList::from_iter(metadata.get::<Vec<&[u8]>>(&key("merges"))?.unwrap_or_default()),
         special: SpecialTokens {
-            bos: token("bos")?,
+            bos: token("bos")?.or(token("cls")?),
             eos: token("eos")?,
             eot: token("eot")?,
             eom: token("eom")?,
             unknown: token("unknown")?,
             padding: token("padding")?,
+            separator: token("seperator")?,
             // Older files have the second names.
             fim_pre: token("fim_pre")?.or(token("prefix")?),
             fim_suf: token("fim_suf")?.or(token("suffix")?),
@@ -57,7 +58,19 @@ pub fn text(model: &Model) -> Result<Option<TextModel>> {
         chat_template: metadata.get("tokenizer.chat_template")?,
         named_chat_templates,
         sampling: sampling(metadata)?,
+        normalizer: Normalizer {
+            lowercase: metadata.get(&key("normalizer.lowercase"))?,
+            strip_accents: metadata.get(&key("normalizer.strip_accents"))?,
+            remove_extra_whitespaces: metadata.get(&key("remove_extra_whitespaces"))?,
+            keep_last_space: metadata.get(&key("normalizer.keep_last_space"))?,
+        },
+        character_map: bytes(metadata, &key("precompiled_charsmap"))?,
     }))
+}
+
+/// Writers differ on whether they are signed.
+fn bytes(metadata: &Metadata, key: &str) -> Result<Vec<u8>> {
+    Ok(metadata.get::<Vec<i64>>(key)?.into_iter().flatten().map(|byte| byte as u8).collect())
 }
 
 fn sampling(metadata: &Metadata) -> Result<ModelSampling> {

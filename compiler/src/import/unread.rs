@@ -7,13 +7,20 @@ use super::hyperparameters::Hyperparameters;
 
 /// Sizes that the tensors' shapes repeat, settings of parts that a model may lack, and keys that converters
 /// write but llama.cpp does not follow either.
-const NEUTRAL: [&str; 26] = [
+const NEUTRAL: [&str; 33] = [
     "attention.head_count_kv",
     "attention.key_length",
     "attention.layer_norm_epsilon",
     "attention.sliding_window",
     "attention.value_length",
+    "classifier.activation",
+    "classifier.output_labels",
+    "classifier.pooling_type",
     "deepstack_mapping",
+    "dense_2_feat_in",
+    "dense_2_feat_out",
+    "dense_3_feat_in",
+    "dense_3_feat_out",
     "expert_feed_forward_length",
     "expert_group_count",
     "expert_group_used_count",

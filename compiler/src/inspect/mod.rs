@@ -80,9 +80,7 @@ impl Recorder<'_> {
             imported: graph.imported.clone(),
             programs: graph.programs.iter().map(|program| self.program(program)).collect(),
         };
-        let declared =
-            sinter_plan::EntryPoint::of_model(&graph.entry_point, graph.model.vocabulary, Vec::new());
-        EntryPoint { graph: Some(record), ..EntryPoint::declared(&declared) }
+        EntryPoint { graph: Some(record), ..EntryPoint::declared(&graph.declaration()) }
     }
 
     fn sample(&self, sample: &SampleProgram) -> EntryPoint {

@@ -168,7 +168,7 @@ impl Load {
         let operation = &graph.node(site.node).operations[0];
         self.nodes.push(site);
         match graph.ty(operation.result) {
-            Type::Cache(cache) => self.caches.push(*cache),
+            Type::Cache(cache) if !cache.packed => self.caches.push(*cache),
             Type::Activation(x) => {
                 self.state_bytes +=
                     sinter_kernels::state_bytes(&operation.op, operation.inputs.len(), x.width, max_drafts);

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use sinter_ir::{Graph, Op, Type, ValueId};
-use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, sampling};
+use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, Pooling, sampling};
 
 use crate::blueprint::{Blueprint, ModelGraph};
 use crate::placement::{HOST, is_routed};
@@ -33,6 +33,9 @@ pub struct Report {
     pub kv_tokens: u32,
     /// The names of the functions that the plan exports.
     pub entry_points: Vec<String>,
+    /// Present if it embeds or ranks texts. It then has no KV pool, and decodes nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub embedding: Option<EmbeddingReport>,
     /// Absent if it has no source of drafts.
     pub speculation: Option<SpeculationReport>,
     /// The weights stay in the GGUF. On the host they then take private memory.
@@ -56,6 +59,14 @@ pub struct Report {
     /// Present when a plan was written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct EmbeddingReport {
+    pub pooling: Pooling,
+    /// The length of a vector, or a classifier's number of classes.
+    pub dimensions: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -138,7 +149,9 @@ impl Report {
                 model.name, model.architecture
             ));
         }
-        notes.extend(pool_note(capacity, options));
+        let dimensions = main.programs[0].vocabulary();
+        let embedding = blueprint.embedding.map(|each| EmbeddingReport { pooling: each.pooling, dimensions });
+        notes.extend(pool_note(capacity, options).filter(|_| embedding.is_none()));
         if (1..devices[0].serving_bytes()).contains(&devices[0].budget_bytes) {
             notes.push("the host's budget covers the plan, and a busy server can pass it".into());
         }
@@ -147,7 +160,8 @@ impl Report {
         Self {
             model: ModelReport::new(&main.model),
             limits: capacity.limits,
-            kv_tokens: capacity.kv_tokens(),
+            kv_tokens: if embedding.is_some() { 0 } else { capacity.kv_tokens() },
+            embedding,
             entry_points: entry_points.map(String::from).collect(),
             speculation: SpeculationReport::new(blueprint),
             external_weights: options.weights == Weights::External,
@@ -155,7 +169,10 @@ impl Report {
             imported_nodes: main.imported.node_count(),
             decode: programs[0],
             programs,
-            predicted_decode_tps: (10.0 / step_seconds(&main.programs[0], &blueprint.devices)).round() / 10.0,
+            predicted_decode_tps: match embedding {
+                Some(_) => 0.0,
+                None => (10.0 / step_seconds(&main.programs[0], &blueprint.devices)).round() / 10.0,
+            },
             streaming: StreamingReport::new(blueprint),
             expert_cache: ExpertCacheReport::new(blueprint),
             notes,

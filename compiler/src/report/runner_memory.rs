@@ -6,7 +6,7 @@ pub fn runner_bytes(blueprint: &Blueprint) -> u64 {
     let caches = blueprint.devices.iter().flat_map(|device| &device.caches);
     let checkpoint_bytes = caches.map(|cache| cache.checkpoint_bytes()).sum();
     sinter_plan::serving::runner_bytes(
-        blueprint.capacity,
+        sinter_plan::serving::served(blueprint.capacity, blueprint.embedding.is_some()),
         blueprint.main().model.vocabulary,
         checkpoint_bytes,
     )

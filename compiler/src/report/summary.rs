@@ -3,9 +3,9 @@
 use std::fmt;
 
 use indicatif::HumanBytes;
-use sinter_plan::{Capacity, Limits};
+use sinter_plan::{Capacity, Limits, Pooling};
 
-use super::{DeviceReport, ProgramReport, Report, SpeculationReport};
+use super::{DeviceReport, EmbeddingReport, ProgramReport, Report, SpeculationReport};
 
 const COLUMNS: [&str; 13] = [
     "device", "target", "layers", "experts", "weights", "KV cache", "scratch", "total", "serving", "driver",
@@ -19,7 +19,7 @@ impl fmt::Display for Report {
         let name: String = self.model.name.chars().filter(|c| !c.is_control()).collect();
         writeln!(f, "model    {name} ({})", self.model.architecture)?;
         write!(f, "limits   -c {context} -np {sequences} -ub {step_tokens}")?;
-        if self.kv_tokens < Capacity::of(self.limits).kv_tokens() {
+        if self.embedding.is_none() && self.kv_tokens < Capacity::of(self.limits).kv_tokens() {
             write!(f, " --kv-tokens {}", self.kv_tokens)?;
         }
         writeln!(f)?;
@@ -35,10 +35,18 @@ impl fmt::Display for Report {
         )?;
         let ProgramReport { launches, transfers, .. } = self.decode;
         let speed = self.predicted_decode_tps;
-        writeln!(
-            f,
-            "decode   {launches} launches, {transfers} transfers; about {speed} tokens/s at the GB/s below"
-        )?;
+        match self.embedding {
+            None => writeln!(
+                f,
+                "decode   {launches} launches, {transfers} transfers; about {speed} tokens/s at the GB/s below"
+            )?,
+            Some(EmbeddingReport { pooling: Pooling::Rank, .. }) => {
+                writeln!(f, "output   a score for each pair of a query and a document")?
+            }
+            Some(EmbeddingReport { pooling, dimensions }) => {
+                writeln!(f, "output   {dimensions} numbers for each text, by {pooling} pooling")?
+            }
+        }
         self.streaming.iter().try_for_each(|streaming| writeln!(f, "prefill  {streaming}"))?;
         self.expert_cache.iter().try_for_each(|cache| writeln!(f, "cache    {cache}"))?;
         if let Some(SpeculationReport { types, max_drafts, weights_bytes, kv_bytes }) = &self.speculation {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use sinter_ir::{Graph, NodeId, Op, Operation, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context, Target};
 use sinter_plan::offload::{Dispatch, HostSum};
-use sinter_plan::{Address, Cache, LOGITS, Launch, Location, Region, Retention, RowCount};
+use sinter_plan::{Address, Cache, Element, LOGITS, Launch, Location, Port, Region, Retention, RowCount};
 
 use super::borrowed::Borrowed;
 use super::contents::CacheKey;
@@ -21,6 +21,7 @@ pub struct Bound {
     /// They follow the graph's schedule.
     pub actions: Vec<Action>,
     pub logits: Location,
+    pub ports: Vec<(Port, Location)>,
     /// For each device, the part of its scratch that each value was given.
     pub buffers: Vec<HashMap<ValueId, Range<u64>>>,
 }
@@ -93,7 +94,8 @@ pub fn bind(
     }
     let buffers: Vec<_> =
         binders.iter().zip(&offsets).map(|(binder, offsets)| binder.ranges(offsets)).collect();
-    Ok(Bound { actions, logits, buffers })
+    let ports = binders.into_iter().flat_map(|binder| binder.ports).collect();
+    Ok(Bound { actions, logits, ports, buffers })
 }
 
 /// A node waits for its own dense weights, and then asks for those of its GPU's next reader.
@@ -205,6 +207,7 @@ struct Binder<'a> {
     context: Context,
     trace: Trace,
     buffers: HashMap<ValueId, usize>,
+    ports: Vec<(Port, Location)>,
 }
 
 impl<'a> Binder<'a> {
@@ -215,7 +218,16 @@ impl<'a> Binder<'a> {
         contents: &'a mut DeviceContents,
         context: Context,
     ) -> Self {
-        Self { graph, role, borrowed, contents, context, trace: Trace::default(), buffers: HashMap::new() }
+        Self {
+            graph,
+            role,
+            borrowed,
+            contents,
+            context,
+            trace: Trace::default(),
+            buffers: HashMap::new(),
+            ports: Vec::new(),
+        }
     }
 
     fn bind(&mut self, node: NodeId) -> Result<NodeLaunch> {
@@ -257,6 +269,7 @@ impl<'a> Binder<'a> {
                 Argument::State { of, bytes } => {
                     self.cache(originals[of.0 as usize], bytes, Retention::Summary)
                 }
+                Argument::Port { of, columns } => self.port(node, originals[of.0 as usize], columns),
                 Argument::Counters { bytes } => {
                     let offset = counters_end;
                     counters_end += bytes.next_multiple_of(ALIGNMENT);
@@ -290,7 +303,7 @@ impl<'a> Binder<'a> {
                 let extent = self.contents.weights.place(weight).map_err(Error::unsupported(name))?;
                 Address { region: Region::Weights, offset: extent.offset }
             }
-            Type::Cache(cache) => {
+            Type::Cache(cache) if !cache.packed => {
                 let retention = Retention::of_rows(cache.window, self.context.limits);
                 self.cache(value, sinter_kernels::page_bytes(*cache), retention)
             }
@@ -305,6 +318,21 @@ impl<'a> Binder<'a> {
                 scratch(*self.buffers.entry(value).or_insert_with(add), accessed)
             }
         })
+    }
+
+    /// The buffer that the caller fills for the operation of `node` that yields `value`.
+    fn port(&mut self, node: NodeId, value: ValueId, columns: u32) -> Address {
+        let (name, row_bytes) = (&self.graph.value(value).name, 4 * u64::from(columns));
+        let bytes = row_bytes * u64::from(self.context.limits.step_tokens);
+        let address @ Address { region, offset } =
+            self.contents.buffer(&format!("{}.{name}", self.role.entry_point), bytes);
+        let node = self.graph.node(node);
+        let is_index =
+            node.operations.iter().any(|each| each.result == value && matches!(each.op, Op::Embed(_)));
+        let port =
+            Port::new(name, if is_index { Element::U32 } else { Element::F32 }, RowCount::Tokens, columns);
+        self.ports.push((port, Location { device: node.device, region, offset, row_bytes }));
+        address
     }
 
     /// Logits stay on a GPU for the `sample` entry point, so they must outlive the scratch.

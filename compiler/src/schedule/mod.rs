@@ -53,10 +53,10 @@ pub fn schedule(
     add_transfers(&mut graph)?;
 
     let borrowed = Borrowed::new(&graph, &streamed, devices)?;
-    let Bound { actions: mut body, logits, buffers } =
+    let Bound { actions: mut body, logits, ports, buffers } =
         bind::bind(&graph, role, &borrowed, devices, &contexts)?;
     let head = body.split_off(body.partition_point(|action| graph.rows(action.node()) == Rows::Tokens));
-    let program = Program { max_tokens, graph, near_misses, body, head, logits, buffers };
+    let program = Program { max_tokens, graph, near_misses, body, head, logits, ports, buffers };
     audit::audit(&program, devices, &contexts).map_err(|violation| {
         Error::Internal(format!("in the program for steps of {max_tokens}: {violation}"))
     })?;

@@ -19,7 +19,10 @@ pub struct Program {
     /// With `head`, they follow the graph's schedule.
     pub body: Vec<Action>,
     pub head: Vec<Action>,
+    /// Or whatever else the graph yields.
     pub logits: Location,
+    /// The inputs that the caller writes.
+    pub ports: Vec<(Port, Location)>,
     /// For each device, the part of its scratch that each value was given.
     pub buffers: Vec<HashMap<ValueId, Range<u64>>>,
 }

@@ -10,7 +10,7 @@ use std::fmt;
 use sinter_gguf::Model;
 use sinter_inspect::{Inspection, Launch, Program};
 use sinter_ir::{CacheFormat, Graph, NodeId, Op, Rows, Stepwise, Token, Type, ValueId, WeightShape};
-use sinter_plan::{Address, Command, Manifest, PAGE_POSITIONS, PlanFile, Region};
+use sinter_plan::{Address, Command, Manifest, PAGE_POSITIONS, PlanFile, Pooling, Region};
 use sinter_runtime::{Engine, Probe, Span};
 
 use crate::import::{ImportOptions, import};
@@ -72,7 +72,7 @@ fn compare_launches(
             recorded.target
         )));
     }
-    check_same_weights(&inspection.imported, model)?;
+    check_same_weights(&inspection.imported, model, plan.pooling())?;
     let tensors = DecodedTensors::new(model)?;
     let gguf = Some(model.files()[0].path.clone());
     let options = sinter_runtime::Options { gguf, sequences: Some(1), ..options.clone() };
@@ -102,14 +102,15 @@ fn try_programs<'a>(
     let mut position = 0;
     for (program, planned) in inspection.programs.iter().zip(&manifest.entry_points[0].programs).rev() {
         let count = program.max_tokens.min(STEP_TOKENS).min(context);
-        if position + count > context {
+        if position + count > context || manifest.embedding.is_some() {
             position = 0;
         }
         let positions = position..position + count;
         let ids: Vec<u32> =
             positions.clone().map(|position| (position * 7919 + 13) % manifest.model.vocabulary).collect();
-        let token =
-            |(at, &id)| Token { id, sequence: 0, position: at, wants_logits: at + 1 == position + count };
+        let selects_first = manifest.embedding.is_some_and(|embedding| embedding.selects_first);
+        let output = if selects_first { position } else { position + count - 1 };
+        let token = |(at, &id)| Token { id, sequence: 0, position: at, wants_logits: at == output };
         reference.begin(&program.graph, positions.zip(&ids).map(token).collect())?;
         let pages: Vec<u32> = (0..engine.pages()).collect();
         let probe =
@@ -297,8 +298,8 @@ impl fmt::Display for Difference {
     }
 }
 
-fn check_same_weights(graph: &Graph, model: &Model) -> Result<()> {
-    let imported = import(model, &ImportOptions::default())?.graph;
+fn check_same_weights(graph: &Graph, model: &Model, pooling: Option<Pooling>) -> Result<()> {
+    let imported = import(model, &ImportOptions { pooling, ..ImportOptions::default() })?.graph;
     let matrices = |graph: &Graph| {
         let is_matrix = |ty: &&Type| matches!(ty, Type::Weight(weight) if matches!(weight.shape, WeightShape::Matrices { .. }));
         graph.values().iter().map(|value| &value.ty).filter(is_matrix).cloned().collect::<Vec<_>>()

@@ -10,7 +10,7 @@ mod weights;
 use std::collections::HashMap;
 
 use crate::{
-    Angles, Cache, EmbedIndex, Graph, Node, Op, Operation, Rows, Sight, Type, ValueId, WeightShape,
+    Angles, Cache, EmbedIndex, Graph, Node, Op, Operation, Pool, Rows, Sight, Type, ValueId, WeightShape,
     paired_operands, verify,
 };
 use rows::Choice;
@@ -50,6 +50,8 @@ pub struct Interpreter<'a> {
     lengths: HashMap<u32, u32>,
     /// A `dispatch` gives every expert to the GPU, and otherwise to the host if that has their matmuls.
     streams_experts: bool,
+    /// What the caller has given for each port, by its name.
+    ports: HashMap<String, Vec<Row>>,
 }
 
 type Row = Vec<f32>;
@@ -85,6 +87,12 @@ impl<'a> Interpreter<'a> {
             interpreter.derive_weights(operation, tensors)?;
         }
         Ok(interpreter)
+    }
+
+    /// Gives a port a row for each token of the steps from now on. An index is a row of one number. Rows that
+    /// are not given are zeros.
+    pub fn write(&mut self, port: &str, rows: Vec<Vec<f32>>) {
+        self.ports.insert(port.to_owned(), rows);
     }
 
     /// Returns a row of logits for each token that wants one. A refused step changes nothing.
@@ -126,6 +134,7 @@ impl<'a> Interpreter<'a> {
             states: HashMap::new(),
             lengths: HashMap::new(),
             streams_experts: false,
+            ports: HashMap::new(),
         })
     }
 
@@ -227,6 +236,11 @@ impl<'a> Interpreter<'a> {
                 let of_token = |heads: &Vec<Row>| heads.iter().enumerate().map(of_head).collect();
                 results.scores.insert(*result, results.scores[&inputs[0]].iter().map(of_token).collect());
             }
+            Op::Collect(pool) => {
+                let wanted = (0..tokens.len()).filter(|&token| tokens[token].wants_logits);
+                let rows = wanted.map(|token| pooled(pool, &results.activations[&inputs[0]], tokens, token));
+                results.activations.insert(*result, rows.collect());
+            }
             Op::SelectOutputs => {
                 results.activations.insert(*result, select(&results.activations[&inputs[0]], tokens));
             }
@@ -278,7 +292,14 @@ impl<'a> Interpreter<'a> {
         };
         let routing = |index: usize| inputs.get(index).map(|routing| &results.routings[routing][row][..]);
         let optional = |index: usize| (index < inputs.len()).then(|| operand(index));
+        let written = || self.ports.get(&self.graph.value(operation.result).name)?.get(row);
         match operation.op {
+            Op::Input { width } => written().cloned().unwrap_or_else(|| vec![0.0; width as usize]),
+            Op::Embed(EmbedIndex::Input) => {
+                let (rows, columns) = self.matrix_shape(inputs[0]);
+                let index = written().map_or(0, |index| index[0] as usize).min(rows - 1);
+                operand(0)[index * columns..][..columns].to_vec()
+            }
             Op::Embed(index) => {
                 let (count, columns) = self.matrix_shape(inputs[0]);
                 let numbers = match optional(1) {
@@ -385,6 +406,8 @@ impl<'a> Interpreter<'a> {
             let mut seen = self.seen(pair[1], reach, token, results.chosen(inputs, row));
             if reach.is_empty() && sight.is_causal() {
                 seen.truncate(token.position as usize + 1 - first_seen(token, window));
+            } else if let (Sight::Around, Some(window)) = (sight, window) {
+                seen.truncate(token.position as usize + window as usize - first_seen(token, Some(window)));
             }
             for (head, query) in queries.chunks(queries.len() / heads as usize).enumerate() {
                 scores[head].resize(seen.len(), 0.0);
@@ -472,9 +495,27 @@ fn table_row(index: EmbedIndex, token: &Token, rows: usize) -> usize {
         EmbedIndex::Position => token.position as usize,
         EmbedIndex::Cycle => token.position as usize % rows,
         EmbedIndex::Given => unreachable!("an operand gives its rows"),
+        EmbedIndex::Input => unreachable!("the caller gives the index"),
     }
 }
 
 fn select(rows: &[Row], tokens: &[Token]) -> Vec<Row> {
     rows.iter().zip(tokens).filter(|(_, token)| token.wants_logits).map(|(row, _)| row.clone()).collect()
+}
+
+/// The row of the output at index `own` of the step.
+fn pooled(pool: Pool, rows: &[Row], tokens: &[Token], own: usize) -> Row {
+    let members: Vec<&[f32]> = match pool {
+        Pool::Span => {
+            let in_span = rows.iter().zip(tokens).filter(|(_, token)| token.sequence == tokens[own].sequence);
+            in_span.map(|(row, _)| &row[..]).collect()
+        }
+        Pool::Mean(count) | Pool::Join(count) => {
+            (0..count as usize).rev().map(|lag| &rows[own.saturating_sub(lag)][..]).collect()
+        }
+    };
+    match pool {
+        Pool::Join(_) => members.concat(),
+        _ => rows::weighted_sum(&vec![1.0 / members.len() as f32; members.len()], members.into_iter()),
+    }
 }

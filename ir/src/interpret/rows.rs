@@ -15,6 +15,7 @@ pub fn unary(unary: Unary, x: f32) -> f32 {
             let inner = std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x);
             0.5 * x * (1.0 + inner.tanh())
         }
+        Unary::GeluErf => (f64::from(x) * normal_share_below(x.into())) as f32,
         Unary::Sigmoid => sigmoid(x),
         Unary::Tanh => x.tanh(),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
@@ -197,6 +198,16 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
 
 fn sum(row: &[f32]) -> f32 {
     row.iter().copied().map(f64::from).sum::<f64>() as f32
+}
+
+/// By its series around zero, whose terms all have one sign.
+fn normal_share_below(x: f64) -> f64 {
+    let x = x.clamp(-8.0, 8.0);
+    let terms = (1..120).scan(x, |term, n| {
+        *term *= x * x / f64::from(2 * n + 1);
+        Some(*term)
+    });
+    0.5 + (x + terms.sum::<f64>()) * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
 }
 
 pub fn sigmoid(x: f32) -> f32 {

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use super::lex::{Arguments, Cursor, Parsed, convert};
 use crate::{
     Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, ExpertGroups, Gating, Graph,
-    NgramHash, Node, Op, Operation, Pairing, Route, RowSlice, Sight, StateSpace, StreamFactors, Type, Unary,
-    ValueId, Weight, WeightShape, WeightSource, infer, verify,
+    NgramHash, Node, Op, Operation, Pairing, Pool, Route, RowSlice, Sight, StateSpace, StreamFactors, Type,
+    Unary, ValueId, Weight, WeightShape, WeightSource, infer, verify,
 };
 
 const LONGEST_TEXT_MIB: usize = 32;
@@ -172,6 +172,7 @@ impl Parser {
             format: cache_format(&settings.required::<String>("format")?)?,
             window: settings.optional("window")?,
             stride: settings.optional("stride")?.map_or(1, NonZeroU32::get),
+            packed: settings.flag("packed")?,
         };
         match settings.finish()?.first() {
             Some(word) => Err(format!("`{word}` is not a setting")),
@@ -212,6 +213,7 @@ fn counts<const N: usize>(cursor: &mut Cursor, keys: [&str; N]) -> Parsed<[u32; 
 fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
     Ok(match name {
         "embed" if settings.flag("by_position")? => Op::Embed(EmbedIndex::Position),
+        "embed" if settings.flag("by_input")? => Op::Embed(EmbedIndex::Input),
         "embed" if settings.flag("cycle")? => Op::Embed(EmbedIndex::Cycle),
         "embed" if settings.flag("given")? => Op::Embed(EmbedIndex::Given),
         "embed" => Op::Embed(EmbedIndex::Token),
@@ -239,6 +241,10 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             Op::TopK { count: settings.required("count")?, whole_blocks: settings.flag("whole_blocks")? }
         }
         "signed_root" => Op::Unary(Unary::SignedRoot { least: settings.required("least")? }),
+        "input" => Op::Input { width: settings.required("width")? },
+        "mean" => Op::Collect(settings.optional("tokens")?.map_or(Pool::Span, Pool::Mean)),
+        "join" => Op::Collect(Pool::Join(settings.required("tokens")?)),
+        "gelu_erf" => Op::Unary(Unary::GeluErf),
         "silu" => Op::Unary(Unary::Silu),
         "gelu" => Op::Unary(Unary::Gelu),
         "sigmoid" => Op::Unary(Unary::Sigmoid),
@@ -309,6 +315,7 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             format: cache_format(&settings.required::<String>("format")?)?,
             window: settings.optional("window")?,
             stride: settings.optional("stride")?.unwrap_or(1),
+            packed: settings.flag("packed")?,
         },
         "scores" => Op::Scores {
             scale: settings.required("scale")?,
@@ -316,8 +323,9 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             sight: match settings.optional::<String>("sight")?.as_deref() {
                 None => Sight::Causal,
                 Some("span") => Sight::Span,
+                Some("around") => Sight::Around,
                 Some("settled") => Sight::Settled,
-                Some(other) => return Err(format!("expected span or settled, not `{other}`")),
+                Some(other) => return Err(format!("expected span, around or settled, not `{other}`")),
             },
         },
         "softmax" => Op::Softmax,

@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use super::is_word_character;
 use crate::{
     Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, NgramHash,
-    Node, Op, Operation, Route, Rows, Sight, StateSpace, StreamFactors, Type, Unary, Value, Weight,
+    Node, Op, Operation, Pool, Route, Rows, Sight, StateSpace, StreamFactors, Type, Unary, Value, Weight,
     WeightShape, WeightSource,
 };
 
@@ -91,6 +91,10 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed(_) => "embed",
+            Self::Input { .. } => "input",
+            Self::Collect(Pool::Span | Pool::Mean(_)) => "mean",
+            Self::Collect(Pool::Join(_)) => "join",
+            Self::Unary(Unary::GeluErf) => "gelu_erf",
             Self::Unary(Unary::Silu) => "silu",
             Self::Unary(Unary::Gelu) => "gelu",
             Self::Unary(Unary::Sigmoid) => "sigmoid",
@@ -152,7 +156,7 @@ impl Display for Type {
                 if cache.stride > 1 {
                     write!(f, ", every {}", cache.stride)?;
                 }
-                f.write_str("]")
+                f.write_str(if cache.packed { ", packed]" } else { "]" })
             }
             Self::Scores { heads, .. } => write!(f, "scores[{heads}]"),
             Self::Relevance { .. } => f.write_str("relevance"),
@@ -251,13 +255,13 @@ fn write_weight(f: &mut Formatter, name: &str, weight: &Weight) -> fmt::Result {
 }
 
 fn write_cache(f: &mut Formatter, name: &str, cache: &Cache) -> fmt::Result {
-    let Cache { heads, head_size, format, window, stride } = cache;
+    let Cache { heads, head_size, format, window, stride, packed } = cache;
     write!(f, "cache {}(heads={heads}, head_size={head_size}, format={format}", Name(name))?;
     window.iter().try_for_each(|window| write!(f, ", window={window}"))?;
     if *stride != 1 {
         write!(f, ", stride={stride}")?;
     }
-    writeln!(f, ")")
+    writeln!(f, "{})", if *packed { ", packed=true" } else { "" })
 }
 
 fn write_node(f: &mut Formatter, graph: &Graph, node: &Node) -> fmt::Result {
@@ -291,9 +295,12 @@ fn attributes(op: &Op) -> Vec<String> {
     match *op {
         Op::Embed(index) => {
             add(index == EmbedIndex::Position, "by_position=true".into());
+            add(index == EmbedIndex::Input, "by_input=true".into());
             add(index == EmbedIndex::Cycle, "cycle=true".into());
             add(index == EmbedIndex::Given, "given=true".into());
         }
+        Op::Input { width } => add(true, format!("width={width}")),
+        Op::Collect(Pool::Mean(tokens) | Pool::Join(tokens)) => add(true, format!("tokens={tokens}")),
         Op::HashNgrams(NgramHash { ref multipliers, ref firsts, ref counts, end_token }) => {
             add(true, format!("multipliers={}, firsts={}", list(multipliers), list(firsts)));
             add(true, format!("counts={}, end_token={end_token}", list(counts)));
@@ -351,15 +358,17 @@ fn attributes(op: &Op) -> Vec<String> {
             add(scale != 1.0, format!("scale={scale:?}"));
         }
         Op::TileByExpert { tile } => add(true, format!("tile={tile}")),
-        Op::CacheWrite { heads, format, window, stride } => {
+        Op::CacheWrite { heads, format, window, stride, packed } => {
             add(true, format!("heads={heads}, format={format}"));
             add(stride != 1, format!("stride={stride}"));
             window.into_iter().for_each(|window| add(true, format!("window={window}")));
+            add(packed, "packed=true".into());
         }
         Op::Scores { scale, cap, sight } => {
             add(true, format!("scale={scale:?}"));
             cap.into_iter().for_each(|cap| add(true, format!("cap={cap:?}")));
             add(sight == Sight::Span, "sight=span".into());
+            add(sight == Sight::Around, "sight=around".into());
             add(sight == Sight::Settled, "sight=settled".into());
         }
         Op::DeltaRule(DeltaRule { key_heads, head_size, epsilon, consecutive, decays_by_key }) => {
@@ -374,6 +383,7 @@ fn attributes(op: &Op) -> Vec<String> {
         Op::Unary(_)
         | Op::Binary(_)
         | Op::SelectOutputs
+        | Op::Collect(Pool::Span)
         | Op::Transfer
         | Op::Dispatch
         | Op::Stream

@@ -57,6 +57,8 @@ struct Queries {
     start: Val,
     /// Where the positions that its tokens see end, unless each sees up to its own.
     end: Option<Val>,
+    /// A token sees fewer than this many positions from its own on.
+    ahead: Option<u32>,
     span: Val,
     /// Any of the span's tokens.
     token: Val,
@@ -159,9 +161,13 @@ impl<'a> Attention<'a> {
         if let Some(gather) = self.gather {
             return gather.most_rows(context);
         }
-        let ahead = if self.sight == Sight::Span { self.max_tokens() } else { 0 };
-        let window = self.task.cache(self.values).window;
-        window.map_or(context, |window| context.min(window.saturating_add(ahead + slack)))
+        let Some(window) = self.task.cache(self.values).window else { return context };
+        let ahead = match self.sight {
+            Sight::Span => self.max_tokens(),
+            Sight::Around => window,
+            Sight::Causal | Sight::Settled => 0,
+        };
+        context.min(window.saturating_add(ahead).saturating_add(slack))
     }
 
     /// Whether each token gets blocks of its own: there are `few` at most, they are not consecutive, or
@@ -241,9 +247,13 @@ impl<'a> Attention<'a> {
 
     fn queries(&self, frame: &Frame, tile: Tile, across: Val, heads: u32) -> Queries {
         let own = || frame.step_word(frame.step.positions, tile.first_token);
+        let ahead = self.task.cache(self.values).window.filter(|_| self.sight == Sight::Around);
         let (position, end) = match self.sight {
             Sight::Causal => (self.gather.map_or_else(own, |gather| gather.rows(own()) - 1), None),
-            Sight::Span => (own(), Some(frame.span_end(tile.span))),
+            Sight::Span | Sight::Around => {
+                let end = frame.span_end(tile.span);
+                (own(), Some(ahead.map_or(end, |ahead| end.min(own() + tile.tokens + (ahead - 1)))))
+            }
             Sight::Settled => (frame.settled(tile.span), Some(frame.settled(tile.span))),
         };
         let (first_head, values) = (across * heads, self.task.cache(self.values));
@@ -256,6 +266,7 @@ impl<'a> Attention<'a> {
             first_position: position - start,
             start,
             end: end.map(|end| end - start),
+            ahead,
             span: tile.span,
             token: tile.first_token,
             list: self.gather.map(|gather| gather.list(tile.span, tile.first_token, own())),
@@ -338,12 +349,15 @@ impl Queries {
     /// Whether a row sees the position that lies this far before its own.
     fn sees(&self, row: Val, distance: Val) -> Val {
         let is_reached = distance.ge(self.end.map_or(int(0), |end| self.position(row) + 1 - end));
+        let is_reached = self.ahead.map_or(is_reached, |ahead| is_reached & (distance + ahead).gt(0));
         self.values.window.map_or(is_reached, |window| is_reached & distance.lt(window))
     }
 
     /// Whether any of `count` positions from `first` is hidden from any row.
     fn hides_any(&self, first: Val, count: u32) -> Val {
-        let ahead = (first + (count - 1)).gt(self.end.map_or(self.first_position, |end| end - 1));
+        let last = first + (count - 1);
+        let ahead = last.gt(self.end.map_or(self.first_position, |end| end - 1));
+        let ahead = self.ahead.map_or(ahead, |reach| ahead | (last - self.first_position).ge(reach));
         self.values
             .window
             .map_or(ahead, |window| ahead | (self.first_position + self.tokens - first).gt(window))

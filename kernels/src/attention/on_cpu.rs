@@ -226,6 +226,8 @@ impl Block<'_> {
         if !caches.contains(&attention.values) {
             caches.push(attention.values);
         }
+        // Packed rows were written just now, and a head's do not lie together.
+        caches.retain(|&cache| !attention.task.cache(cache).packed);
         let rows = caches.into_iter().map(|cache| queries.cache_rows(frame, cache, page));
         Lookahead::new(rows.map(|rows| (rows.number(int(0)), CacheRows::bytes(rows.cache))))
     }

@@ -86,6 +86,10 @@ impl Stager<'_> {
     /// Asks for rows within one page to be brought to the shared cache. A quantized page has its
     /// scales at its end, so it comes whole.
     pub fn prefetch(&self, source: &Source) {
+        // The launch before has yet to write packed rows.
+        if self.attention.task.cache(source.cache).packed {
+            return;
+        }
         let rows = self.queries.cache_rows(self.frame, source.cache, source.pages[0]);
         if self.attention.is_quantized(source.cache) {
             return gpu::prefetch_range(rows.number(int(0)), int(CacheRows::bytes(rows.cache)));

@@ -18,6 +18,11 @@ pub fn small_atanh(x: Val) -> Val {
     polynomial(x * x, &[1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0].map(f32::recip)) * x
 }
 
+/// The number whose sigmoid is the normal distribution's share below `x`. The fit keeps GELU within 4e-6.
+pub fn normal_logit(x: Val) -> Val {
+    polynomial(x * x, &[1.595_655_2, 0.072_939_86, -0.000_250_950_9, -6.093_472e-5, 2.225_283e-6]) * x
+}
+
 /// The cosine and sine of an angle of up to a few million radians.
 pub fn cos_sin(angle: Val) -> (Val, Val) {
     // Pi in three parts. The first two are short, so that their multiples are exact even where a

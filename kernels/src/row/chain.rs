@@ -96,7 +96,8 @@ impl<'a> Chain<'a> {
                 Op::Pool { .. } => needs("a head size", width, 16)?,
                 Op::Combine => needs("an expert's output", width, 16)?,
                 Op::Columns { first, count } => needs("a range of columns", first | count, 16)?,
-                Op::Spread { .. } | Op::Resize { .. } => needs("a row", width, 16)?,
+                Op::Collect(_) => needs("a pooled row", task.width(operation.inputs[0]), 16)?,
+                Op::Input { .. } | Op::Spread { .. } | Op::Resize { .. } => needs("a row", width, 16)?,
                 Op::CacheRead { .. } => needs("a head size", task.cache(operation.inputs[0]).head_size, 16)?,
                 Op::Binary(_) if operation.inputs.len() == 3 => {
                     let Type::Routing { used, .. } = task.ty(operation.inputs[2]) else {
@@ -154,6 +155,7 @@ pub(super) fn split_operands<'a>(task: &Task, operation: &'a Operation) -> (&'a 
         Op::SelectOutputs | Op::Combine | Op::Columns { .. } | Op::Resize { .. } | Op::Angles(_) => 0,
         Op::Spread { .. } | Op::Earlier { .. } | Op::CacheRead { .. } | Op::Temperature { .. } => 0,
         Op::Blend(_) | Op::Pool { .. } | Op::TokenDigits => 0,
+        Op::Collect(_) => 0,
         Op::Rope { .. } => 1,
         Op::Binary(_) if inputs.len() == 3 || is_stretched(task, inputs[1], inputs[0]) => 1,
         _ => inputs.len(),

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, Op, Operation, Type, Unary, ValueId};
+use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, Op, Operation, Pool, Type, Unary, ValueId};
 use sinter_plan::{PAGE_POSITIONS, offload};
 
 use super::Chain;
 use super::chain::split_operands;
 use super::pool::pooled;
+use crate::Argument;
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{CacheRows, RoutingRow, padded_width};
@@ -163,6 +164,11 @@ impl Evaluator<'_> {
             Op::Angles(angles) => self.angles(angles, inputs.first().copied(), column),
             Op::Rope { head_size } => self.rope(input(0), inputs[1], head_size, column % head_size),
             Op::SelectOutputs => self.load(inputs[0], frame.step_word(frame.step.outputs, self.row), column),
+            Op::Collect(pool) => self.pooled(pool, inputs[0], column),
+            Op::Input { width } => {
+                let port = frame.argument(Argument::Port { of: operation.result, columns: width });
+                port.at(self.row, 4 * width).at(column, 4).load(F32, frame.lanes())
+            }
             Op::Combine => {
                 let used = frame.task.width(inputs[0]) / self.chain.width;
                 let routing = RoutingRow::new(frame.value(inputs[1]), used, self.row);
@@ -189,6 +195,22 @@ impl Evaluator<'_> {
         })
     }
 
+    /// A mean adds its tokens in order, so it does not depend on where they lie in the step.
+    fn pooled(&self, pool: Pool, x: ValueId, column: Val) -> Val {
+        let (frame, width) = (self.frame, self.frame.task.width(x));
+        let own = frame.step_word(frame.step.outputs, self.row);
+        let load =
+            |token: Val, column: Val| frame.row(x, token.max(0)).at(column, 4).load(F32, frame.lanes());
+        let (first, count) = match pool {
+            Pool::Span => frame.span(frame.step_word(frame.step.token_spans, own)),
+            Pool::Mean(count) => (own - (count - 1), int(count)),
+            Pool::Join(count) => return load(own - (count - 1) + column / width, column % width),
+        };
+        let sum = Var::new(float(0.0).splat(frame.lanes()));
+        repeat(count, |token| sum.update(|sum| sum + load(first + token, column)));
+        sum.get() * frame.reciprocal(count.to_float())
+    }
+
     fn cached(&self, value: ValueId, lag: u32, column: Val) -> Val {
         let (frame, cache) = (self.frame, self.frame.task.cache(value));
         let wanted = frame.step_word(frame.step.positions, self.row) - lag;
@@ -208,6 +230,7 @@ impl Evaluator<'_> {
             Unary::Gelu => {
                 x * sigmoid((x * x).mul_add(0.044_715, 1.0) * x * (8.0 / std::f32::consts::PI).sqrt())
             }
+            Unary::GeluErf => x * sigmoid(math::normal_logit(x)),
             Unary::Sigmoid => sigmoid(x),
             Unary::Tanh => self.frame.tanh(x),
             Unary::Softplus => self.frame.softplus(x),

@@ -1,6 +1,6 @@
 //! Rounds a chain's results to their encodings and stores them.
 
-use sinter_ir::{Cache, CacheFormat, Encoding, Type, ValueId};
+use sinter_ir::{Cache, CacheFormat, Encoding, Rows, Type, ValueId};
 use sinter_plan::PAGE_POSITIONS;
 
 use crate::format::GROUP;
@@ -24,6 +24,7 @@ impl Bundle<'_> {
     pub fn store(&self, value: ValueId) {
         let frame = self.frame;
         match *frame.task.ty(value) {
+            Type::Cache(cache) if cache.packed => self.store_packed(frame.value(value), cache),
             Type::Cache(cache) if cache.stride == 1 => self.store_cache(frame.value(value), cache),
             Type::Cache(cache) => {
                 let ends_block =
@@ -154,6 +155,26 @@ impl Bundle<'_> {
         });
     }
 
+    /// Attention multiplies rows that it masks by zero, so they must stay finite.
+    fn finite(&self) -> Self {
+        self.map(|x| x.abs().le(LARGEST_HALF).select(x, x.lt(0.0).select(-LARGEST_HALF, LARGEST_HALF)))
+    }
+
+    /// A GPU mixes whole pages, so the step's last token also clears those rows after its own.
+    fn store_packed(&self, start: Ptr, cache: Cache) {
+        let (frame, stride) = (self.frame, 2 * cache.heads * cache.head_size);
+        let own = start.at(self.row, stride);
+        self.finite().each(|column, vector| own.at(column, 2).store(F16, vector));
+        if frame.is_gpu() {
+            when((self.row + 1).equals(frame.row_count(Rows::Tokens)), || {
+                let zeros = float(0.0).splat(frame.lanes());
+                repeat_range(1, PAGE_POSITIONS, 1, |later| {
+                    self.each(|column, _| own.at(later, stride).at(column, 2).store(F16, zeros))
+                });
+            });
+        }
+    }
+
     fn store_cache(&self, start: Ptr, cache: Cache) {
         let frame = self.frame;
         let kv_index = frame.step_word(frame.step.slots, self.row);
@@ -164,9 +185,7 @@ impl Bundle<'_> {
                 .skip(kv_index % PAGE_POSITIONS / cache.stride)
         };
         let number = |column: Val| rows(column).number(column % cache.head_size);
-        // Attention multiplies rows that it masks by zero, so they must stay finite.
-        let finite =
-            self.map(|x| x.abs().le(LARGEST_HALF).select(x, x.lt(0.0).select(-LARGEST_HALF, LARGEST_HALF)));
+        let finite = self.finite();
         if cache.format == CacheFormat::F16 {
             return finite.each(|column, vector| number(column).store(F16, vector));
         }

@@ -73,6 +73,33 @@ sinter_ending sinter_complete(sinter_session *session, const char *prompt, const
 sinter_ending sinter_chat(sinter_session *session, const sinter_message *messages, size_t count,
                           const sinter_settings *settings, sinter_text_callback on_text, void *user);
 
+/* A loaded plan that embeds or reranks texts. As with a session, only one thread may use it at a time. */
+typedef struct sinter_embedder sinter_embedder;
+
+enum {
+    SINTER_TRUNCATE = 1,    /* a text that is longer than the context loses its end, and is not refused */
+    SINTER_UNNORMALIZED = 2 /* a vector keeps the length that the model gave it */
+};
+
+/* As sinter_open(). */
+sinter_embedder *sinter_embedder_open(const char *plan, const sinter_options *options);
+
+/* NULL is allowed. */
+void sinter_embedder_close(sinter_embedder *embedder);
+
+/* The length of a whole vector: 1 for a reranker, and 0 for NULL. */
+size_t sinter_embedder_dimensions(const sinter_embedder *embedder);
+
+/* Writes `count` vectors of `dimensions` floats, one after another. Fewer dimensions than the model's keep the
+ * first. Returns 0, or SINTER_FAILED with nothing written. */
+int sinter_embed(sinter_embedder *embedder, const char *const *texts, size_t count, uint32_t flags,
+                 size_t dimensions, float *vectors);
+
+/* Writes a score for each of `count` documents, in their order. A higher one answers the query better. Returns
+ * as sinter_embed() does. */
+int sinter_rerank(sinter_embedder *embedder, const char *query, const char *const *documents, size_t count,
+                  uint32_t flags, float *scores);
+
 /* The message of this thread's latest failure, valid until its next one. Never NULL. */
 const char *sinter_last_error(void);
 

@@ -2,6 +2,8 @@
 
 #![expect(clippy::missing_safety_doc, reason = "the header says what each pointer must be")]
 
+mod embedder;
+
 use std::cell::RefCell;
 use std::error::Error;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
@@ -56,26 +58,34 @@ pub unsafe extern "C" fn sinter_open(
     options: Option<&COptions>,
 ) -> Option<Box<Session>> {
     reporting_errors(|| {
-        let COptions { threads, context, gguf, trust, reserved } = *options.unwrap_or(&COptions {
-            threads: 0,
-            context: 0,
-            gguf: std::ptr::null(),
-            trust: std::ptr::null(),
-            reserved: [0; 8],
-        });
-        require_unused(reserved)?;
         // SAFETY: the caller passes strings.
-        let [plan, gguf, trust] = [plan, gguf, trust].map(|pointer| unsafe { path(pointer) });
-        let plan = plan.ok_or("the plan is NULL")?;
-        let options = Options {
-            threads: (threads > 0).then_some(threads),
-            context: (context > 0).then_some(context),
-            gguf: gguf.map(Into::into),
-            trust: trust.map(PublicKey::read).transpose()?.unwrap_or_default(),
-            ..Options::default()
-        };
+        let (plan, options) = unsafe { read_options(plan, options) }?;
         Ok(Box::new(Session::open(plan, &options)?))
     })
+}
+
+/// # Safety
+/// As for [`text`], for `plan` and each path of `options`.
+unsafe fn read_options<'a>(plan: *const c_char, options: Option<&COptions>) -> Result<(&'a OsStr, Options)> {
+    let COptions { threads, context, gguf, trust, reserved } = *options.unwrap_or(&COptions {
+        threads: 0,
+        context: 0,
+        gguf: std::ptr::null(),
+        trust: std::ptr::null(),
+        reserved: [0; 8],
+    });
+    require_unused(reserved)?;
+    // SAFETY: the caller passes strings.
+    let [plan, gguf, trust] = [plan, gguf, trust].map(|pointer| unsafe { path(pointer) });
+    let plan = plan.ok_or("the plan is NULL")?;
+    let options = Options {
+        threads: (threads > 0).then_some(threads),
+        context: (context > 0).then_some(context),
+        gguf: gguf.map(Into::into),
+        trust: trust.map(PublicKey::read).transpose()?.unwrap_or_default(),
+        ..Options::default()
+    };
+    Ok((plan, options))
 }
 
 #[unsafe(no_mangle)]

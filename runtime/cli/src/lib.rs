@@ -9,10 +9,12 @@ mod ceilings;
 mod chat;
 mod check;
 mod doctor;
+mod embed;
 mod generate;
 mod history;
 mod load;
 mod logits;
+mod npy;
 mod perplexity;
 mod profile;
 mod sampling;
@@ -45,6 +47,8 @@ enum Command {
     Chat(chat::Arguments),
     /// Answer the APIs of OpenAI, Anthropic and llama-server over HTTP
     Serve(serve::Arguments),
+    /// Write a vector for each line of a file as a NumPy array
+    Embed(embed::Arguments),
     /// Measure tokens per second in prefill and decode
     Bench(bench::Arguments),
     /// Show the time spent in each kernel
@@ -67,6 +71,7 @@ pub fn run(arguments: Arguments) -> ExitCode {
         Command::Generate(arguments) => generate::run(&arguments),
         Command::Chat(arguments) => chat::run(&arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Embed(arguments) => embed::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Profile(arguments) => profile::run(&arguments),
         Command::Logits(arguments) => logits::run(&arguments),

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use sinter_runtime::{Engine, Error, Limits, Numa, Options, PlanFile, PublicKey, SpecOptions};
+use sinter_runtime::{
+    Engine, Error, InputError, Limits, Numa, Options, PlanFile, Pooling, PublicKey, SpecOptions,
+};
 
 /// A plan, and who must have signed it.
 #[derive(clap::Args)]
@@ -123,8 +125,16 @@ fn advise_compiling(error: Error) -> anyhow::Error {
 }
 
 impl PlanArguments {
+    /// For a command that needs logits.
     pub fn open(&self) -> Result<Opened> {
-        self.open_with(self.path(), self.parallel.or(Some(1)))
+        let opened = self.open_with(self.path(), self.parallel.or(Some(1)))?;
+        match opened.plan.pooling() {
+            Some(Pooling::Rank) => {
+                bail!("{}; `serve` gives it /v1/rerank", InputError::NoLogits(Pooling::Rank))
+            }
+            Some(pooling) => bail!("{}; use `sinter-run embed` or `serve`", InputError::NoLogits(pooling)),
+            None => Ok(opened),
+        }
     }
 
     pub fn path(&self) -> &Path {

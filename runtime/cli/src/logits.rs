@@ -9,6 +9,7 @@ use sinter_runtime::{Engine, Error, PageAllocator, Sequence, check_tokens};
 use sinter_text::read_text_file;
 
 use crate::load::{PlanArguments, Progress};
+use crate::npy::array_header;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -94,13 +95,4 @@ fn parse_ids(text: &str) -> Result<Vec<u32>> {
     let ids: Vec<u32> = words.filter(|word| !word.is_empty()).map(parse).collect::<Result<_>>()?;
     ensure!(!ids.is_empty(), "it has none");
     Ok(ids)
-}
-
-/// The start of a version 1.0 `.npy` file, padded so that the values are aligned.
-fn array_header(rows: u32, columns: u32) -> Vec<u8> {
-    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
-    const HEADER_BYTES: usize = 128;
-    let length = HEADER_BYTES - MAGIC.len() - size_of::<u16>();
-    let description = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({rows}, {columns}), }}");
-    [MAGIC, &(length as u16).to_le_bytes(), format!("{description:<0$}\n", length - 1).as_bytes()].concat()
 }

@@ -186,7 +186,7 @@ impl Arguments {
 
     /// For the plan with this index on the command line.
     fn model(&self, index: usize, opened: &Opened) -> Result<Model> {
-        let codec = self.template.codec(&opened.plan, true)?;
+        let codec = self.template.codec(&opened.plan, opened.plan.pooling().is_none())?;
         let sampling = self.sampling.settings(&codec, opened.limits.context)?;
         let mut model = Model::new(&opened.plan, codec, opened.limits);
         model.sampling = Some(sampling);

@@ -61,6 +61,7 @@ fn folder_with_plan(gpu: Option<DeviceKind>) -> TempDir {
         entry_points: vec![EntryPoint::of_model(LOGITS, 4, vec![program])],
         external: None,
         speculation: None,
+        embedding: None,
         text: Some(writer.blob(&text.to_bytes()).unwrap()),
         inspection: None,
     };

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_plan::{Capacity, Command, Limits, PlanFile, RowCount, StepCounts};
+use sinter_plan::{Capacity, Command, Embedding, LOGITS, Limits, PlanFile, RowCount, StepCounts};
 
 use crate::entry_point::{EntryPoint, Part};
 use crate::inputs::StepInputs;
@@ -58,7 +58,7 @@ impl Engine {
         let state = SlottedState::new(&manifest.devices, drafting.map_or(0, |drafting| drafting.max_drafts));
         let state_slots = if state.is_empty() { 0 } else { capacity.limits.sequences };
         let largest_vocabulary = entry_points.iter().filter_map(|each| each.vocabulary).max().unwrap_or(0);
-        let inputs = StepInputs::new(manifest.step, capacity, largest_vocabulary, state_slots);
+        let inputs = StepInputs::new(manifest, capacity, largest_vocabulary, state_slots);
         let vocabulary = manifest.model.vocabulary;
         let runs_only_on_gpus = manifest.commands().all(|command| matches!(command, Command::Launch { .. }));
         Ok(Self {
@@ -155,6 +155,17 @@ impl Engine {
             .collect()
     }
 
+    /// Present for a plan that embeds or ranks texts.
+    pub fn embedding(&self) -> Option<Embedding> {
+        self.inputs.embedding()
+    }
+
+    /// The columns of an input that the caller writes, or of an output.
+    pub fn port_columns(&self, entry_point: &str, port: &str) -> Option<usize> {
+        let ports = &self.entry_points[self.entry_point(entry_point).ok()?].ports;
+        ports.iter().find(|own| own.name == port).map(|port| port.columns)
+    }
+
     pub fn drafting(&self) -> Option<Drafting> {
         self.drafting
     }
@@ -242,14 +253,17 @@ impl Engine {
     /// The selected rows of logits, once they have been [read](Self::read).
     pub(crate) fn fetched_logits(&self) -> Rows<'_> {
         let main = &self.entry_points[0];
-        let port = main.port(sinter_plan::LOGITS, false).expect("a checked manifest has logits");
+        let port = main.port(LOGITS, false).expect("a checked manifest has logits");
         let program = main.program_for(self.inputs.counts().tokens);
         main.ports[port].fetched(program, 0..self.inputs.selected().len(), &self.machine)
     }
 
     fn entry_point(&self, name: &str) -> Result<usize, InputError> {
         let index = self.entry_points.iter().position(|entry_point| entry_point.name == name);
-        index.ok_or_else(|| InputError::Port(format!("this plan has no entry point named {name}")))
+        index.ok_or_else(|| match self.embedding() {
+            Some(embedding) if name == LOGITS => InputError::NoLogits(embedding.pooling),
+            _ => InputError::Port(format!("this plan has no entry point named {name}")),
+        })
     }
 
     fn run(&mut self, entry_point: usize, part: Part) -> Result<()> {

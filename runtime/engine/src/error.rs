@@ -1,6 +1,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use sinter_plan::Pooling;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a plan did not load or a step did not run. Each message is complete by itself.
@@ -65,6 +67,8 @@ pub enum InputError {
         "this model has sliding or recurrent state, so each sequence needs its own of the {seats} state slots"
     )]
     Seat { seats: usize },
+    #[error("this plan {} and generates no text", if *.0 == Pooling::Rank { "ranks documents" } else { "embeds texts" })]
+    NoLogits(Pooling),
     /// A call names an entry point or a port that the plan lacks, or more rows than that holds.
     #[doc(hidden)]
     #[error("{0}")]

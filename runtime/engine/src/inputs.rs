@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, StepCounts, StepLayout};
+use sinter_plan::{Capacity, Embedding, Limits, Manifest, PAGE_POSITIONS, StepCounts, StepLayout};
 
 use crate::InputError;
 
@@ -56,6 +56,8 @@ pub(crate) struct StepInputs {
     capacity: Capacity,
     /// The largest of any entry point.
     vocabulary: u32,
+    /// Present if each span is a whole text, which needs no pages.
+    embedding: Option<Embedding>,
     words: Vec<u32>,
     /// The index in the step of each token whose logits are wanted.
     outputs: Vec<u32>,
@@ -72,9 +74,11 @@ pub(crate) struct StepInputs {
 }
 
 impl StepInputs {
-    pub fn new(layout: StepLayout, capacity: Capacity, vocabulary: u32, state_slots: u32) -> Self {
+    pub fn new(manifest: &Manifest, capacity: Capacity, vocabulary: u32, state_slots: u32) -> Self {
+        let layout = manifest.step;
         Self {
             layout,
+            embedding: manifest.embedding,
             capacity,
             selected: 0..0,
             most_selected: 0,
@@ -111,7 +115,7 @@ impl StepInputs {
                 set(layout.page_tables, index * layout.pages_per_sequence + place, page);
             }
             for (&id, position) in span.tokens.iter().zip(span.position..) {
-                let page = span.pages[(position / PAGE_POSITIONS) as usize];
+                let page = span.pages.get((position / PAGE_POSITIONS) as usize).copied().unwrap_or(0);
                 set(layout.ids, token, id);
                 set(layout.positions, token, position);
                 set(layout.slots, token, page * PAGE_POSITIONS + position % PAGE_POSITIONS);
@@ -119,7 +123,9 @@ impl StepInputs {
                 set(layout.seats, token, seat);
                 token += 1;
             }
-            self.outputs.extend(token - span.outputs..token);
+            let selects_first = self.embedding.is_some_and(|embedding| embedding.selects_first);
+            let first_output = token - if selects_first { length } else { span.outputs };
+            self.outputs.extend(first_output..first_output + span.outputs);
         }
         set(StepLayout::TOKEN_COUNT, 0, token);
         set(StepLayout::SPAN_COUNT, 0, spans.len() as u32);
@@ -146,6 +152,10 @@ impl StepInputs {
 
     pub fn selected(&self) -> Range<usize> {
         self.selected.clone()
+    }
+
+    pub fn embedding(&self) -> Option<Embedding> {
+        self.embedding
     }
 
     pub fn step_number(&self) -> u64 {
@@ -212,6 +222,24 @@ impl StepInputs {
         if span.outputs as usize > span.tokens.len() {
             return Err(InputError::Outputs { outputs: span.outputs, tokens: span.tokens.len() });
         }
+        match self.embedding {
+            Some(_) if span.position > 0 => {
+                return Err(InputError::Port("a text to embed must be one span".into()));
+            }
+            Some(_) => {}
+            None => self.check_pages(span)?,
+        }
+        let seats = self.last_user.len();
+        if seats > 0 {
+            let user = span.seat.and_then(|seat| self.last_user.get_mut(seat as usize));
+            if user.is_none_or(|user| std::mem::replace(user, self.checks) == self.checks) {
+                return Err(InputError::Seat { seats });
+            }
+        }
+        Ok(())
+    }
+
+    fn check_pages(&mut self, span: &Span) -> Result<(), InputError> {
         let needed = (span.position as usize + span.tokens.len()).div_ceil(PAGE_POSITIONS as usize);
         let Some(pages) = span.pages.get(..needed) else {
             return Err(InputError::MissingPages { needed, listed: span.pages.len() });
@@ -222,13 +250,6 @@ impl StepInputs {
         for &page in &pages[(span.position / PAGE_POSITIONS) as usize..] {
             if std::mem::replace(&mut self.last_writer[page as usize], self.checks) == self.checks {
                 return Err(InputError::SharedPage { page });
-            }
-        }
-        let seats = self.last_user.len();
-        if seats > 0 {
-            let user = span.seat.and_then(|seat| self.last_user.get_mut(seat as usize));
-            if user.is_none_or(|user| std::mem::replace(user, self.checks) == self.checks) {
-                return Err(InputError::Seat { seats });
             }
         }
         Ok(())

@@ -54,7 +54,7 @@ pub use offload::OffloadCounts;
 pub use options::Options;
 pub use profile::KernelTime;
 pub use sequence::{PageAllocator, Sequence};
-pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile, PublicKey, SpecType};
+pub use sinter_plan::{Limits, PAGE_POSITIONS, PlanError, PlanFile, Pooling, PublicKey, SpecType};
 pub use speculation::SpecOptions;
 pub use system::{MAX_THREADS, Numa, default_threads};
 // For Sinter's compiler and commands. These may change in any release.

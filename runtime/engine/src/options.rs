@@ -68,6 +68,11 @@ impl Options {
     #[doc(hidden)]
     pub fn capacity(&self, plan: &PlanFile) -> Result<Capacity> {
         let compiled = plan.manifest().capacity();
+        if plan.pooling().is_some() {
+            // Its texts take no slots and no pages, so only the context can be lowered.
+            let limits = Self { context: self.context, ..Self::default() }.limits(compiled.limits)?;
+            return Ok(Capacity { limits, ..compiled });
+        }
         let kv_tokens = at_most("this plan's KV pool (--kv-tokens)", self.kv_tokens, compiled.kv_tokens())?;
         let lowered = Capacity { kv_pages: kv_tokens.div_ceil(PAGE_POSITIONS), ..compiled };
         Ok(lowered.within(self.limits(compiled.limits)?))

@@ -12,7 +12,7 @@ pub(crate) struct Port {
     pub name: String,
     pub is_input: bool,
     pub rows: RowCount,
-    columns: usize,
+    pub columns: usize,
     /// One for each program of its entry point.
     locations: Vec<Location>,
     /// The most that any program holds.

@@ -48,6 +48,14 @@ impl Statistics {
         self.lock().clone()
     }
 
+    /// For a step that no scheduler ran, and that only prefills.
+    pub fn count_step(&self, tokens: usize, time: Duration) {
+        let mut counts = self.lock();
+        counts.steps += 1;
+        counts.prompt_tokens += tokens as u64;
+        counts.step_time += time;
+    }
+
     pub(crate) fn lock(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -10,7 +10,7 @@ use sinter_files::Stamp;
 use crate::header::{HEADER_BYTES, Header, PAGE_BYTES};
 use crate::regular::open_regular;
 use crate::shared::SharedFile;
-use crate::{Blob, Limits, Manifest, PlanError, index, limits};
+use crate::{Blob, Limits, Manifest, PlanError, Pooling, index, limits};
 
 /// An open plan. Its header, manifest, code and vocabulary are in memory and were checked there, so
 /// a later change to the file cannot reach them. The weights stay in the file.
@@ -118,6 +118,11 @@ impl PlanFile {
     /// The length of a row of logits.
     pub fn vocabulary(&self) -> u32 {
         self.manifest.model.vocabulary
+    }
+
+    /// Present for a plan that embeds or reranks texts, and so generates none.
+    pub fn pooling(&self) -> Option<Pooling> {
+        self.manifest.embedding.map(|embedding| embedding.pooling)
     }
 
     /// Whether the weights stay in a GGUF, of which the plan knows only the header.

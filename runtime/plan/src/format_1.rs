@@ -51,6 +51,7 @@ impl From<Manifest> for crate::Manifest {
             kv_pages: capacity.kv_pages,
             max_outputs: capacity.outputs,
             speculation: None,
+            embedding: None,
             producer,
             model,
             limits,

@@ -17,6 +17,7 @@ pub mod abi;
 mod capacity;
 mod check;
 mod command;
+mod embedding;
 mod entry_point;
 mod error;
 mod file;
@@ -45,6 +46,7 @@ mod work;
 mod writer;
 
 pub use capacity::{Limits, PAGE_POSITIONS};
+pub use embedding::Pooling;
 pub use error::PlanError;
 pub use file::PlanFile;
 pub use header::{FORMAT_VERSION, MAGIC};
@@ -56,6 +58,7 @@ pub use {
     capacity::Capacity,
     check::BlobCheck,
     command::*,
+    embedding::{EMBED, Embedding, POOLED, TOKEN_TYPES},
     entry_point::*,
     header::HUGE_PAGE_BYTES,
     manifest::*,

@@ -7,7 +7,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::offload::Offload;
-use crate::{Capacity, Command, EntryPoint, Limits, PAGE_POSITIONS, Program, Speculation, StepLayout};
+use crate::{
+    Capacity, Command, Embedding, EntryPoint, Limits, PAGE_POSITIONS, Program, Speculation, StepLayout,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -22,10 +24,12 @@ pub struct Manifest {
     pub step: StepLayout,
     /// The host comes first.
     pub devices: Vec<Device>,
-    /// The first is [`LOGITS`](crate::LOGITS).
+    /// The first is [`LOGITS`](crate::LOGITS), or with `embedding` it is [`EMBED`](crate::EMBED).
     pub entry_points: Vec<EntryPoint>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub speculation: Option<Speculation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub embedding: Option<Embedding>,
     /// Present when the weights stay in the GGUF.
     pub external: Option<ExternalWeights>,
     /// The vocabulary and chat template.

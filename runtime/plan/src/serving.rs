@@ -28,6 +28,11 @@ const SAMPLER_BYTES_PER_TOKEN: u64 = 16;
 const TOKEN_LIST_BYTES_PER_POSITION: u64 = 32;
 const NGRAM_TABLE_BYTES: u64 = 64 << 10;
 
+/// The capacity that sizes a server's own memory. The texts in a step of a plan that embeds need no slots.
+pub fn served(capacity: Capacity, embeds: bool) -> Capacity {
+    if embeds { capacity.within(Limits { sequences: 1, ..capacity.limits }) } else { capacity }
+}
+
 /// Rows of logits that may wait for a sampling thread, beyond one for each sequence.
 pub fn spare_draft_rows(sequences: u32, max_drafts: u32) -> u32 {
     sequences.saturating_mul(max_drafts).min(16)

@@ -27,6 +27,7 @@ mod listener;
 mod memory;
 mod metrics;
 mod model;
+mod packer;
 mod plans;
 mod server;
 mod service;

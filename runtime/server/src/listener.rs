@@ -16,6 +16,7 @@ use crate::metrics::Responses;
 use crate::plans::{Plan, Plans};
 use crate::service::Service;
 use crate::shared::Shared;
+use crate::worker::Inboxes;
 use crate::{Config, Error, Model, Worker, http};
 
 /// On a busy processor, a costly schema should take little from the streams that are running.
@@ -99,13 +100,14 @@ impl Listener {
     }
 }
 
-fn connect(model: Model, config: &Arc<Config>, runtime: &Handle) -> (Arc<Plan>, sinter_generation::Inbox) {
-    let (client, inbox) = sinter_generation::channel(model.codec.clone());
+fn connect(model: Model, config: &Arc<Config>, runtime: &Handle) -> (Arc<Plan>, Inboxes) {
+    let (client, requests) = sinter_generation::channel(model.codec.clone());
+    let (packer, jobs) = std::sync::mpsc::channel();
     let shared = Arc::new(Shared::new(model, config.clone()));
     // The index for schemas is built while the weights load, and not in the time of a request.
     let own = shared.clone();
-    runtime.spawn_blocking(move || own.model.grammars().is_ok());
-    (Arc::new(Plan { shared, client }), inbox)
+    runtime.spawn_blocking(move || own.model.output.is_none() && own.model.grammars().is_ok());
+    (Arc::new(Plan { shared, client, packer }), Inboxes { requests, jobs })
 }
 
 impl Drop for Listener {

@@ -100,16 +100,17 @@ impl Pool {
 /// Refuses early what a server would refuse once these plans are loaded, since loading a tokenizer cannot
 /// survive a lack of memory.
 pub fn check_memory(plans: &[(&PlanFile, Capacity)], config: &Config) -> Result<(), Error> {
-    let limits: Vec<Limits> = plans.iter().map(|(_, capacity)| capacity.limits).collect();
+    let served = |plan: &PlanFile, capacity| serving::served(capacity, plan.pooling().is_some());
+    let limits: Vec<Limits> = plans.iter().map(|&(plan, capacity)| served(plan, capacity).limits).collect();
     let (mut needed, mut loaded_bytes) = (request_bytes(&limits, config), 0);
     for &(plan, capacity) in plans {
-        let (devices, limits) = (&plan.manifest().devices, capacity.limits);
+        let (devices, limits) = (&plan.manifest().devices, served(plan, capacity).limits);
         let checkpoints = u64::from(config.checkpoints) * u64::from(limits.sequences.min(limits.step_tokens));
         let state = devices.iter().flat_map(|device| &device.caches).map(|cache| cache.checkpoint_bytes());
         let parts = state.map(|bytes| bytes.saturating_mul(checkpoints));
         let parts = parts.chain(devices[0].caches.iter().map(|cache| cache.bytes(capacity)));
         needed = parts.chain([devices[0].scratch_bytes]).fold(needed, u64::saturating_add);
-        loaded_bytes += serving::runner_bytes(capacity, plan.vocabulary(), 0)
+        loaded_bytes += serving::runner_bytes(served(plan, capacity), plan.vocabulary(), 0)
             - request_bytes(&[limits], &Config::default());
     }
     check_free(needed, STACK_BYTES + loaded_bytes as usize)

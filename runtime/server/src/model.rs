@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use sinter_chat::Dialect;
+use sinter_embedding::Output;
 use sinter_generation::{ControlTokens, Grammars};
 use sinter_runtime::{Limits, PlanFile};
 use sinter_text::{Codec, SamplerSettings, Tokenizer};
@@ -22,14 +23,38 @@ pub struct Model {
     pub(crate) vocabulary: u32,
     pub(crate) codec: Arc<Codec>,
     pub(crate) dialect: Dialect,
+    /// Present if it embeds or ranks, and so does not generate.
+    pub(crate) output: Option<Output>,
     grammars: OnceLock<ApiResult<Grammars>>,
+}
+
+/// What a route needs of a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ability {
+    Generate,
+    Embed,
+    Rank,
+}
+
+impl Ability {
+    /// As `/v1/models` lists it.
+    pub fn name(self) -> &'static str {
+        ["completion", "embedding", "rerank"][self as usize]
+    }
+
+    fn describe(self) -> &'static str {
+        ["generate text", "embed texts", "rerank documents"][self as usize]
+    }
 }
 
 impl Model {
     /// `limits` are those that the engine will have. The name is that of the plan's file.
     pub fn new(plan: &PlanFile, codec: Codec, limits: Limits) -> Self {
         let name = plan.path().file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        Self::without_plan(name, codec, limits, plan.vocabulary())
+        let output = Output::of(plan);
+        // The texts in a step take no slots.
+        let limits = if output.is_some() { Limits { sequences: 1, ..limits } } else { limits };
+        Self { output, ..Self::without_plan(name, codec, limits, plan.vocabulary()) }
     }
 
     /// For a backend that is no engine.
@@ -44,6 +69,7 @@ impl Model {
             vocabulary,
             codec: Arc::new(codec),
             dialect,
+            output: None,
             grammars: OnceLock::new(),
         }
     }
@@ -51,6 +77,29 @@ impl Model {
     /// Sequences that run at once. Each must be able to put a token in every step.
     pub fn slots(&self) -> u32 {
         self.limits.sequences.min(self.limits.step_tokens)
+    }
+
+    pub(crate) fn ability(&self) -> Ability {
+        match self.output {
+            None => Ability::Generate,
+            Some(Output::Vector { .. }) => Ability::Embed,
+            Some(Output::Score { .. }) => Ability::Rank,
+        }
+    }
+
+    pub(crate) fn require(&self, wanted: Ability) -> ApiResult<()> {
+        let own = self.ability();
+        if own == wanted {
+            return Ok(());
+        }
+        let route = ["/v1/chat/completions", "/v1/embeddings", "/v1/rerank"][own as usize];
+        let message = format!(
+            "the model {} cannot {}; it can {}, at {route}",
+            self.name,
+            wanted.describe(),
+            own.describe()
+        );
+        Err(ApiError::invalid("model", message).with_code("model_not_supported"))
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &String> {

@@ -1,17 +1,21 @@
 //! The plans that take new requests, by the names of their models.
 
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::http::StatusCode;
 use sinter_generation::Client;
 
 use crate::error::{ApiError, ApiResult};
+use crate::model::Ability;
+use crate::packer::Job;
 use crate::shared::Shared;
 
 /// The way into one plan. When the last copy is dropped, its scheduler finishes what it has and returns.
 pub(crate) struct Plan {
     pub shared: Arc<Shared>,
     pub client: Client,
+    pub packer: Sender<Job>,
 }
 
 /// In the operator's order. It is empty once the server has stopped.
@@ -33,6 +37,17 @@ impl Plans {
             [only] => Ok(only.clone()),
             several => find(several, name),
         }
+    }
+
+    /// As [`choose`](Self::choose), for a route that not every plan has. The only one that has it needs no name.
+    pub fn choose_able(&self, name: Option<&str>, ability: Ability) -> ApiResult<Arc<Plan>> {
+        let able =
+            Vec::from_iter(self.lock().iter().filter(|plan| plan.shared.model.ability() == ability).cloned());
+        let plan = match (name, &able[..]) {
+            (None, [only]) => only.clone(),
+            _ => self.choose(name)?,
+        };
+        plan.shared.model.require(ability).map(|()| plan)
     }
 
     pub fn named(&self, name: &str) -> ApiResult<Arc<Plan>> {

@@ -14,7 +14,8 @@
 //! # Ok::<(), sinter_session::Error>(())
 //! ```
 //!
-//! For several sequences in a step, or for logits, use `sinter_runtime` itself.
+//! For several sequences in a step, or for logits, use `sinter_runtime` itself. `sinter_embedding` embeds and
+//! reranks texts.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -117,6 +118,9 @@ impl Session {
     /// would trust as programs.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self, Error> {
         let plan = options.open(path)?;
+        if let Some(pooling) = plan.pooling() {
+            return Err(InputError::NoLogits(pooling).into());
+        }
         let (codec, mut options) = (Codec::load(plan.text())?, options.clone());
         options.sequences = Some(1);
         Self::new(codec, Engine::load(&plan, &options)?)

@@ -8,6 +8,7 @@ pub struct Codec {
     /// A model whose template cannot be used still continues raw prompts.
     template: Result<ChatTemplate, ChatError>,
     pub(crate) sampling: ModelSampling,
+    rerank_template: Option<String>,
 }
 
 /// Why a plan cannot take text.
@@ -29,6 +30,7 @@ impl Codec {
         Ok(Self {
             tokenizer: Tokenizer::new(&model)?,
             template: ChatTemplate::new(&model),
+            rerank_template: model.named_chat_templates.get("rerank").cloned(),
             sampling: model.sampling,
         })
     }
@@ -39,6 +41,12 @@ impl Codec {
 
     pub fn template(&self) -> Result<&ChatTemplate, ChatError> {
         self.template.as_ref().map_err(ChatError::clone)
+    }
+
+    /// The prompt of a decoder that ranks, with `{query}` and `{document}` in it.
+    #[doc(hidden)]
+    pub fn rerank_template(&self) -> Option<&str> {
+        self.rerank_template.as_deref()
     }
 
     /// Takes this template in place of the model's own.

@@ -27,7 +27,7 @@ pub use chat::{ChatError, ChatPrompt, ChatRequest, ChatTemplate, UNSETTLED_TOKEN
 pub use chat::{Draft, ProtocolTokens};
 pub use codec::{Codec, CodecError};
 pub use decoder::Decoder;
-pub use model::{CorruptTextModel, ModelSampling, SpecialTokens, TextModel};
+pub use model::{CorruptTextModel, ModelSampling, Normalizer, SpecialTokens, TextModel};
 #[doc(hidden)]
 pub use sampler::{Edit, SamplerState, Workspace};
 pub use sampler::{Logprobs, Sampler, SamplerError, SamplerSettings, SamplerStage, TokenLogprob};
@@ -36,6 +36,6 @@ pub use string_list::StringList;
 #[doc(hidden)]
 pub use surrogates::mend_surrogates;
 pub use text_file::{TextFileError, decode_text, read_text_file};
-#[doc(hidden)]
-pub use tokenizer::InfillTokens;
 pub use tokenizer::{EncodeOptions, Tokenizer, TokenizerError};
+#[doc(hidden)]
+pub use tokenizer::{InfillTokens, PairFrame};

@@ -14,7 +14,7 @@ use crate::StringList;
 #[serde(default)]
 #[doc(hidden)]
 pub struct TextModel {
-    /// `model`: "gpt2" for byte-level BPE, "llama" for SentencePiece.
+    /// `model`: "gpt2" for byte-level BPE, "llama" for SentencePiece, "bert" for WordPiece, "t5" for Unigram.
     pub kind: String,
     /// `pre`
     pub pre_tokenizer: Option<String>,
@@ -45,6 +45,32 @@ pub struct TextModel {
     pub named_chat_templates: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "ModelSampling::is_empty")]
     pub sampling: ModelSampling,
+    #[serde(skip_serializing_if = "Normalizer::is_empty")]
+    pub normalizer: Normalizer,
+    /// `precompiled_charsmap`
+    #[serde(skip)]
+    pub character_map: Vec<u8>,
+}
+
+/// What is done to a text before WordPiece or Unigram cuts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[doc(hidden)]
+pub struct Normalizer {
+    /// `normalizer.lowercase`
+    pub lowercase: Option<bool>,
+    /// `normalizer.strip_accents`
+    pub strip_accents: Option<bool>,
+    /// `remove_extra_whitespaces`
+    pub remove_extra_whitespaces: Option<bool>,
+    /// `normalizer.keep_last_space`, which only Sinter's converter writes.
+    pub keep_last_space: Option<bool>,
+}
+
+impl Normalizer {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// What the file says about sampling.
@@ -77,6 +103,9 @@ pub struct SpecialTokens {
     pub eom: Option<u32>,
     pub unknown: Option<u32>,
     pub padding: Option<u32>,
+    /// `seperator_token_id`, as the format spells it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub separator: Option<u32>,
     pub fim_pre: Option<u32>,
     pub fim_suf: Option<u32>,
     pub fim_mid: Option<u32>,
@@ -96,6 +125,7 @@ const TOKENS: u64 = 2;
 const TOKEN_TYPES: u64 = 3;
 const SCORES: u64 = 4;
 const MERGES: u64 = 5;
+const CHARACTER_MAP: u64 = 6;
 /// An empty last section, so that a cut between two sections is noticed.
 const END: u64 = 0;
 
@@ -111,10 +141,13 @@ impl TextModel {
             (TOKEN_TYPES, token_types),
             (SCORES, self.scores.iter().flat_map(|score| score.to_le_bytes()).collect()),
             (MERGES, write_strings(&self.merges)),
+            (CHARACTER_MAP, self.character_map.clone()),
             (END, Vec::new()),
         ];
         let mut bytes = Vec::new();
-        for (tag, payload) in sections {
+        for (tag, payload) in
+            sections.into_iter().filter(|(tag, payload)| *tag != CHARACTER_MAP || !payload.is_empty())
+        {
             write_number(&mut bytes, tag);
             write_counted(&mut bytes, &payload);
         }
@@ -132,6 +165,7 @@ impl TextModel {
             serde_json::from_slice(section(SETTINGS)).map_err(|error| CorruptTextModel(error.to_string()))?;
         model.tokens = read_strings(section(TOKENS))?;
         model.merges = read_strings(section(MERGES))?;
+        model.character_map = section(CHARACTER_MAP).to_vec();
         model.scores = section(SCORES).as_chunks().0.iter().map(|&score| f32::from_le_bytes(score)).collect();
         let mut token_types = section(TOKEN_TYPES);
         while !token_types.is_empty() {
@@ -203,6 +237,7 @@ mod tests {
             merges: ["a a"].into_iter().collect(),
             special: SpecialTokens { eos: Some(1), ..Default::default() },
             add_bos: Some(false),
+            character_map: vec![1, 2, 3],
             named_chat_templates: [("tool_use".into(), "{{ tools }}".into())].into(),
             ..Default::default()
         }

@@ -34,6 +34,8 @@ mod crowd;
 mod decoders;
 mod determinism;
 mod drafters;
+mod embedding;
+mod embedding_routes;
 #[cfg(feature = "llvm")]
 mod emitted_code;
 mod entry_points;

@@ -216,11 +216,13 @@ impl Server {
     }
 
     pub fn post(&self, request: &Value, key: &str) -> TcpStream {
+        self.post_to("/v1/completions", request, key)
+    }
+
+    pub fn post_to(&self, route: &str, request: &Value, key: &str) -> TcpStream {
         let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), request.to_string());
         let headers = format!("authorization: Bearer {key}\r\ncontent-length: {}", body.len());
-        stream
-            .write_all(format!("POST /v1/completions HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes())
-            .unwrap();
+        stream.write_all(format!("POST {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).unwrap();
         stream
     }
 }

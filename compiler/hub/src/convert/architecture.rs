@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 
 use sinter_gguf::{Metadata, Value};
 
+use super::bert::Bert;
 use super::json::Json;
 use super::{Outcome, Refusal};
 
@@ -21,6 +22,7 @@ pub struct Architecture {
     pub tied_output: bool,
     /// Divisors of the rope's frequencies.
     pub rope_divisors: Option<Vec<f32>>,
+    pub bert: Option<Bert>,
 }
 
 /// Where a tensor of the checkpoint goes.
@@ -35,6 +37,7 @@ pub enum Destination {
 
 /// `model_type`, and the architecture that runs it.
 const MODEL_TYPES: &[(&str, &str)] = &[
+    ("bert", "bert"),
     ("gpt2", "gpt2"),
     ("granite", "granite"),
     ("granitemoe", "granitemoe"),
@@ -44,6 +47,8 @@ const MODEL_TYPES: &[(&str, &str)] = &[
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
     ("qwen3_moe", "qwen3moe"),
+    ("roberta", "bert"),
+    ("xlm-roberta", "bert"),
 ];
 
 const MODEL_TENSORS: &[(&str, &str)] = &[
@@ -122,14 +127,22 @@ impl Architecture {
             transposed_layers: name == "gpt2",
             tied_output: config.get("tie_word_embeddings")?.unwrap_or(name == "gpt2"),
             rope_divisors: None,
+            bert: None,
         };
         architecture.metadata.insert("general.architecture", name);
-        if name == "gpt2" { architecture.read_gpt2(config) } else { architecture.read_rotary(config) }?;
+        match name {
+            "bert" => architecture.bert = Some(Bert::read(&mut architecture, config)?),
+            "gpt2" => architecture.read_gpt2(config)?,
+            _ => architecture.read_rotary(config)?,
+        }
         Ok(architecture)
     }
 
     /// There is none for a tensor that no supported model has.
-    pub fn destination(tensor: &str) -> Option<Destination> {
+    pub fn destination(&self, tensor: &str) -> Option<Destination> {
+        if let Some(bert) = self.bert {
+            return bert.destination(tensor);
+        }
         if BUFFERS.iter().any(|buffer| tensor.ends_with(buffer)) {
             return Some(Destination::Nowhere);
         }
@@ -238,7 +251,7 @@ impl Architecture {
         Ok(())
     }
 
-    fn set(&mut self, key: &str, value: impl Into<Value>) {
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.metadata.insert(format!("{}.{key}", self.name), value);
     }
 }
@@ -261,11 +274,11 @@ fn llama3_divisors(pairs: u32, base: f64, factor: f64, (few, many): (f64, f64), 
     (0..pairs).map(divisor).collect()
 }
 
-fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
+pub fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
     table.iter().find(|&&(known, _)| known == name).map(|&(_, translation)| translation)
 }
 
-fn count(config: &Json, key: &str) -> Outcome<u32> {
+pub fn count(config: &Json, key: &str) -> Outcome<u32> {
     config.require::<NonZeroU32>(key).map(u32::from)
 }
 
@@ -277,7 +290,7 @@ fn at_most(key: &str, value: u32, limit: u32) -> Outcome<u32> {
 }
 
 /// Refuses a setting that GGUF cannot express, unless it has its usual value.
-fn insist<'a, T>(config: &'a Json, key: &str, usual: T) -> Outcome<()>
+pub fn insist<'a, T>(config: &'a Json, key: &str, usual: T) -> Outcome<()>
 where
     T: serde::Deserialize<'a> + PartialEq + std::fmt::Debug,
 {

@@ -1,7 +1,9 @@
 //! Converts a repository of safetensors to one GGUF file.
 
 mod architecture;
+mod bert;
 mod json;
+mod pooling;
 mod tensors;
 mod tokenizer;
 
@@ -19,6 +21,7 @@ use crate::repository::Repository;
 use crate::{Error, Result};
 use architecture::Architecture;
 use json::Json;
+use pooling::Modules;
 use tensors::{Checkpoint, Output};
 use tokenizer::TokenizerFiles;
 
@@ -61,7 +64,12 @@ pub(crate) fn convert(repository: &Repository, precision: Precision) -> Result<P
 
     // Everything that can refuse the model from its small files comes before the large downloads.
     let config = Json::fetch(repository, "config.json")?;
-    let architecture = Architecture::read(&config).map_err(refused)?;
+    let mut architecture = Architecture::read(&config).map_err(refused)?;
+    let classifies = architecture.bert.is_some_and(|bert| bert.classifies);
+    let modules = Modules::fetch(repository)?.pooling_type().map_err(refused)?;
+    if let Some(pooling) = classifies.then_some(pooling::RANK).or(modules) {
+        architecture.set("pooling_type", pooling);
+    }
     let mut metadata = architecture.metadata.clone();
     metadata.insert("general.name", repository.name);
     metadata.insert("general.file_type", if precision.0 == TensorType::F16 { 1u32 } else { 7 });

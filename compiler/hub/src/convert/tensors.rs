@@ -39,6 +39,8 @@ enum Order {
     Interleaved(usize),
     /// Of each expert's rows, the first or the second half.
     Half(usize),
+    /// Without this many rows at the start.
+    After(usize),
 }
 
 impl<'a> Checkpoint<'a> {
@@ -63,7 +65,7 @@ pub fn plan<'a>(
     let mut halves = Vec::new();
     for (source, view) in &checkpoint.0 {
         let refused = |fault: &str| Refusal(format!("tensor {source:?} {fault}"));
-        let destination = Architecture::destination(source).ok_or_else(|| refused("has no place in GGUF"))?;
+        let destination = architecture.destination(source).ok_or_else(|| refused("has no place in GGUF"))?;
         let ranks = match &destination {
             Destination::Nowhere => continue,
             Destination::Tensor { name, expert } if expert.is_some() || !name.contains("_exps.") => 1..=2,
@@ -159,9 +161,15 @@ impl<'a> Output<'a> {
             _ if architecture.transposed_layers && name.starts_with("blk.") && shape.len() == 2 => {
                 Order::Transposed
             }
+            _ if name == "position_embd.weight" => {
+                Order::After(architecture.bert.map_or(0, |bert| bert.first_position).min(shape[0] - 1))
+            }
             _ => Order::Unchanged,
         };
         let mut dimensions: Vec<u64> = shape.iter().map(|&length| length as u64).collect();
+        if let Order::After(skipped) = order {
+            dimensions[0] -= skipped as u64;
+        }
         if !matches!(order, Order::Transposed) {
             dimensions.reverse();
         }
@@ -174,8 +182,10 @@ impl<'a> Output<'a> {
             }
             dimensions.push(sources.len() as u64);
         }
-        // Routers and position tables are small, and rounding them costs more than it saves.
-        let ty = if shape.len() == 1 || name.contains("ffn_gate_inp") || name.starts_with("position_embd") {
+        // These are small, and rounding them costs more than it saves.
+        let is_small =
+            ["ffn_gate_inp", "position_embd", "token_types", "cls."].iter().any(|part| name.contains(part));
+        let ty = if shape.len() == 1 || is_small {
             TensorType::F32
         } else if precision.tensor_bytes(&dimensions).is_some() {
             precision
@@ -199,6 +209,7 @@ fn for_each_row(
     let (rows, columns, stride) = match order {
         Order::Transposed => (inner, outer, inner),
         Order::Half(_) => (outer / 2, inner, 1),
+        Order::After(skipped) => (outer - skipped, inner, 1),
         _ => (outer, inner, 1),
     };
     let mut numbers = Vec::with_capacity(columns);
@@ -206,6 +217,7 @@ fn for_each_row(
         let first = match order {
             Order::Unchanged => row * columns,
             Order::Transposed => row,
+            Order::After(skipped) => (row + skipped) * columns,
             Order::Half(half) => {
                 let count = source.shape()[1] / 2;
                 (row + (row / count + half) * count) * columns

@@ -15,6 +15,8 @@ struct Repository {
     config: Value,
     tokenizer: Value,
     settings: Value,
+    /// Further files of JSON.
+    others: Vec<(&'static str, Value)>,
     tensors: Vec<(&'static str, Vec<usize>, Vec<f32>)>,
 }
 
@@ -51,7 +53,13 @@ impl Repository {
             ("model.layers.0.self_attn.q_proj.bias", vec![8], (0..8).map(|index| index as f32).collect()),
             ("model.layers.0.self_attn.rotary_emb.inv_freq", vec![2], vec![1.0, 0.01]),
         ];
-        Self { config, tokenizer, settings: json!({"eos_token": {"content": "<end>"}}), tensors }
+        Self {
+            config,
+            tokenizer,
+            settings: json!({"eos_token": {"content": "<end>"}}),
+            others: Vec::new(),
+            tensors,
+        }
     }
 
     /// With the weights in two shards of bfloat16.
@@ -76,6 +84,7 @@ impl Repository {
             ("tokenizer_config.json", &self.settings),
             ("model.safetensors.index.json", &index),
         ];
+        let texts = texts.into_iter().chain(self.others.iter().map(|(name, value)| (*name, value)));
         Hub::new(files.into_iter().chain(texts.map(|(name, value)| (name, value.to_string().into_bytes()))))
     }
 
@@ -267,4 +276,62 @@ fn a_conversion_is_kept_and_can_be_made_offline() {
     hub.settings.offline = true;
     assert_eq!(std::fs::read_to_string(hub.resolve("").unwrap()).unwrap(), "marked");
     assert!(Model::open(hub.resolve(":Q8_0").unwrap()).is_ok());
+}
+
+fn encoder(model_type: &str) -> Repository {
+    let mut repository = Repository::new(model_type);
+    repository.tokenizer = json!({
+        "model": {"type": "WordPiece", "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "a": 3, "##b": 4}},
+        "added_tokens": (0..).zip(["[UNK]", "[CLS]", "[SEP]"])
+            .map(|(id, content)| json!({"id": id, "content": content, "special": true})).collect::<Value>(),
+        "normalizer": {"type": "BertNormalizer", "lowercase": false},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+    });
+    repository.tensors = vec![
+        numbered("embeddings.word_embeddings.weight", 8, 32, 0.0),
+        numbered("embeddings.position_embeddings.weight", 64, 32, 0.0),
+        numbered("pooler.dense.weight", 32, 32, 0.0),
+    ];
+    repository
+}
+
+#[test]
+fn a_bert_keeps_its_pooler_only_as_a_classifier() {
+    let mut repository = encoder("bert");
+    repository.others = vec![("1_Pooling/config.json", json!({"pooling_mode_cls_token": true}))];
+    let model = repository.convert("");
+    let tokens: Vec<&str> = model.metadata().require("tokenizer.ggml.tokens").unwrap();
+    assert_eq!(tokens[..5], ["[UNK]", "[CLS]", "[SEP]", "▁a", "b"]);
+    assert_eq!(model.metadata().require("tokenizer.ggml.normalizer.strip_accents"), Ok(false));
+    assert_eq!(model.metadata().require("bert.pooling_type"), Ok(2u32));
+    assert!(model.tensor("cls.weight").is_none());
+
+    repository.config["architectures"] = json!(["BertForSequenceClassification"]);
+    let model = repository.convert("");
+    assert_eq!(model.metadata().require("bert.pooling_type"), Ok(4u32));
+    assert!(model.tensor("cls.weight").is_some());
+}
+
+#[test]
+fn xlm_roberta_loses_the_positions_of_its_padding_and_keeps_its_scores() {
+    let mut repository = encoder("xlm-roberta");
+    repository.tokenizer = json!({
+        "model": {"unk_id": 0, "vocab": [["<unk>", 0.0], ["▁a", -2.5]]},
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAAAA=="},
+        "pre_tokenizer": {"type": "Metaspace"},
+    });
+    let model = repository.convert("");
+    assert_eq!(model.metadata().require("bert.context_length"), Ok(62u32));
+    assert_eq!(first_column(&model, "position_embd.weight"), Vec::from_iter((2..64).map(|row| row as f32)));
+    assert_eq!(model.metadata().require::<Vec<f32>>("tokenizer.ggml.scores").unwrap()[..2], [0.0, -2.5]);
+    assert_eq!(model.metadata().require("tokenizer.ggml.precompiled_charsmap"), Ok(vec![0u32; 4]));
+}
+
+#[test]
+fn modules_that_would_change_the_vectors_are_refused() {
+    let mut repository = encoder("bert");
+    repository.others = vec![("1_Pooling/config.json", json!({"pooling_mode_max_tokens": true}))];
+    repository.serve().assert_refuses("", "pooling_mode_max_tokens");
+    repository.others = vec![("modules.json", json!([{"type": "sentence_transformers.models.Dense"}]))];
+    repository.serve().assert_refuses("", "its module \"Dense\" is not supported");
 }

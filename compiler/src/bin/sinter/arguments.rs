@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use sinter_compiler::{CacheType, Constraints, CpuCodegen, Options, Override, TargetSpec, Weights};
+use sinter_compiler::{CacheType, Constraints, CpuCodegen, Options, Override, Pooling, TargetSpec, Weights};
 
 use crate::changes::{Adapters, Keys};
 pub use crate::input::Input;
@@ -114,6 +114,15 @@ pub struct Choices {
     #[arg(long, value_name = "OWNER/REPO[:QUANT]", alias = "spec-draft-hf", value_parser = hub_name)]
     #[arg(conflicts_with = "model_draft")]
     hf_repo_draft: Option<PathBuf>,
+    /// Embed texts by mean, cls or last, or rank them by the model's classifier [default: the file's]
+    #[arg(long, value_name = "TYPE")]
+    pooling: Option<Pooling>,
+    /// The same as --pooling rank
+    #[arg(long, alias = "rerank", conflicts_with = "pooling", hide = true)]
+    reranking: bool,
+    /// Refuse a model that would generate text
+    #[arg(long, alias = "embedding", hide = true)]
+    pub embeddings: bool,
     #[command(flatten)]
     drafts: sinter_flags::Drafts,
     #[command(flatten)]
@@ -218,6 +227,7 @@ impl Choices {
             cache_v: self.cache_type_v.into(),
             spec_types: self.drafts.types(),
             max_drafts: self.drafts.spec_draft_n_max,
+            pooling: self.pooling.or(self.reranking.then_some(Pooling::Rank)),
             constraints: self.placement.constraints(),
             ..Options::default()
         }

@@ -36,6 +36,10 @@ impl Job {
         );
         let mut main = input.open()?;
         choices.keys.apply(main.metadata_mut())?;
+        ensure!(
+            !choices.embeddings || options.pooling.is_some() || sinter_compiler::import::embeds(&main),
+            "--embeddings needs --pooling mean, cls or last here, since the file is that of a model which generates"
+        );
         let drafter = choices.drafter().map(|path| input.hub.open(path)).transpose()?;
         Ok(Self { main, companions: Vec::new(), drafter, options, adapters, keys: choices.keys.clone() })
     }

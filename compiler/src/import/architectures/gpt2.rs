@@ -1,6 +1,6 @@
 //! GPT-2.
 
-use sinter_ir::ValueId;
+use sinter_ir::{Unary, ValueId};
 
 use crate::import::blocks::{Attention, Decoder, Norm, gelu_feed_forward};
 use crate::import::{Importer, Result};
@@ -20,5 +20,5 @@ fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 
 fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
     model.require(&["ffn_up.bias", "ffn_down.bias"])?;
-    gelu_feed_forward(model, x)
+    gelu_feed_forward(model, Unary::Gelu, x)
 }

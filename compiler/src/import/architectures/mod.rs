@@ -17,11 +17,13 @@ macro_rules! register {
 
 register! {
     "bailingmoe3" => bailingmoe3,
+    "bert" | "nomic-bert" => bert,
     "cohere2" => cohere2,
     "cohere2moe" => cohere2moe,
     "deepseek2" => deepseek2,
     "deepseek32" => deepseek32,
     "deepseek4" => deepseek4,
+    "gemma-embedding" => gemma_embedding,
     "gemma2" => gemma2,
     "gemma3" => gemma3,
     "gemma4" => gemma4,
@@ -39,6 +41,7 @@ register! {
     "llama" => llama,
     "minimax-m2" => minimax_m2,
     "mistral3" => mistral3,
+    "modern-bert" => modern_bert,
     "muse-glimmer" => muse_glimmer,
     "nemotron_h" | "nemotron_h_moe" => nemotron_h,
     "olmo2" => olmo2,

@@ -77,6 +77,12 @@ impl Attention {
         }
     }
 
+    /// Each token sees its whole text, or half of the window on either side.
+    pub fn in_both_directions(self) -> Self {
+        let sight = if self.window.is_some() { Sight::Around } else { Sight::Span };
+        Self { sight, window: self.window.map(|window| window / 2 + 1), ..self }
+    }
+
     pub fn build(self, model: &mut Importer, x: ValueId) -> Result<ValueId> {
         self.build_sharing(model, x, &mut None)
     }
@@ -90,11 +96,18 @@ impl Attention {
 
     /// Reads `caches` if they are given. Otherwise it makes its own, and leaves them there.
     pub fn build_sharing(
-        self,
+        mut self,
         model: &mut Importer,
         x: ValueId,
         caches: &mut Option<Caches>,
     ) -> Result<ValueId> {
+        // A decoder may have been trained further to embed with attention in both directions.
+        if model.pooling.is_some()
+            && self.sight.is_causal()
+            && model.keys.get("attention.causal")? == Some(false)
+        {
+            self = self.in_both_directions();
+        }
         let layer = Layer::read(self, model)?;
         let Layer { heads, key_size, value_size, .. } = layer;
         let (mut to_queries, to_caches) = layer.projections(model, caches.is_none())?;

@@ -46,7 +46,7 @@ impl Taps {
         x: ValueId,
     ) -> Result<ValueId> {
         let window = Some((self.count - 1) * dilation + 1);
-        let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window, stride: 1 };
+        let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window, stride: 1, packed: false };
         let latest = model.op(&format!("{name}.latest"), write, &[x])?;
         let mut sum = None;
         for index in 0..self.count {

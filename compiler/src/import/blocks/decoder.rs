@@ -2,6 +2,7 @@
 
 use sinter_ir::{EmbedIndex, Op, Unary, ValueId};
 
+use super::pooling::Head;
 use super::primitives::{Norm, add_bias, apply_scale, scaled};
 use super::streams::{Mixer, Streams};
 use crate::import::{ImportError, Importer, Result};
@@ -93,7 +94,7 @@ impl Decoder {
         })
     }
 
-    /// Returns the logits, or the residual stream after an [MTP block](Importer::mtp_input).
+    /// Returns the logits or the pooled rows, or the residual stream after an [MTP block](Importer::mtp_input).
     pub fn build_layers(
         self,
         model: &mut Importer,
@@ -161,6 +162,14 @@ impl Decoder {
         let single =
             self.streams.map_or(Ok(stream), |streams| streams.collapse(model, "output_hc", stream))?;
         model.taps.collapsed = Some(single);
+        if model.pooling.is_some() {
+            let rows = if self.has_output_norm() {
+                self.norm.apply(model, self.output_norm, single, model.width)?
+            } else {
+                single
+            };
+            return Head::DECODER.build(model, rows);
+        }
         let selected = model.op("selected", Op::SelectOutputs, &[single])?;
         let input = match self.has_output_norm() {
             true => self.norm.apply(model, self.output_norm, selected, model.width)?,

@@ -1,6 +1,6 @@
 //! Feed-forward blocks that every token passes through whole.
 
-use sinter_ir::{Op, Unary, ValueId};
+use sinter_ir::{Unary, ValueId};
 
 use super::primitives::{apply_linear, project};
 use crate::import::hyperparameters::limits;
@@ -12,6 +12,7 @@ use crate::import::{Importer, Result};
 pub enum Gate {
     Silu,
     Gelu,
+    GeluErf,
     /// `gate * sigmoid(slope * gate) * (up + 1)`, after both are held to `limit`: the gate only from above.
     Clamped {
         slope: f32,
@@ -51,6 +52,7 @@ impl Gate {
         let gate = match self {
             Self::Silu => unary("silu", Unary::Silu, gate)?,
             Self::Gelu => unary("gelu", Unary::Gelu, gate)?,
+            Self::GeluErf => unary("gelu", Unary::GeluErf, gate)?,
             Self::Held(limit) => {
                 up = unary("up_held", Unary::Clamp { low: -limit, high: limit }, up)?;
                 let activated = unary("silu", Unary::Silu, gate)?;
@@ -85,19 +87,24 @@ pub fn dense_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 
 /// SwiGLU whose `ffn_up` begins with the rows of the gate.
 pub fn joined_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    joined_gated_feed_forward(model, Gate::Silu, x)
+}
+
+/// The same with any gate.
+pub fn joined_gated_feed_forward(model: &mut Importer, kind: Gate, x: ValueId) -> Result<ValueId> {
     let hidden = hidden_width(model)?;
     let joined = model.linear("ffn_up", 2 * hidden, model.width)?;
     let [gate_rows, up_rows] = interleaved([hidden; 2]);
     let gate = apply_linear(model, "ffn_gate", joined.part("gate", gate_rows), x)?;
     let up = apply_linear(model, "ffn_up", joined.part("up", up_rows), x)?;
-    let gated = Gate::Silu.apply(model, "", gate, up)?;
+    let gated = kind.apply(model, "", gate, up)?;
     project(model, "ffn_down", gated, hidden, model.width)
 }
 
-pub fn gelu_feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+pub fn gelu_feed_forward(model: &mut Importer, gelu: Unary, x: ValueId) -> Result<ValueId> {
     let hidden = hidden_width(model)?;
     let up = project(model, "ffn_up", x, model.width, hidden)?;
-    let activated = model.op("ffn_gelu", Op::Unary(Unary::Gelu), &[up])?;
+    let activated = model.unary("ffn_gelu", gelu, up)?;
     project(model, "ffn_down", activated, hidden, model.width)
 }
 

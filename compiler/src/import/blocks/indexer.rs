@@ -115,7 +115,8 @@ impl Indexer {
             let fault = format!("an indexer cannot choose {} positions in blocks of {stride}", self.top_k);
             return Err(ImportError::Inconsistent(fault));
         }
-        let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: None, stride };
+        let write =
+            Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: None, stride, packed: false };
         let mut operands = vec![queries, model.op("indexer.cache_k", write, &[keys])?];
         operands
             .extend(cue.map(|cue| project(model, "indexer.proj", cue, model.width, self.heads)).transpose()?);
@@ -211,7 +212,12 @@ pub(super) fn at_block_starts(rope: Rope, stride: u32) -> Rope {
 }
 
 fn keep_for_pool(model: &mut Importer, name: &str, x: ValueId, parts: u32, stride: u32) -> Result<ValueId> {
-    let write =
-        Op::CacheWrite { heads: parts, format: CacheFormat::F16, window: Some(parts * stride), stride: 1 };
+    let write = Op::CacheWrite {
+        heads: parts,
+        format: CacheFormat::F16,
+        window: Some(parts * stride),
+        stride: 1,
+        packed: false,
+    };
     model.op(name, write, &[x])
 }

@@ -14,6 +14,7 @@ mod indexer;
 mod latent_attention;
 mod mamba;
 mod ngrams;
+mod pooling;
 mod primitives;
 mod rope;
 mod streams;
@@ -26,11 +27,14 @@ pub use convolution::gated_convolution;
 pub use decoder::{Decoder, Scales};
 pub use delta_net::{DeltaAttention, gated_delta_net};
 pub use experts::{Experts, expert_count, expert_width, is_dense_layer};
-pub use feed_forward::{Gate, dense_feed_forward, gelu_feed_forward, hidden_width, joined_feed_forward};
+pub use feed_forward::{
+    Gate, dense_feed_forward, gelu_feed_forward, hidden_width, joined_feed_forward, joined_gated_feed_forward,
+};
 pub use indexer::{Cues, Indexer, compression, ignore_indexer, own_or_shared};
 pub use latent_attention::{LatentAttention, latent_attention};
 pub use mamba::mamba2;
 pub use ngrams::add_ngrams;
+pub use pooling::{Head, pooling_of};
 pub use primitives::{Norm, add_bias, apply_scale, multiply, project, scaled};
 pub use rope::{Rope, RopeLayout};
 pub use streams::{Mixer, Streams};

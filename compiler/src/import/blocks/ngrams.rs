@@ -70,7 +70,8 @@ fn look_up(model: &mut Importer, length: u32) -> Result<(ValueId, u32)> {
     })?;
 
     let own = model.op("ple.tokens", Op::TokenDigits, &[])?;
-    let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(length), stride: 1 };
+    let write =
+        Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(length), stride: 1, packed: false };
     let latest = model.op("ple.latest_tokens", write, &[own])?;
     let earlier =
         (1..length).map(|lag| model.op(&format!("ple.tokens{lag}"), Op::CacheRead { lag }, &[latest]));

@@ -138,8 +138,10 @@ pub fn write_cache(
     format: CacheFormat,
     window: Option<u32>,
 ) -> Result<ValueId> {
+    let packed = model.pooling.is_some();
+    let format = if packed { CacheFormat::F16 } else { format };
     let x = rotate(model, name, x, head_size, format)?;
-    model.op(name, Op::CacheWrite { heads, format, window, stride: 1 }, &[x])
+    model.op(name, Op::CacheWrite { heads, format, window, stride: 1, packed }, &[x])
 }
 
 /// A KV cache of one head, with a row for every `stride` positions.
@@ -152,7 +154,7 @@ pub fn write_compressed(
     stride: u32,
 ) -> Result<ValueId> {
     let x = rotate(model, name, x, head_size, format)?;
-    model.op(name, Op::CacheWrite { heads: 1, format, window: None, stride }, &[x])
+    model.op(name, Op::CacheWrite { heads: 1, format, window: None, stride, packed: false }, &[x])
 }
 
 /// A quantized KV cache holds rotated heads, so that a few large numbers do not swamp the scale of

@@ -86,7 +86,11 @@ impl Taps {
 
 /// Keeps each token's row for its own position and the next.
 pub fn keep_rows(model: &mut Importer, name: &str, x: ValueId) -> Result<ValueId> {
-    model.op(name, Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(2), stride: 1 }, &[x])
+    model.op(
+        name,
+        Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(2), stride: 1, packed: false },
+        &[x],
+    )
 }
 
 /// Multiplies inputs of one width, side by side, by `STEM.weight`. Each meets its own part of the matrix, so

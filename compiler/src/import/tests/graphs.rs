@@ -23,7 +23,7 @@ fn slice(period: u32, offset: u32, count: u32) -> Option<RowSlice> {
 }
 
 fn cache(heads: u32, head_size: u32, format: CacheFormat) -> Type {
-    Type::Cache(Cache { heads, head_size, format, window: None, stride: 1 })
+    Type::Cache(Cache { heads, head_size, format, window: None, stride: 1, packed: false })
 }
 
 fn with_yarn(fixture: Fixture) -> Fixture {

@@ -79,7 +79,7 @@ impl Replay<'_> {
         let view = |(value, address): (&Option<ValueId>, &sinter_plan::Address)| {
             let value = (*value)?;
             let bytes = match (graph.ty(value), address.region) {
-                (Type::Cache(_), _) => 0..0,
+                (Type::Cache(cache), _) if !cache.packed => 0..0,
                 (Type::Weight(_), _) => return None,
                 (ty, Region::Scratch | Region::Cache(_)) => {
                     address.offset..address.offset + sinter_kernels::value_bytes(ty, context)

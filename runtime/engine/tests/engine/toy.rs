@@ -95,6 +95,7 @@ impl Toy {
             devices: devices.collect(),
             entry_points: vec![EntryPoint::of_model(sinter_plan::LOGITS, VOCABULARY, programs)],
             speculation: None,
+            embedding: None,
             external: self.external.then(|| self.write_gguf(folder.path())),
             text: None,
             inspection: None,

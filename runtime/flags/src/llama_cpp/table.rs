@@ -66,7 +66,12 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "--api-key KEY $API_KEY",
         "--api-key-file FILE $API_KEY_FILE",
     ]),
+    (NoEffect("the plan decides whether it generates, embeds or ranks"), &[
+        "--embedding --embeddings $EMBEDDINGS",
+        "--rerank --reranking $RERANKING",
+    ]),
     (Compiled, &[
+        "--pooling TYPE $POOLING",
         "-c --ctx-size N $CTX_SIZE",
         "-np --parallel N $N_PARALLEL",
         "-ub --ubatch-size N $UBATCH",
@@ -266,10 +271,7 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "--media-allow-private-urls $MEDIA_ALLOW_PRIVATE_URLS",
         "--tts-lang NAME", "--tts-voice NAME",
     ]),
-    (Refused("Sinter serves no embeddings or reranking; leave it out to generate text"), &[
-        "--embedding --embeddings $EMBEDDINGS",
-        "--rerank --reranking $RERANKING",
-        "--pooling TYPE $POOLING",
+    (Refused("vectors have a length of one; a request's embd_normalize of -1 leaves them as they are"), &[
         "--embd-normalize N",
     ]),
     (Refused("give a GGUF file, or -hf OWNER/REPO[:QUANT]"), &[

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use super::{Checked, fits, has_kernel};
 use crate::{
-    Command, DRAFT_LOGITS, DRAFT_SELECTOR, Device, DeviceKind, Drafter, DrafterKind, EntryPoint, LOGITS,
-    Launch, Location, MOST_DRAFTS, Manifest, Port, Program, Region, Retention, Source, Speculation,
-    StepCounts, limits, sampling,
+    Command, DRAFT_LOGITS, DRAFT_SELECTOR, Device, DeviceKind, Drafter, DrafterKind, EMBED, Element,
+    EntryPoint, LOGITS, Launch, Location, MOST_DRAFTS, Manifest, POOLED, Port, Program, Region, Retention,
+    RowCount, Source, Speculation, StepCounts, limits, sampling,
 };
 
 /// Of a grid under CUDA, and under MUSA, which follows it.
@@ -20,12 +20,23 @@ impl Manifest {
             entry_point.inputs.starts_with(inputs) && entry_point.outputs.starts_with(outputs)
         };
         let model = EntryPoint::of_model(LOGITS, vocabulary, Vec::new());
-        require!(
-            entry_points.first().is_some_and(|first| {
-                first.name == LOGITS && has_ports(first, &model.inputs, &model.outputs)
-            }),
-            "its first entry point does not turn ids into logits"
-        );
+        let first = entry_points.first().filter(|first| first.inputs.starts_with(&model.inputs));
+        if self.embedding.is_some() {
+            let is_pooled =
+                |port: &Port| *port == Port::new(POOLED, Element::F32, RowCount::Outputs, port.columns);
+            require!(
+                first
+                    .is_some_and(|first| first.name == EMBED && first.outputs.first().is_some_and(is_pooled)),
+                "its first entry point does not turn ids into pooled rows"
+            );
+            require!(self.limits.context <= self.limits.step_tokens, "its longest text fits no step");
+            require!(self.limits.sequences <= self.max_outputs, "it has more texts in a step than outputs");
+        } else {
+            require!(
+                first.is_some_and(|first| first.name == LOGITS && first.outputs.starts_with(&model.outputs)),
+                "its first entry point does not turn ids into logits"
+            );
+        }
         for (index, entry_point) in entry_points.iter().enumerate() {
             let (name, earlier) = (&entry_point.name, &entry_points[..index]);
             require!(earlier.iter().all(|other| other.name != *name), "two entry points are named {name}");

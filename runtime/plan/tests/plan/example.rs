@@ -68,6 +68,7 @@ pub fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> R
         entry_points: vec![EntryPoint::of_model(LOGITS, 10, vec![program])],
         external: None,
         speculation: None,
+        embedding: None,
         text: Some(writer.blob(b"text")?),
         inspection: Some(writer.blob(b"graphs")?),
     };

@@ -15,6 +15,7 @@ pub fn model(shared: &Shared) -> Value {
         "object": "model",
         "created": unix_seconds(shared.loaded_at),
         "owned_by": "sinter",
+        "capabilities": [shared.model.ability().name()],
         "meta": {"n_ctx": shared.model.limits.context, "n_vocab": shared.model.vocabulary},
     })
 }
@@ -37,7 +38,7 @@ pub fn properties(shared: &Shared) -> Value {
         "eos_token": spelling(model.tokenizer().eos()),
         "modalities": {"vision": false, "audio": false},
         "limits": {
-            "kv_tokens": shared.engine.get().map(|engine| engine.bounds.capacity.kv_tokens()),
+            "kv_tokens": shared.engine.get().filter(|_| model.output.is_none()).map(|engine| engine.bounds.capacity.kv_tokens()),
             "max_body_bytes": config.max_body_bytes,
             "max_queue": config.max_queue,
             "idle_seconds": config.idle_timeout.as_secs_f64(),

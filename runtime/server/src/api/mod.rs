@@ -12,6 +12,7 @@ pub mod info;
 pub mod llama;
 pub mod messages;
 mod options;
+pub mod pooled;
 mod prompts;
 mod responder;
 pub mod responses;

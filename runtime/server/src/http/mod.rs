@@ -1,6 +1,7 @@
 //! Connections, routes and what guards them.
 
 mod connection;
+mod embed;
 mod generate;
 mod guard;
 mod origin;

@@ -10,6 +10,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::api::Fields;
 use crate::error::{ApiError, ApiResult};
 use crate::memory::Share;
+use crate::model::Ability;
 use crate::plans::Plan;
 use crate::service::Service;
 use crate::shared::Shared;
@@ -27,6 +28,7 @@ pub struct Read<T> {
 pub async fn read<T: Send + 'static>(
     service: &Arc<Service>,
     body: Body,
+    ability: Option<Ability>,
     reader: Reader<T>,
 ) -> ApiResult<Read<T>> {
     let (mut share, patience) = (service.memory.share(), service.config.idle_timeout);
@@ -41,7 +43,11 @@ pub async fn read<T: Send + 'static>(
         let context = service.plans.all().iter().map(|shared| shared.model.limits.context).max();
         let fields = Fields::parse(&bytes, context.unwrap_or(0))?;
         drop((bytes, share));
-        let plan = service.plans.choose(fields.peek("model").as_str())?;
+        let name = fields.peek("model").as_str();
+        let plan = match ability {
+            Some(ability) => service.plans.choose_able(name, ability)?,
+            None => service.plans.choose(name)?,
+        };
         // The place comes before the costly part, so that a full queue is refused quickly.
         let place = plan.shared.take_places(1)?;
         Ok(Read { value: reader(fields, &plan.shared)?, plan, place })

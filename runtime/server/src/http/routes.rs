@@ -11,9 +11,11 @@ use axum::routing::{MethodRouter, any, get, post};
 
 use super::guard::{HEALTH_PATHS, guard};
 use super::read::{Reader, read};
-use super::{WithService, generate, json_text, page, status};
+use super::{WithService, embed, generate, json_text, page, status};
+use crate::api::pooled::{self, Pooled};
 use crate::api::{self, Prepared, info, llama, messages, responses};
 use crate::error::ApiError;
+use crate::model::Ability;
 use crate::service::Service;
 
 pub fn router(service: Arc<Service>) -> Router {
@@ -29,6 +31,9 @@ pub fn router(service: Arc<Service>) -> Router {
         .route("/completions", generation(llama::prepare_completion))
         .route("/infill", generation(llama::prepare_infill))
         .route("/v1/completions", generation(api::prepare_completion))
+        .route("/v1/embeddings", pooling(Ability::Embed, pooled::embeddings))
+        .route("/embeddings", pooling(Ability::Embed, pooled::native_embeddings))
+        .route("/embedding", pooling(Ability::Embed, pooled::native_embeddings))
         .route("/v1/messages", generation(messages::prepare))
         .route("/v1/messages/count_tokens", utility(messages::count_tokens))
         .route("/v1/responses/{*rest}", any(async || responses::not_stored()))
@@ -40,6 +45,8 @@ pub fn router(service: Arc<Service>) -> Router {
             .route(&format!("{version}/chat/completions/input_tokens"), utility(api::count_chat_tokens))
             .route(&format!("{version}/responses"), generation(responses::prepare))
             .route(&format!("{version}/responses/input_tokens"), utility(responses::count_tokens))
+            .route(&format!("{version}/rerank"), pooling(Ability::Rank, pooled::rerank))
+            .route(&format!("{version}/reranking"), pooling(Ability::Rank, pooled::rerank))
             .route(&format!("{version}/models"), get(status::models));
     }
     for path in HEALTH_PATHS {
@@ -61,14 +68,20 @@ pub fn router(service: Arc<Service>) -> Router {
 
 fn generation(prepare: Reader<Prepared>) -> MethodRouter<Arc<Service>> {
     post(async move |State(service): WithService, body: Body| {
-        generate::respond(&service, read(&service, body, prepare).await?).await
+        generate::respond(&service, read(&service, body, Some(Ability::Generate), prepare).await?).await
+    })
+}
+
+fn pooling(ability: Ability, prepare: Reader<Pooled>) -> MethodRouter<Arc<Service>> {
+    post(async move |State(service): WithService, body: Body| {
+        embed::respond(&service, read(&service, body, Some(ability), prepare).await?).await
     })
 }
 
 /// A route that needs no engine.
 fn utility(answer: Reader<String>) -> MethodRouter<Arc<Service>> {
     post(async move |State(service): WithService, body: Body| {
-        let text = read(&service, body, answer).await?.value;
+        let text = read(&service, body, None, answer).await?.value;
         let mut share = service.memory.share();
         share.grow(text.len()).map(|()| json_text(share.until_sent(text)))
     })

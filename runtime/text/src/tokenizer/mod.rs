@@ -1,12 +1,15 @@
 //! Text to token ids and back, with the same ids as llama.cpp.
 
 mod byte_level;
+mod character_map;
 mod merge;
 mod sentence_piece;
 mod special;
 mod split;
 mod unicode;
+mod unigram;
 mod vocabulary;
+mod word_piece;
 
 use std::ops::Range;
 
@@ -15,8 +18,10 @@ use self::merge::Merger;
 use self::sentence_piece::SentencePiece;
 use self::special::{Fragment, SpecialFinder};
 use self::split::PreTokenizer;
+use self::unigram::Unigram;
 pub use self::vocabulary::InfillTokens;
 use self::vocabulary::{TokenKind, Vocabulary};
+use self::word_piece::WordPiece;
 use crate::{SpecialTokens, StringList, TextModel};
 
 /// Turns text into token ids and back.
@@ -46,13 +51,24 @@ impl Default for EncodeOptions {
     }
 }
 
+/// The tokens around two texts that a model reads as one.
+#[doc(hidden)]
+pub struct PairFrame {
+    pub first: Option<u32>,
+    pub between: Vec<u32>,
+    pub last: Option<u32>,
+    /// The tokens after `between` are of the second type.
+    pub has_types: bool,
+}
+
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum TokenizerError {
     #[error("the model has no vocabulary")]
     NoVocabulary,
     #[error(
-        "unsupported tokenizer {0:?}; supported: \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) and \"gemma4\""
+        "unsupported tokenizer {0:?}; supported: \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece), \"gemma4\", \
+         \"bert\" (WordPiece) and \"t5\" (Unigram)"
     )]
     UnknownKind(String),
     #[error("unsupported pre-tokenizer {:?}; supported: {} and their aliases", .0, PreTokenizer::known_names())]
@@ -63,6 +79,8 @@ pub enum TokenizerError {
     TooFew { what: &'static str, found: usize, tokens: usize },
     #[error("the vocabulary asks for {0} token to be added but names none")]
     MissingSpecial(&'static str),
+    #[error("the vocabulary's normalizer (tokenizer.ggml.precompiled_charsmap) is damaged")]
+    CharacterMap,
 }
 
 impl Tokenizer {
@@ -91,12 +109,32 @@ impl Tokenizer {
                 let algorithm = SentencePiece::with_merge_list(&vocabulary, &model.merges);
                 (vocabulary, Algorithm::SentencePiece(Box::new(algorithm)), true)
             }
+            "bert" => {
+                let defaults = SpecialTokens {
+                    unknown: Some(100),
+                    bos: Some(101),
+                    eos: Some(102),
+                    ..Default::default()
+                };
+                let mut vocabulary = Vocabulary::new(model, defaults);
+                let separator = model.special.separator.filter(|&token| (token as usize) < vocabulary.len());
+                vocabulary.eos = separator.or(vocabulary.eos);
+                let algorithm = WordPiece::new(&vocabulary, model.normalizer);
+                (vocabulary, Algorithm::WordPiece(algorithm), true)
+            }
+            "t5" => {
+                let defaults = SpecialTokens { unknown: Some(2), eos: Some(1), ..Default::default() };
+                let vocabulary = Vocabulary::new(model, defaults);
+                let algorithm = Unigram::new(&vocabulary, model).ok_or(TokenizerError::CharacterMap)?;
+                (vocabulary, Algorithm::Unigram(algorithm), false)
+            }
             other => return Err(TokenizerError::UnknownKind(other.into())),
         };
 
         // Early files with this tokenizer wrongly say that it adds none.
-        let adds_bos = model.add_bos.unwrap_or(adds_bos_by_default) || model.kind == "gemma4";
-        let adds_eos = model.add_eos.unwrap_or(false);
+        let adds_bos =
+            model.add_bos.unwrap_or(adds_bos_by_default) || matches!(&*model.kind, "gemma4" | "bert");
+        let adds_eos = model.add_eos.unwrap_or(model.kind == "t5") || model.kind == "bert";
         for (is_added, token, name) in
             [(adds_bos, vocabulary.bos, "a BOS"), (adds_eos, vocabulary.eos, "an EOS")]
         {
@@ -159,6 +197,25 @@ impl Tokenizer {
         self.adds_bos
     }
 
+    /// Whether a text should end with EOS.
+    #[doc(hidden)]
+    pub fn adds_eos(&self) -> bool {
+        self.adds_eos
+    }
+
+    #[doc(hidden)]
+    pub fn pair_frame(&self) -> PairFrame {
+        let last = self.eos().filter(|_| self.adds_eos);
+        // RoBERTa and its relatives close the first text, and open the second with the same token.
+        let separators = if self.eos() == self.find_token("</s>") { 2 } else { 1 };
+        PairFrame {
+            first: self.bos().filter(|_| self.adds_bos),
+            between: last.into_iter().cycle().take(separators).collect(),
+            last,
+            has_types: matches!(self.algorithm, Algorithm::WordPiece(_)),
+        }
+    }
+
     /// Absent where the model cannot fill in the middle.
     #[doc(hidden)]
     pub fn infill_tokens(&self) -> Option<InfillTokens> {
@@ -185,7 +242,8 @@ impl Tokenizer {
 
     /// Appends the tokens of `text`. `allows` says whether these bytes may become a special token, given
     /// whether that is a control token.
-    pub(crate) fn encode_into(
+    #[doc(hidden)]
+    pub fn encode_into(
         &self,
         text: &[u8],
         allows: impl Fn(Range<usize>, bool) -> bool,
@@ -197,6 +255,12 @@ impl Tokenizer {
             (Fragment::Token(token), _) => tokens.push(token),
             (Fragment::Text(bytes), Algorithm::ByteLevel(algorithm)) => {
                 algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
+            }
+            (Fragment::Text(bytes), Algorithm::WordPiece(algorithm)) => {
+                algorithm.encode(vocabulary, &String::from_utf8_lossy(&text[bytes]), tokens);
+            }
+            (Fragment::Text(bytes), Algorithm::Unigram(algorithm)) => {
+                algorithm.encode(vocabulary, &String::from_utf8_lossy(&text[bytes]), tokens);
             }
             (Fragment::Text(bytes), Algorithm::SentencePiece(algorithm)) => {
                 algorithm.encode(vocabulary, &text[bytes], &mut merger, tokens);
@@ -216,6 +280,8 @@ impl Tokenizer {
 enum Algorithm {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(Box<SentencePiece>),
+    WordPiece(WordPiece),
+    Unigram(Unigram),
 }
 
 /// Refuses what no tokenizer can use, and returns warnings about the rest.
@@ -265,7 +331,7 @@ fn decode_pieces(vocabulary: &Vocabulary, algorithm: &Algorithm) -> StringList {
         piece.clear();
         match (kind, algorithm) {
             (TokenKind::Normal, Algorithm::ByteLevel(_)) => byte_level::decode(spelling, &mut piece),
-            (TokenKind::Normal, Algorithm::SentencePiece(_)) => sentence_piece::decode(spelling, &mut piece),
+            (TokenKind::Normal, _) => sentence_piece::decode(spelling, &mut piece),
             (TokenKind::Control | TokenKind::UserDefined, _) => piece.extend_from_slice(spelling),
             (TokenKind::Byte, _) => piece.extend(named_byte(spelling)),
             (TokenKind::Unused, _) => {}

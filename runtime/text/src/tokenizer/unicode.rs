@@ -102,6 +102,11 @@ static CLASSES: LazyLock<Vec<u8>> = LazyLock::new(|| {
         (HAN, HAN_SET.into()),
         (CASED, CASED_SET.into()),
     ];
+    class_table(sets)
+});
+
+/// For each code point, the bits of the sets that have it. A set is the inside of a character class.
+pub fn class_table(sets: impl IntoIterator<Item = (u8, String)>) -> Vec<u8> {
     let mut classes = vec![0; char::MAX as usize + 1];
     for (class, set) in sets {
         let parsed = regex_syntax::parse(&format!("[{set}]")).map(|hir| hir.into_kind());
@@ -113,7 +118,7 @@ static CLASSES: LazyLock<Vec<u8>> = LazyLock::new(|| {
         }
     }
     classes
-});
+}
 
 const HAN_SET: &str = "\u{3400}-\u{4dbf}\u{4e00}-\u{9fff}\u{f900}-\u{faff}\u{20000}-\u{2a6df}\
     \u{2a700}-\u{2ebef}\u{2f800}-\u{2fa1f}";

@@ -116,6 +116,11 @@ impl Vocabulary {
         self.spellings.iter()
     }
 
+    /// In bytes.
+    pub fn longest_spelling(&self) -> usize {
+        self.spellings().map(<[u8]>::len).max().unwrap_or(0)
+    }
+
     pub fn find_named(&self, spelling: &str) -> Option<u32> {
         self.find(spelling.as_bytes())
     }

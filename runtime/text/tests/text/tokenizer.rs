@@ -3,16 +3,16 @@ use sinter_text::{Decoder, EncodeOptions, TextModel, Tokenizer};
 
 use crate::vocabularies::{CONTROL, NORMAL, USER_DEFINED, add, byte_level, sentence_piece};
 
-const PLAIN: EncodeOptions = EncodeOptions { add_special: false, parse_special: false };
+pub const PLAIN: EncodeOptions = EncodeOptions { add_special: false, parse_special: false };
 
 /// The spellings of the tokens of `text`, with spaces between them.
-fn spelled(model: &TextModel, text: impl AsRef<[u8]>, options: EncodeOptions) -> String {
+pub fn spelled(model: &TextModel, text: impl AsRef<[u8]>, options: EncodeOptions) -> String {
     let tokens = Tokenizer::new(model).unwrap().encode(text, options);
     let spellings = tokens.iter().map(|&token| str::from_utf8(&model.tokens[token as usize]).unwrap());
     spellings.collect::<Vec<_>>().join(" ")
 }
 
-fn refusal(model: &TextModel) -> String {
+pub fn refusal(model: &TextModel) -> String {
     Tokenizer::new(model).err().expect("the model is refused").to_string()
 }
 
@@ -119,7 +119,7 @@ fn streamed_text_equals_the_whole() {
 fn faults_in_the_model_are_named() {
     let good = || byte_level("gpt-2", &["a b"], &[]);
     assert!(refusal(&byte_level("nonesuch", &["a b"], &[])).contains("pre-tokenizer \"nonesuch\""));
-    assert!(refusal(&TextModel { kind: "bert".into(), ..good() }).contains("tokenizer \"bert\""));
+    assert!(refusal(&TextModel { kind: "rwkv".into(), ..good() }).contains("tokenizer \"rwkv\""));
     assert!(refusal(&byte_level("gpt-2", &[], &[])).contains("no merges"));
     assert!(
         refusal(&TextModel { token_types: vec![1], ..good() }).contains("259 tokens but only 1 token types")

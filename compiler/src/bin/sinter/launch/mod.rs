@@ -98,6 +98,9 @@ fn lower_limits(runner: &mut Runner, request: &Request, plan: &PlanFile) -> Resu
             Origin::Variable(name) => warn(&[format!("{name} is ignored, since it {reason}")]),
         }
     }
+    if plan.pooling().is_some() {
+        return Ok(());
+    }
     let capacity = plan.manifest().capacity();
     let Some(size) = request.fixed_size(capacity.limits.context) else { return Ok(()) };
     let most = capacity.kv_tokens();

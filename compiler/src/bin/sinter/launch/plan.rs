@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 use sinter_codegen::Machine;
-use sinter_compiler::{Error, Model, Options, Report, Weights, compile_models, dry_run_models};
+use sinter_compiler::{Error, Model, Options, Report, Weights, compile_models, dry_run_models, import};
 use sinter_plan::PlanError;
 
 use super::context::Request;
@@ -38,7 +38,16 @@ pub fn prepare(mut job: Job, request: &Request, cache: &Cache, limit: u64) -> Re
     let job = job.adapted()?;
     let spinner = spinner("Fitting the model to this machine");
     let dry_run = |options: &Options| job.with_models(|models| dry_run_models(models, options));
-    let (options, report) = request.fit(&job.options, trained_context(&job.main), host_room, dry_run)?;
+    let trained = trained_context(&job.main);
+    let (options, report) = match job.options.pooling.is_some() || import::embeds(&job.main) {
+        // Texts share no KV pool, so -c is the longest of them.
+        true => {
+            let context = job.options.context.map(|context| context.min(trained));
+            let options = Options { context, ..job.options.clone() };
+            dry_run(&options).map(|report| (options, report))?
+        }
+        false => request.fit(&job.options, trained, host_room, dry_run)?,
+    };
     drop(spinner);
     let mut choice = Choice {
         plan: Key::of(&(without_budgets(&options), job.settings(), placement(&report), &host)),
@@ -118,6 +127,9 @@ fn model_line(report: &Report) -> String {
 
 fn context_line(report: &Report) -> String {
     let (context, slots, pool) = (report.limits.context, report.limits.sequences, report.kv_tokens);
+    if report.embedding.is_some() {
+        return format!("texts of up to {context} tokens, in batches of {}", report.limits.step_tokens);
+    }
     let tokens = match slots {
         1 => format!("a context of {context} tokens"),
         _ if u64::from(pool) >= u64::from(context) * u64::from(slots) => {

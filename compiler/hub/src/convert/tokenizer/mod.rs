@@ -1,5 +1,7 @@
 //! Restates `tokenizer.json` and its companions as GGUF's `tokenizer.*` keys.
 
+mod pieces;
+
 use std::collections::{BTreeMap, HashMap};
 
 use serde::Deserialize;
@@ -120,16 +122,46 @@ impl TokenizerFiles {
     }
 
     pub fn describe(&self, config: &Json, vocabulary: u32, metadata: &mut Metadata) -> Outcome<()> {
-        if let Some(kind) = self.tokenizer.get::<&str>("model/type")?.filter(|&kind| kind != "BPE") {
-            return Err(Refusal(format!("its tokenizer is of type {kind:?}; only BPE is supported")));
-        }
+        let kind = self.kind()?;
         let has_byte_tokens = self.tokenizer.get("model/byte_fallback")?.unwrap_or(false);
-        let (tokens, types) = self.tokens(vocabulary, has_byte_tokens)?;
+        let (mut tokens, types) = self.tokens(vocabulary, has_byte_tokens)?;
+        self.describe_special_tokens(config, &tokens, metadata)?;
+        match kind {
+            "BPE" => self.describe_merges(&tokens, has_byte_tokens, metadata)?,
+            "WordPiece" => self.describe_word_piece(&mut tokens, &types, metadata)?,
+            _ => self.describe_unigram(tokens.len(), metadata)?,
+        }
+        self.describe_templates(metadata)?;
+        metadata.insert("tokenizer.ggml.tokens", tokens);
+        metadata.insert("tokenizer.ggml.token_type", Vec::from_iter(types.into_iter().map(|ty| ty as i32)));
+        Ok(())
+    }
+
+    /// Early files name no type.
+    fn kind(&self) -> Outcome<&str> {
+        let model = &self.tokenizer.value["model"];
+        match self.tokenizer.get("model/type")? {
+            Some(kind @ ("BPE" | "WordPiece" | "Unigram")) => Ok(kind),
+            Some(kind) => {
+                Err(Refusal(format!("its tokenizer is of type {kind:?}, not BPE, WordPiece or Unigram")))
+            }
+            None if model["vocab"].is_array() => Ok("Unigram"),
+            None if model["max_input_chars_per_word"].is_number() => Ok("WordPiece"),
+            None => Ok("BPE"),
+        }
+    }
+
+    fn describe_merges(
+        &self,
+        tokens: &[String],
+        has_byte_tokens: bool,
+        metadata: &mut Metadata,
+    ) -> Outcome<()> {
         let merges: Vec<Merge> = self.tokenizer.require("model/merges")?;
         if has_byte_tokens {
             metadata.insert("tokenizer.ggml.model", "llama");
             metadata.insert("tokenizer.ggml.pre", "default");
-            metadata.insert("tokenizer.ggml.scores", scores(&tokens, &merges));
+            metadata.insert("tokenizer.ggml.scores", scores(tokens, &merges));
             metadata.insert("tokenizer.ggml.add_space_prefix", self.prepends_space());
         } else {
             metadata.insert("tokenizer.ggml.model", "gpt2");
@@ -137,10 +169,6 @@ impl TokenizerFiles {
             metadata
                 .insert("tokenizer.ggml.merges", Vec::from_iter(merges.iter().map(|merge| merge.join(" "))));
         }
-        self.describe_special_tokens(config, &tokens, metadata)?;
-        self.describe_templates(metadata)?;
-        metadata.insert("tokenizer.ggml.tokens", tokens);
-        metadata.insert("tokenizer.ggml.token_type", Vec::from_iter(types.into_iter().map(|ty| ty as i32)));
         Ok(())
     }
 
@@ -148,7 +176,11 @@ impl TokenizerFiles {
     fn tokens(&self, vocabulary: u32, has_byte_tokens: bool) -> Outcome<(Vec<String>, Vec<TokenType>)> {
         let mut entries: Vec<_> =
             (0..vocabulary).map(|id| (format!("[PAD{id}]"), TokenType::Unused)).collect();
-        for (text, id) in self.tokenizer.require::<BTreeMap<&str, u32>>("model/vocab")? {
+        let spellings: Vec<(&str, u32)> = match self.kind()? {
+            "Unigram" => self.scored_pieces()?.into_iter().map(|(text, _)| text).zip(0..).collect(),
+            _ => self.tokenizer.require::<BTreeMap<&str, u32>>("model/vocab")?.into_iter().collect(),
+        };
+        for (text, id) in spellings {
             let is_byte =
                 has_byte_tokens && text.len() == 6 && text.starts_with("<0x") && text.ends_with('>');
             let entry = entries.get_mut(id as usize);
@@ -246,7 +278,8 @@ impl TokenizerFiles {
             ("add_eos_token", frame.map(|frame| frame.last())),
         ] {
             let framed = edge.map(|piece| piece.is_some_and(|piece| piece["SpecialToken"].is_object()));
-            let adds = framed == Some(true) || self.settings.get(key)?.unwrap_or(false);
+            let has_own_frame = processors.iter().any(|step| step["cls"].is_array());
+            let adds = framed == Some(true) || has_own_frame || self.settings.get(key)?.unwrap_or(false);
             metadata.insert(format!("tokenizer.ggml.{key}"), adds);
         }
         Ok(())

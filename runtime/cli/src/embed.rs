@@ -1,0 +1,101 @@
+//! `sinter-run embed`: a vector for each line of a file.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rayon::prelude::*;
+use sinter_embedding::{Error, Output, Reader, Text, run_all};
+use sinter_flags::files;
+use sinter_text::{Codec, read_text_file};
+
+use crate::load::{PlanArguments, Progress};
+use crate::note;
+use crate::npy::array_header;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    plan: PlanArguments,
+    /// The texts, one on each line
+    #[arg(short, long)]
+    file: PathBuf,
+    /// Where to write the float32 array of [lines, dimensions], whose rows have a length of one
+    #[arg(short, long, value_name = "OUT.npy")]
+    output: PathBuf,
+    /// Cut a line that is longer than the context, instead of refusing the file
+    #[arg(long)]
+    truncate: bool,
+    /// Keep only the first N numbers of each vector
+    #[arg(long, value_name = "N")]
+    dimensions: Option<usize>,
+    /// Also list the kernels by their time, which slows them
+    #[arg(long)]
+    profile: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let opened = arguments.plan.open_for_every_sequence(arguments.plan.path())?;
+    let output = Output::of(&opened.plan).ok_or(Error::Generates)?.vector(arguments.dimensions, true)?;
+    let codec = Codec::load(opened.plan.text())?;
+    let (vocabulary, context) = (opened.plan.vocabulary(), opened.limits.context);
+    let reader = Reader { codec: &codec, vocabulary, context, truncates: arguments.truncate };
+
+    let contents = read_text_file(&arguments.file)?;
+    let pool = rayon::ThreadPoolBuilder::new();
+    let pool =
+        pool.num_threads(opened.options.threads.unwrap_or_else(sinter_runtime::default_threads) as usize);
+    let started = Instant::now();
+    let texts = pool.build()?.install(|| read_lines(reader, &contents));
+    let texts = texts.with_context(|| format!("cannot embed {}", arguments.file.display()))?;
+    let tokenizing = started.elapsed();
+
+    let path = &arguments.output;
+    let cannot_write = || format!("cannot write {}", path.display());
+    let mut file = files::create(path)?;
+    file.write_all(&array_header(texts.len() as u32, output.width() as u32)).with_context(cannot_write)?;
+    let mut engine = opened.load()?;
+    if arguments.profile {
+        engine.start_profile();
+    }
+    let (started, progress) = (Instant::now(), Progress::new("embedding", "{pos}/{len} lines"));
+    let (mut numbers, mut bytes) = (Vec::new(), Vec::new());
+    run_all(&mut engine, &texts, |index, row| {
+        output.append(index, row, &mut numbers)?;
+        bytes.clear();
+        bytes.extend(numbers.drain(..).flat_map(f32::to_le_bytes));
+        progress.show(index as u64 + 1, texts.len() as u64);
+        file.write_all(&bytes).with_context(cannot_write)
+    })?;
+    let seconds = (tokenizing + started.elapsed()).as_secs_f64();
+    drop(progress);
+    file.finish().with_context(cannot_write)?;
+
+    for kernel in engine.finish_profile() {
+        note(format_args!("{:9.1} ms  {}", kernel.total.as_secs_f64() * 1e3, kernel.kernel));
+    }
+    let (lines, tokens) = (texts.len(), texts.iter().map(|text| text.tokens.len()).sum::<usize>());
+    note(format_args!(
+        "{lines} lines, {tokens} tokens in {seconds:.3} s: {:.1} lines/s",
+        lines as f64 / seconds
+    ));
+    Ok(())
+}
+
+/// Blank lines at the end of a file are no texts. Any other would shift the rows after it, or stand for nothing.
+fn read_lines(reader: Reader, contents: &str) -> Result<Vec<Text>> {
+    let lines: Vec<&str> = contents.trim_end_matches('\n').lines().collect();
+    ensure!(!lines.is_empty(), "it is empty");
+    let texts: Vec<_> = lines.par_iter().enumerate().map(|(index, line)| reader.text(index, line)).collect();
+    texts.into_iter().collect::<Result<_, _>>().map_err(|error| match error {
+        Error::Empty { index } => anyhow!("line {} is empty", index + 1),
+        Error::TooLong { index, tokens, context } => {
+            anyhow!(
+                "line {} has {tokens} tokens, and the context holds {context}; --truncate cuts it",
+                index + 1
+            )
+        }
+        other => other.into(),
+    })
+}
