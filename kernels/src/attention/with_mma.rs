@@ -65,7 +65,15 @@ impl Shape {
         let slices = (1..=wanted_slices).rfind(|slices| value_size.is_multiple_of(16 * slices)).unwrap_or(1);
         let prefills = attention.context.mostly_prefills(attention.task.rows());
         // Small blocks hide each other's waits for memory, and large ones read the KV cache less often.
-        let teams = (MOST_SUBGROUPS / slices).clamp(1, if prefills { 8 } else { 4 });
+        let is_crowded = !prefills && attention.is_crowded(gpu);
+        let most_teams = if prefills {
+            8
+        } else if is_crowded {
+            2
+        } else {
+            4
+        };
+        let teams = (MOST_SUBGROUPS / slices).clamp(1, most_teams);
         let most_tokens = if attention.decodes(1) { 1 } else { attention.max_tokens() };
         // With many tokens that have rows of their own, more heads share a read of those.
         let gathers_many = attention.gather.is_some() && attention.max_tokens() > 8;
@@ -96,8 +104,9 @@ impl Shape {
         };
         let row_tiles =
             [8, 4, 2, 1].into_iter().filter(|&tiles| tiles <= teams.min(useful_tiles.next_power_of_two()));
+        let stages = [64, 32, 16].into_iter().filter(|&positions| !is_crowded || positions <= 16 * teams);
         let mut shapes =
-            row_tiles.flat_map(|row_tiles| [64, 32, 16].map(|positions| (row_tiles, positions))).map(shape);
+            row_tiles.flat_map(|tiles| stages.clone().map(move |positions| (tiles, positions))).map(shape);
         shapes.find(|shape| shape.local_bytes() + SPARE_LOCAL_BYTES <= gpu.local_bytes).ok_or_else(|| {
             Unsupported(format!("heads of {} do not fit the GPU's shared memory", attention.key_size()))
         })
@@ -133,6 +142,16 @@ impl Shape {
         // A block that dequantizes has fewer bytes on their way, and more to do.
         let least_stages = if attention.dequantizes() { 0 } else { SHARING_STAGES };
         Bound::Memory { resident: (RESIDENT_THREADS / self.threads()).min(by_memory).max(1), least_stages }
+    }
+}
+
+impl Attention<'_> {
+    /// Whether decode may have a block for more sequences and KV heads than run at once. Short sequences then
+    /// take as long as the waves' waits for memory, and smaller blocks make fewer waves.
+    fn is_crowded(&self, gpu: Gpu) -> bool {
+        let sequences = self.max_tokens().min(self.context.limits.sequences);
+        self.group <= TILE_ROWS
+            && sequences * self.kv_heads > 2 * gpu.processors
     }
 }
 

@@ -175,6 +175,8 @@ impl<'a> Matmul<'a> {
             return Err(Unsupported("the matrices have different weight types".into()));
         }
         let columns = match self.encoding {
+            // A launch of its own for the epilogue would also go over the slices that the table leaves out.
+            _ if !on_gpu && self.table.is_some() && self.expert_tiles().is_some() => 2 * cpu::WIDEST_TILE,
             _ if !on_gpu => cpu::WIDEST_TILE,
             Encoding::F16 { .. } => mma::widest_epilogue(self, segment),
             _ if self.has_many_rows() => segment.block_columns(gpu_dots::PANELS),

@@ -16,7 +16,7 @@ pub(super) const MMA_ROWS: u32 = 8;
 /// activations that each block reads would outweigh its weights.
 pub(in crate::matmul) const NARROW_ROWS: u32 = MMA_ROWS;
 /// Programs for more rows than this share their kernels, which keeps a plan's code small.
-const SHARED_ROWS: u32 = 64;
+const SHARED_ROWS: u32 = 128;
 /// The most subgroups of a block, and the panels of one that is not narrow.
 const SUBGROUPS: u32 = 8;
 /// The registers of a thread where two blocks share a processor.

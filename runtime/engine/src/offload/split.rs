@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use sinter_plan::offload::{Offload, WeightGroup};
 
-/// The most that one timing moves an estimate, since a thread may have been descheduled.
-const LARGEST_CORRECTION: f64 = 1.1;
+/// The most that one timing moves an estimate, since a thread may have been descheduled: at first, and in the end.
+const FIRST_CORRECTION: f64 = 4.0;
+const LATE_CORRECTION: f64 = 1.1;
 
 /// A share that the host never gets is not timed, so its estimate falls until it is tried again.
-const IDLE_CORRECTION: f64 = 0.998;
+const IDLE_CORRECTION: f64 = 0.995;
 
 const SIZE_CLASSES: usize = 16;
 
@@ -27,10 +28,18 @@ pub(super) struct Split {
     fixed: Option<(f64, f64)>,
     bandwidth: f64,
     operations: f64,
-    /// The host's time over the estimate, by the powers of two of a step's rows and of its own experts.
-    slowness: [[f64; SIZE_CLASSES]; SIZE_CLASSES],
+    /// By the powers of two of a step's rows and of its own experts.
+    slowness: [[Slowness; SIZE_CLASSES]; SIZE_CLASSES],
     /// The place there and the estimate of the host's latest share.
     awaited: Option<([usize; 2], f64)>,
+}
+
+#[derive(Clone, Copy)]
+struct Slowness {
+    /// The host's time over the estimate.
+    factor: f64,
+    /// The most that the next timing changes it by.
+    trust: f64,
 }
 
 impl Split {
@@ -39,7 +48,7 @@ impl Split {
             fixed: host_share.map(|share| (share, 0.0)),
             bandwidth: offload.host_bandwidth as f64,
             operations: offload.host_operations as f64,
-            slowness: [[1.0; SIZE_CLASSES]; SIZE_CLASSES],
+            slowness: [[Slowness { factor: 1.0, trust: FIRST_CORRECTION }; SIZE_CLASSES]; SIZE_CLASSES],
             awaited: None,
         }
     }
@@ -67,7 +76,7 @@ impl Split {
         let reading = group.host_bytes() as f64 / self.bandwidth;
         let total = |uploads: usize, on_host: f64| {
             let on_link = if uploads == 0 { 0.0 } else { link.delay + uploads as f64 * link.each };
-            let on_host = on_host * slowness[size_class(count - uploads)];
+            let on_host = on_host * slowness[size_class(count - uploads)].factor;
             if link.overlaps { on_link.max(on_host) } else { on_link + on_host }
         };
         let (mut best, mut on_host) = ((count, 0.0), 0.0);
@@ -79,7 +88,7 @@ impl Split {
         }
         let (uploads, estimate) = best;
         if uploads > 0 {
-            slowness[size_class(count - uploads + 1)] *= IDLE_CORRECTION;
+            slowness[size_class(count - uploads + 1)].factor *= IDLE_CORRECTION;
         }
         self.awaited =
             (uploads < count).then_some(([rows as usize, count - uploads].map(size_class), estimate));
@@ -89,9 +98,9 @@ impl Split {
     /// Learns from the time of the host's latest share.
     pub fn host_took(&mut self, time: Duration) {
         if let Some(([rows, experts], estimate)) = self.awaited.take() {
-            let slowness = &mut self.slowness[rows][experts];
-            *slowness *= (time.as_secs_f64() / (estimate * *slowness))
-                .clamp(1.0 / LARGEST_CORRECTION, LARGEST_CORRECTION);
+            let Slowness { factor, trust } = &mut self.slowness[rows][experts];
+            *factor *= (time.as_secs_f64() / (estimate * *factor)).clamp(trust.recip(), *trust);
+            *trust = trust.powf(0.75).max(LATE_CORRECTION);
         }
     }
 }
@@ -157,13 +166,13 @@ mod tests {
     fn a_slow_host_gets_less_and_one_late_step_changes_little() {
         let mut split = split(None);
         assert_eq!(uploads(&mut split, &[1; 30], LINK), 10);
-        split.host_took(Duration::from_secs(5000));
-        assert_eq!(uploads(&mut split, &[1; 30], LINK), 11);
-        for _ in 0..60 {
+        for _ in 0..20 {
             let on_host = 30 - uploads(&mut split, &[1; 30], LINK);
             split.host_took(Duration::from_secs(4 * on_host as u64));
         }
-        assert!((19..=21).contains(&uploads(&mut split, &[1; 30], LINK)));
+        assert_eq!(uploads(&mut split, &[1; 30], LINK), 20);
+        split.host_took(Duration::from_secs(5000));
+        assert!((20..=21).contains(&uploads(&mut split, &[1; 30], LINK)));
     }
 
     #[test]
