@@ -37,6 +37,9 @@ fn deep_sequences_among_many_shallow_ones() {
     let mut step: Vec<_> = (0..36).map(|index| (index, 1)).collect();
     (step[2], step[34]) = ((600, 1), (300, 19));
     check("sim:sm_90", 64, 64, Heads { size: 32, ..USUAL }, &step);
+    // So many sequences and KV heads get smaller blocks.
+    let crowded = Heads { queries: 10, kv: 5, size: 32, formats: [F16, Q8_0], window: None };
+    check("sim:sm_90", 64, 64, crowded, &[(3, 1), (330, 1), (70, 19)]);
 }
 
 #[test]

@@ -375,3 +375,26 @@ fn dispatch_of(program: &mut Program) -> &mut NodeDispatch {
         .find_map(|action| if let Action::Dispatch(it) = action { Some(it) } else { None })
         .unwrap()
 }
+
+#[test]
+fn a_model_that_does_not_fit_trades_whole_layers_for_a_cache() {
+    let graph = model(2048, &[(8192, true); 6]);
+    let all = placed(&graph, &[None], Constraints::default()).unwrap().devices[1].total_bytes(CAPACITY);
+    let on_gpu = |constraints| {
+        let Placed { devices, .. } = placed(&graph, &[Some(all / 2)], constraints).unwrap();
+        assert!(devices[1].total_bytes(CAPACITY) <= all / 2);
+        (devices[1].offloaded.cache_bytes, devices[1].total_bytes(CAPACITY))
+    };
+    let (cache, total) = on_gpu(Constraints::default());
+    assert!(cache > all / 5 && total > all / 2 * 99 / 100, "{cache} and {total} of {all}");
+    for bytes in [0, 1 << 28] {
+        assert_eq!(
+            on_gpu(Constraints { expert_cache_bytes: Some(bytes), ..Constraints::default() }).0,
+            bytes
+        );
+    }
+    // Experts that a flag keeps off a GPU with room for them do not come back.
+    let asked =
+        placed(&graph, &[Some(2 * all)], Constraints { host_expert_layers: 6, ..Constraints::default() });
+    assert_eq!(asked.unwrap().devices[1].offloaded.cache_bytes, 0);
+}

@@ -150,8 +150,7 @@ impl Attention<'_> {
     /// take as long as the waves' waits for memory, and smaller blocks make fewer waves.
     fn is_crowded(&self, gpu: Gpu) -> bool {
         let sequences = self.max_tokens().min(self.context.limits.sequences);
-        self.group <= TILE_ROWS
-            && sequences * self.kv_heads > 2 * gpu.processors
+        self.group <= TILE_ROWS && sequences * self.kv_heads > 2 * gpu.processors
     }
 }
 

@@ -48,6 +48,9 @@ pub struct PlanArguments {
     /// Read the host's weights into private memory instead of mapping them
     #[arg(long)]
     no_mmap: bool,
+    /// Do not pin the host's weights for GPUs that stream them
+    #[arg(long)]
+    no_host: bool,
     /// First read the whole plan and compare its hashes, as `check` does
     #[arg(long, alias = "check-tensors")]
     check_weights: bool,
@@ -162,6 +165,7 @@ impl PlanArguments {
             gguf: self.gguf.clone(),
             copy_weights: self.no_mmap,
             lock_weights: self.mlock,
+            unpinned_weights: self.no_host,
             strict_simulation: self.strict,
             numa: self.numa.map(|name| match name {
                 NumaName::Distribute => Numa::Distribute,

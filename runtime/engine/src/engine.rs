@@ -112,7 +112,7 @@ impl Engine {
     pub fn warnings(&self) -> Vec<String> {
         let staged = |reason| {
             format!(
-                "the host's weights cannot be pinned, so the driver stages their copies to the GPU, which is slower: {reason}"
+                "the host's weights are not pinned, so the driver stages their copies to the GPU, which is slower: {reason}"
             )
         };
         self.machine.host.pin_refusal().map(staged).into_iter().collect()

@@ -24,6 +24,8 @@ pub struct Options {
     pub copy_weights: bool,
     /// Keep the host's weights from being paged out.
     pub lock_weights: bool,
+    /// Do not pin the host's weights for GPUs that stream them. Their drivers then stage each copy.
+    pub unpinned_weights: bool,
     /// Have simulated GPUs also report races and reads of unwritten memory. Slower.
     pub strict_simulation: bool,
     /// How threads and the host's weights are arranged over memory nodes. It also pins the thread

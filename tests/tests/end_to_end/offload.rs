@@ -1,9 +1,12 @@
 //! Simulated GPUs stream and cache the host's weights.
 
 use sinter_compiler::{Constraints, Model, OPTIONAL_RULES, Options, verify};
-use sinter_runtime::{Engine, OffloadCounts};
+use sinter_runtime::{Engine, OffloadCounts, SpecOptions};
 use sinter_tests::cases::{self, Case, EXPERTS, ROWS};
+use sinter_tests::drafting::{DRAFTS, Pair, RECURRENT};
+use sinter_tests::{Random, Shape};
 
+use crate::core::{Core, characters, request};
 use crate::judge::Recording;
 use crate::plan::{BackEnd, Logits, Plan, assert_same_bits, run, run_together};
 
@@ -56,6 +59,11 @@ fn a_cache_smaller_than_a_tokens_experts_evicts_in_every_step() {
     assert!(counts.hits > 0 && counts.uploads.abs_diff(counts.on_host) <= 1, "{counts:?}");
     assert_eq!(judge(&case, &plan, Some(1.0)).link_bytes, 0);
     judge(&case, &plan, None);
+
+    let mut staging =
+        plan.engine_with(sinter_runtime::Options { unpinned_weights: true, ..Default::default() });
+    assert!(staging.warnings()[0].contains("not pinned") && plan.engine().warnings().is_empty());
+    assert_eq!(Recording::of(&case).complaint(&case.name, &logits(&case, &mut staging)), None);
 }
 
 #[test]
@@ -102,6 +110,25 @@ fn unfused_experts_with_biases_and_a_layer_on_two_devices() {
     let options = options(&case, &["sim:sm_90"], Constraints { overrides, ..streaming() });
     let no_fuse = OPTIONAL_RULES.iter().map(|&rule| rule.into()).collect();
     judge(&case, &Plan::new(&case.file(), &Options { no_fuse, ..options }), Some(0.5));
+}
+
+#[test]
+fn an_mtp_head_shares_the_cache_and_changes_no_greedy_answer() {
+    let pair =
+        Pair::mtp(Shape { architecture: "qwen35moe", experts: Some(EXPERTS), ..RECURRENT }).with_two_tokens();
+    let options = Options {
+        constraints: with_cache(TINY_CACHE),
+        step_tokens: 8,
+        max_drafts: Some(DRAFTS),
+        ..BackEnd::Simulated("sim:gfx1030").options(128)
+    };
+    let (plan, report) = Plan::try_pair(&pair, &options).unwrap();
+    assert_eq!(report.expert_cache.unwrap().layers, RECURRENT.layers as usize + 1);
+    let mut request = request(characters(&mut Random::new(0), 9), 0, 16);
+    request.sampling.temperature = 0.0;
+    let mut drafting = Core::drafting(&plan, 1, None, SpecOptions { always: true, ..Default::default() });
+    assert_eq!(drafting.answer(request.clone()).text, Core::new(&plan, 1, None).answer(request).text);
+    assert!(drafting.counts().drafts > 0 && drafting.counts().offload.hits > 0);
 }
 
 #[test]

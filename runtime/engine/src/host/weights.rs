@@ -61,7 +61,9 @@ pub(super) fn load(loading: &Loading, code: &Executable, readers: &mut [&mut Gpu
         Some(blob) => map(loading, blob)?,
         None => private(repack(loading, code)?),
     };
-    if weights.source.is_some() && !fits(device.weights_bytes) && !readers.is_empty() {
+    if loading.options.unpinned_weights && !readers.is_empty() {
+        weights.pin_refusal = Some("--no-host forbids it".into());
+    } else if weights.source.is_some() && !fits(device.weights_bytes) && !readers.is_empty() {
         weights.pin_refusal = Some("they are larger than the free memory".into());
     } else {
         weights.pin(device.weights_bytes, readers);

@@ -24,6 +24,7 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
         "-fa --flash-attn [on|off|auto|1|0|true|false|enabled|disabled] $FLASH_ATTN",
         "--mlock $MLOCK",
         "--no-mmap !MMAP",
+        "--no-host $NO_HOST",
         "--numa STRATEGY $NUMA",
         "--moe-cache-cpu-share X $MOE_CACHE_CPU_SHARE",
         "--host HOST $HOST",
@@ -195,7 +196,6 @@ pub const TABLE: &[(Otherwise, &[&str])] = &[
     (NoEffect("a plan keeps its memory until the process ends"), &["--sleep-idle-seconds N"]),
     (NoEffect("weights are repacked once and then mapped; see --no-mmap and --weights"), &[
         "-nr --no-repack !REPACK",
-        "--no-host $NO_HOST",
         "-lzm --lazy-mode MODE $LAZY_MODE",
         "-dio --direct-io $DIO",
         "-ndio --no-direct-io !DIO",

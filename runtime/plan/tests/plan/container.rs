@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use sinter_plan::offload::{Dispatch, HostMatrix, HostSum, Offload, WeightGroup};
 use sinter_plan::*;
 
 use crate::example::{add_reader, assert_fails, logits, program, weights, write};
@@ -182,5 +183,71 @@ fn ports_are_checked() {
             edit(manifest);
         };
         assert_fails(write(&path, b"weights", edited), part);
+    }
+}
+
+#[test]
+fn ranges_of_offloaded_weights_are_checked() {
+    type Edit = fn(&mut Offload, &mut Dispatch);
+    let write_with = |edit: Edit, path: &std::path::Path| {
+        let matrices = vec![HostMatrix { offset: 1, bytes: 2 }];
+        let group = WeightGroup {
+            members: 3,
+            matrices,
+            wave: 1,
+            repack_kernel: 0,
+            blocks: 1,
+            member_bytes: 256,
+            operations: 1,
+            slots: 1,
+            slots_offset: 512,
+        };
+        let mut offload = Offload {
+            staging: 0,
+            pool: 1,
+            wave_bytes: 256,
+            groups: vec![group],
+            host_bandwidth: 1,
+            host_operations: 1,
+        };
+        let mut dispatch = Dispatch {
+            device: 1,
+            group: 0,
+            routing: 0,
+            rows: RowCount::Tokens,
+            used: 1,
+            host_table: Some(16),
+            table: 0,
+            wave: Vec::new(),
+            host_sum: None,
+        };
+        edit(&mut offload, &mut dispatch);
+        let buffer = |page_bytes| Cache {
+            name: "buffer".into(),
+            page_bytes,
+            retention: Retention::Buffer,
+            only_drafts: false,
+        };
+        write(path, b"weights", |manifest| {
+            (manifest.devices[1].caches, manifest.devices[1].offload) =
+                (vec![buffer(2), buffer(768)], Some(offload));
+            program(manifest).head.push(Command::Dispatch(dispatch));
+        })
+    };
+    let cases: [(Edit, &str); 8] = [
+        (|it, _| it.groups[0].matrices[0].offset += 1, "outside the host's weights"),
+        (|it, _| it.groups[0].wave = 2, "outside the staging"),
+        (|it, _| it.groups[0].slots = 2, "end outside the pool"),
+        (|it, _| it.groups[0].slots_offset = 256, "overlap"),
+        (|it, _| it.wave_bytes = 0, "outside its part of the pool"),
+        (|_, it| it.group = 1, "no group 1"),
+        (|_, it| it.host_table = Some(20), "16 rows of 4 bytes"),
+        (|_, it| it.host_sum = Some(HostSum { offset: 0, row_bytes: 12 }), "8 rows of 12 bytes"),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a.plan");
+    write_with(|_, _| {}, &path).unwrap();
+    for (edit, part) in cases {
+        assert_fails(write_with(edit, &path), part);
     }
 }
