@@ -15,6 +15,7 @@ Name groups, or cases by regular expression. The first four groups are the defau
     expert-types    each weight type in a small mixture of experts
     long            positions 5,000 to 5,259, with rope factors and with YaRN
     timed           two layers at full width, at the batch sizes and depths of the benchmarks
+    batches         the same for the programs of a plan with many sequences
     offload         weights on the host, which a GPU streams and caches
     caches          q8_0 and q4_0 caches
     trained         SmolLM2 and GPT-2 in three mixes each, on prose (downloads both)

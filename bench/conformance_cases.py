@@ -84,6 +84,7 @@ def all_cases() -> list[Case]:
         ("qwen3-30b-a3b", wide["qwen3-30b-a3b"], 512, 512),
         ("qwen3-30b-a3b-2048", wide["qwen3-30b-a3b"], 2048, 2048),
     ]
+    crowded = replace(wide["llama-3.1-8b"], vocab=1024)
     cached = "--cpu-moe --op-offload --moe-cache-mib"
     # The wide cache holds four experts of each layer, where a token uses eight.
     offloaded = {
@@ -94,6 +95,7 @@ def all_cases() -> list[Case]:
         "whole-layers": (tiny["mixtral-8x7b"], "-ngl 2 -nkvo --op-offload"),
     }
     return [
+        *(Case("batches", f"batch-{step}", crowded, step=step, flags="-np 128") for step in (64, 128)),
         *(Case("offload", f"offload-{name}", m, flags=flags) for name, (m, flags) in offloaded.items()),
         *(Case("timed", f"timed-{name}", m, tokens, rows=64, step=step) for name, m, tokens, step in timed),
         *(Case("types", kind, replace(dense, mix=kind)) for kind in TYPES),
