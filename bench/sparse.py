@@ -189,7 +189,7 @@ class Qwen4Exp(Indexed, Qwen35):
     ngram_rows: int = 20_000_003
 
     def shrunk(self) -> Self:
-        return replace(super().shrunk(), low_rank=64, ngram_rows=1009)
+        return replace(super().shrunk(), low_rank=64, ngram_dim=32, ngram_rows=1009)
 
     def keys(self) -> Keys:
         return super().keys() | {

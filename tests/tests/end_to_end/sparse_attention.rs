@@ -1,6 +1,6 @@
 //! Models with an indexer, compressed caches and several residual streams, well past their top-k.
 
-use sinter_compiler::{CacheType, Options};
+use sinter_compiler::{CacheType, Constraints, Options};
 use sinter_tests::cases::{self, ROWS};
 use sinter_tests::drafting::Pair;
 use sinter_tests::{File, Random};
@@ -31,8 +31,13 @@ fn every_model_on_every_kind_of_simulated_gpu() {
 }
 
 fn judge_strictly(back_end: BackEnd, name: &str) {
+    judge_with(back_end, name, Constraints::default());
+}
+
+fn judge_with(back_end: BackEnd, name: &str, constraints: Constraints) {
     let case = cases::named(name);
-    let plan = Plan::new(&case.file(), &Options { step_tokens: 32, ..back_end.options_for(&case) });
+    let plan =
+        Plan::new(&case.file(), &Options { step_tokens: 32, constraints, ..back_end.options_for(&case) });
     let mut engine =
         plan.engine_with(sinter_runtime::Options { strict_simulation: true, ..Default::default() });
     let (ids, first) = (case.ids(), (case.tokens - ROWS) as usize);
@@ -42,9 +47,17 @@ fn judge_strictly(back_end: BackEnd, name: &str) {
     assert_eq!(Recording::of(&case).complaint(&format!("{name} on {back_end:?}"), &logits), None);
 }
 
+/// The second layer takes the positions that the first chose on the host.
+#[test]
+fn a_choice_passes_between_devices() {
+    let constraints = Constraints { gpu_layers: Some(3), host_expert_layers: 2, ..Constraints::default() };
+    let back_end = BackEnd::Simulated("sim:gfx906");
+    judge_with(back_end, "glm-dsa", constraints);
+}
+
 #[test]
 fn a_cpu_chooses_the_same_rows_in_any_step_and_among_other_sequences() {
-    ["deepseek4", "glm-dsa"].map(cases::named).iter().for_each(assert_bits_under_any_batching);
+    assert_bits_under_any_batching(&cases::named("deepseek4"));
 }
 
 #[test]

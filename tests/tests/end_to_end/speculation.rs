@@ -41,6 +41,23 @@ macro_rules! for_each_state {
 
 for_each_state!(simple, mtp, dflash, dflash2);
 
+#[test]
+fn a_head_on_compressed_caches_and_several_streams() {
+    let experts = cases::named("deepseek4").shape.experts;
+    changes_no_answer(Pair::mtp(Shape { architecture: "deepseek4", experts, ..DENSE }), 3);
+}
+
+#[test]
+#[ignore = "takes a minute, and adds few paths to those of the test above"]
+fn the_other_heads_and_a_block_drafter_with_sparse_attention() {
+    for name in ["glm-dsa", "glm5-next", "qwen4exp"] {
+        let Shape { architecture, latent, experts, .. } = cases::named(name).shape;
+        let shape = Shape { architecture, latent, experts, ..DENSE };
+        changes_no_answer(Pair::mtp(shape), 4);
+        changes_no_answer(Pair::dflash(shape), 5);
+    }
+}
+
 fn changes_no_answer(pair: Pair, seed: u64) {
     let options = Options {
         sequences: 4,
