@@ -174,7 +174,8 @@ class DeepSeek4(Indexed, Balanced, SigmoidExperts):
 
     def values(self, name: str, noise: Floats) -> Floats | None:
         if "tid2eid" in name:  # a run of experts from a random one on
-            return (np.abs(noise[:, :1] * 1e6) + np.arange(self.experts_used)) // 1 % self.experts
+            first = np.floor(np.abs(noise[:, :1]) * 1e6)
+            return np.asarray((first + np.arange(self.experts_used)) % self.experts, np.float64)
         return super().values(name, noise)
 
 
