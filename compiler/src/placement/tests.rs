@@ -164,7 +164,8 @@ fn random_placements_keep_their_budgets_and_constraints() {
 fn experts_leave_a_full_gpu_before_attention_does() {
     let graph = model(128, &[(192, true); 4]);
     let whole = placed(&graph, &[None], Constraints::default()).unwrap().devices[1].total_bytes(CAPACITY);
-    let tight = placed(&graph, &[Some(whole * 3 / 4)], Constraints::default()).unwrap();
+    let no_cache = Constraints { expert_cache_bytes: Some(0), ..Constraints::default() };
+    let tight = placed(&graph, &[Some(whole * 3 / 4)], no_cache).unwrap();
     let graph = &tight.programs[0][0].graph;
     assert_eq!(devices_of(graph, |_, operation| operation.op == Op::Mix), [1; 4]);
     let experts = devices_of(graph, |_, operation| is_routed(operation));

@@ -190,7 +190,7 @@ fn ports_are_checked() {
 fn ranges_of_offloaded_weights_are_checked() {
     type Edit = fn(&mut Offload, &mut Dispatch);
     let write_with = |edit: Edit, path: &std::path::Path| {
-        let matrices = vec![HostMatrix { offset: 1, bytes: 2 }];
+        let matrices = vec![HostMatrix { offset: 6, bytes: 2 }];
         let group = WeightGroup {
             members: 3,
             matrices,
