@@ -1,4 +1,4 @@
-//! The matvec on a GPU: one row, at the speed of memory.
+//! The matvec on a GPU: one row at the speed of memory, or a few where there are no tensor cores.
 //!
 //! A block takes a few consecutive panels, which are one range of memory, and deals their units to
 //! its subgroups in turn. Each keeps several units in flight, and asks for the first of them before
@@ -15,6 +15,8 @@ use crate::lang::*;
 use crate::storage::{Int8Block, column_bytes};
 use crate::{Generated, Gpu};
 
+/// The most rows that share a read of the weights.
+pub(super) const MOST_ROWS: u32 = 4;
 /// One large block for each processor spreads the work more evenly than several small ones.
 const SUBGROUPS: u32 = 16;
 /// What a subgroup has on its way into registers.
@@ -31,7 +33,8 @@ const COPIED_TOGETHER: u32 = 8;
 pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
     let all_panels: u32 =
         matmul.segments.iter().map(|segment| segment.panels() * segment.matrices.len() as u32).sum();
-    let panel_sum_bytes = subgroups(matmul, gpu) * parts(gpu) * 4 * PANEL_ROWS;
+    let rows = if matmul.choice.is_none() && matmul.slices == 1 { matmul.max_rows() } else { 1 };
+    let panel_sum_bytes = rows * subgroups(matmul, gpu) * parts(gpu) * 4 * PANEL_ROWS;
     // Two rows are enough to fill the GPU.
     let row_subgroups = if gpu.has_mma() && matmul.max_rows() > 1 { SUBGROUPS / 2 } else { SUBGROUPS };
     let processors = match gpu.has_mma() {
@@ -54,7 +57,7 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
     let blocks = |segment: &Segment| segment.panels().div_ceil(block_panels(segment));
     let all_blocks = matmul.segments.iter().map(blocks).sum();
 
-    let grid = matmul.grid(all_blocks, 1);
+    let grid = matmul.grid(all_blocks, rows);
     Frame::trace(
         &matmul.name("matvec"),
         (matmul.task, matmul.context),
@@ -66,6 +69,8 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
                     frame.keep_local(matmul.input);
                     None
                 }
+                // Several rows would take the room of other blocks.
+                None if rows > 1 => None,
                 None => Some(column_bytes(matmul.encoding, matmul.columns))
                     .filter(|&bytes| bytes <= gpu.local_bytes / 2)
                     .map(local),
@@ -79,11 +84,21 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
                 frame.await_inputs();
             }
             let slice = if matmul.slices == 1 { int(0) } else { block_x() / all_blocks };
-            matmul.with_batch(frame, (slice, block_y()), 1, |batch| {
+            matmul.with_batch(frame, (slice, block_y()), rows, |batch| {
                 matmul.each_segment(block_x() % all_blocks, blocks, |segment, index| {
                     let panels = block_panels(segment);
-                    Block { matmul, frame, gpu, segment, batch, first_panel: index * panels, panels, sums }
-                        .run(input);
+                    Block {
+                        matmul,
+                        frame,
+                        gpu,
+                        segment,
+                        batch,
+                        first_panel: index * panels,
+                        panels,
+                        rows,
+                        sums,
+                    }
+                    .run(input);
                 });
             });
         },
@@ -127,7 +142,9 @@ struct Block<'a> {
     batch: &'a Batch,
     first_panel: Val,
     panels: u32,
-    /// For each panel, subgroup and part, 16 floats.
+    /// The most rows of a batch.
+    rows: u32,
+    /// For each panel, row, subgroup and part, 16 floats.
     sums: Ptr,
 }
 
@@ -164,28 +181,34 @@ impl Block<'_> {
                 gpu::prefetch_range(weights.at(index, unit_bytes), int(unit_bytes));
             });
         }
-        let input = self.fetch_input(copy_to);
+        let mut inputs = vec![self.fetch_input(copy_to)];
+        // Rows past the end of the batch repeat the last.
+        inputs.extend(
+            (1..self.rows).map(|row| matmul.input_row(frame, self.batch, (self.batch.count - 1).min(row))),
+        );
 
         repeat_range(0, rounds, depth, |round| {
             for (stage, buffer) in (0..).zip(&buffers) {
                 let index = first + (round + stage) * team;
                 when(index.lt(count), || {
                     let words = layout.words(|word| buffer[word as usize].get());
-                    let sums = self.multiply(&layout, &words, input, index % units);
+                    let sums = self.multiply(&layout, &words, &inputs, index % units);
                     if rounds > depth {
                         let next = index + depth * team;
                         when(next.lt(count), || {
                             buffer.iter().zip(load(next)).for_each(|(word, value)| word.set(value))
                         });
                     }
-                    self.add_up(index / units, subgroup, sums);
+                    for (row, sums) in (0..).zip(sums) {
+                        self.add_up(self.place(index / units, int(row), subgroup), sums);
+                    }
                 });
             }
         });
         gpu::barrier();
         let columns = (self.first_panel * PANEL_ROWS, self.panels * PANEL_ROWS);
-        segment.finish(frame, self.batch, columns, &|matrix, _, column| {
-            let first = self.place(column / PANEL_ROWS, int(matrix * team)).at(column % PANEL_ROWS, 4);
+        segment.finish(frame, self.batch, columns, &|matrix, row, column| {
+            let first = self.place(column / PANEL_ROWS, row, int(matrix * team)).at(column % PANEL_ROWS, 4);
             let parts =
                 (0..team * parts(self.gpu)).map(|member| first.plus(member * 4 * PANEL_ROWS).load(F32, 4));
             parts.reduce(|a, b| a + b).expect("a team has members")
@@ -211,10 +234,10 @@ impl Block<'_> {
         copy_to.unwrap_or(row)
     }
 
-    /// This thread's share of a unit's dot products, for its two rows.
-    fn multiply(&self, layout: &Layout, words: &Words, input: Ptr, unit: Val) -> [Val; 2] {
+    /// For each input, this thread's share of a unit's dot products with its two rows of weights.
+    fn multiply(&self, layout: &Layout, words: &Words, inputs: &[Ptr], unit: Val) -> Vec<[Val; 2]> {
         let (columns, encoding) = (self.matmul.columns, self.matmul.encoding);
-        let mut sums = [float(0.0); 2];
+        let mut sums = vec![[float(0.0); 2]; inputs.len()];
         for own in 0..layout.groups_per_lane() {
             let group = unit * layout.groups + own * layout.lanes_per_row + gpu::thread() % 4;
             // Weights past the end of a row are zero.
@@ -222,26 +245,38 @@ impl Block<'_> {
                 if columns.is_multiple_of(layout.columns()) { group } else { group.min(columns / GROUP - 1) };
             let group_bytes = column_bytes(encoding, GROUP);
             let element = if encoding == Encoding::F32 { F32 } else { I32 };
-            let pieces: Vec<Val> = (0..group_bytes / 16)
-                .map(|i| input.at(group, group_bytes).plus(16 * i).load(element, 4))
-                .collect();
-            let x = |index: u32| pieces[index as usize / 4].lane(index % 4);
+            let load = |input: &Ptr| {
+                let start = input.at(group, group_bytes);
+                let pieces: Vec<Val> =
+                    (0..group_bytes / 16).map(|i| start.plus(16 * i).load(element, 4)).collect();
+                move |index: u32| pieces[index as usize / 4].lane(index % 4)
+            };
             match &layout.format.decoder {
                 Decoder::Floats(weight) => {
-                    for (row, sum) in (0..).zip(&mut sums) {
-                        *sum = (0..GROUP)
-                            .fold(*sum, |sum, i| weight(&words.group(row, own), i).mul_add(x(i), sum));
+                    for (x, sums) in inputs.iter().map(load).zip(&mut sums) {
+                        for (row, sum) in (0..).zip(sums) {
+                            *sum = (0..GROUP)
+                                .fold(*sum, |sum, i| weight(&words.group(row, own), i).mul_add(x(i), sum));
+                        }
                     }
                 }
                 Decoder::Integers(integers) => {
-                    let activations = [Activations { block: Int8Block(GROUP), group: 0, word: Box::new(x) }];
-                    let mut unscaled = Unscaled::new(integers, self.gpu.dot, 2, 1);
+                    let read = |input| Activations {
+                        block: Int8Block(GROUP),
+                        group: 0,
+                        word: Box::new(load(input)),
+                    };
+                    let activations: Vec<_> = inputs.iter().map(read).collect();
+                    let mut unscaled = Unscaled::new(integers, self.gpu.dot, 2, inputs.len());
                     unscaled.add(
                         0,
                         &[0, 1].map(|row| Decoded::new(integers, words.group(row, own))),
                         &activations,
                     );
-                    sums = [0, 1].map(|row| unscaled.get(row, 0).mul_add(activations[0].scale(), sums[row]));
+                    for (input, (sums, activations)) in sums.iter_mut().zip(&activations).enumerate() {
+                        *sums = [0, 1]
+                            .map(|row| unscaled.get(row, input).mul_add(activations.scale(), sums[row]));
+                    }
                 }
             }
         }
@@ -249,10 +284,10 @@ impl Block<'_> {
     }
 
     /// Sums over the four threads of a row. Even ones collect the upper row and odd ones the lower.
-    fn add_up(&self, panel: Val, subgroup: Val, [upper, lower]: [Val; 2]) {
+    fn add_up(&self, place: Ptr, [upper, lower]: [Val; 2]) {
         let lane = gpu::thread() % 32;
         if !self.gpu.shuffles {
-            let first = self.place(panel, subgroup).at(lane % 4 * PANEL_ROWS + lane / 4, 4);
+            let first = place.at(lane % 4 * PANEL_ROWS + lane / 4, 4);
             for (place, sum) in [(first, upper), (first.plus(2 * PANEL_ROWS), lower)] {
                 place.store(F32, place.load_float() + sum);
             }
@@ -261,11 +296,12 @@ impl Block<'_> {
         let even = (lane % 2).equals(0);
         let pair = even.select(upper, lower) + gpu::shuffle_xor(even.select(lower, upper), 1);
         let sum = pair + gpu::shuffle_xor(pair, 2);
-        let place = self.place(panel, subgroup).at(lane / 4 + lane % 2 * 8, 4);
+        let place = place.at(lane / 4 + lane % 2 * 8, 4);
         when((lane % 4).lt(2), || place.store(F32, place.load_float() + sum));
     }
 
-    fn place(&self, panel: Val, subgroup: Val) -> Ptr {
-        self.sums.at(panel * subgroups(self.matmul, self.gpu) + subgroup, parts(self.gpu) * 4 * PANEL_ROWS)
+    fn place(&self, panel: Val, row: Val, subgroup: Val) -> Ptr {
+        let sums = if self.rows == 1 { panel } else { panel * self.rows + row };
+        self.sums.at(sums * subgroups(self.matmul, self.gpu) + subgroup, parts(self.gpu) * 4 * PANEL_ROWS)
     }
 }

@@ -3,7 +3,7 @@
 use sinter_ir::{Encoding, Rows, Weight, WeightShape};
 use sinter_plan::Capacity;
 
-use super::{cpu, gpu_dots, mma};
+use super::{cpu, gpu_dots, gpu_matvec, mma};
 use crate::format::{GROUP, Layout};
 use crate::{Context, Gpu, Target, Unsupported};
 
@@ -13,7 +13,7 @@ pub fn batch_sizes(target: &Target, capacity: Capacity) -> Vec<u32> {
     let mut sizes = match target {
         Target::Cpu(_) if limits.sequences * (1 + capacity.drafts) <= 4 => vec![1, 4],
         Target::Cpu(_) => vec![1, 4, cpu::FEW_ROWS],
-        Target::Gpu(gpu) if !gpu.tensor_cores => vec![1, gpu_dots::ROWS],
+        Target::Gpu(gpu) if !gpu.tensor_cores => vec![1, gpu_matvec::MOST_ROWS, gpu_dots::ROWS],
         Target::Gpu(_) => vec![1, mma::NARROW_ROWS, 32, 64, 128, 512],
     };
     sizes.retain(|&tokens| tokens < limits.step_tokens);
@@ -47,10 +47,11 @@ pub fn expert_tile(rows: Rows, experts: u32, used: u32, context: &Context) -> Op
     }
 }
 
-/// Up to this many rows on a GPU, each has matvec blocks of its own. With experts, few rows would share one.
+/// Up to this many rows on a GPU take a matvec. With experts, few rows would share a matrix.
 pub(super) fn gpu_few_rows(gpu: Gpu, several_matrices: bool) -> u32 {
     match (several_matrices, gpu.tensor_cores) {
-        (false, _) => 1,
+        (false, true) => 1,
+        (false, false) => gpu_matvec::MOST_ROWS,
         (true, true) => mma::NARROW_ROWS,
         (true, false) => gpu_dots::ROWS,
     }

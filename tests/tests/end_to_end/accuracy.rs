@@ -111,7 +111,8 @@ fn judge_strictly(back_end: BackEnd, names: &[&str]) {
         let mut engine = plan.engine_with(strict);
         let ids = case.ids();
         let mut logits = run(&mut engine, &ids[..56], 0, 56);
-        logits.extend(run(&mut engine, &ids[..68], 56, 12));
+        logits.extend(run(&mut engine, &ids[..65], 56, 9));
+        logits.extend(run(&mut engine, &ids[..68], 65, 3));
         logits.extend(run(&mut engine, &ids, 68, 1));
         assert_eq!(Recording::of(&case).complaint(&case.name, &logits), None);
     }
