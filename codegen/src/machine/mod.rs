@@ -89,7 +89,9 @@ impl Machine {
                 ));
             }
         };
-        Ok(Self { name: name.to_owned(), backend, processors })
+        let typical = Self { name: name.to_owned(), backend, processors: None };
+        let counted = Self { name: spec.to_owned(), processors, ..typical.clone() };
+        Ok(if counted.target() == typical.target() { typical } else { counted })
     }
 
     /// This machine's processor, with every feature that kernels can use.
@@ -115,7 +117,7 @@ impl Machine {
         }
     }
 
-    /// As `--target` spells it, without a count of multiprocessors.
+    /// As `--target` spells it, with a count of multiprocessors only where that is not the typical one.
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -61,7 +61,7 @@ impl Speed {
                 (known.map_or(guess, |&(_, gigabytes)| gigabytes), 2.0, 0.0)
             }
             Target::Gpu(gpu) => {
-                let name = machine.name().trim_end_matches('a');
+                let name = machine.name().split('@').next().unwrap_or_default().trim_end_matches('a');
                 let known = BANDWIDTHS.iter().find(|(architecture, _)| name.ends_with(architecture));
                 let gigabytes = known.map_or(OTHER_GPU_BANDWIDTH, |&(_, gigabytes)| gigabytes);
                 if gpu.early_launch { (gigabytes, 1.5, 3.5) } else { (gigabytes, 3.0, 5.0) }

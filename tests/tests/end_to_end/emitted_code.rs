@@ -99,41 +99,6 @@ fn arm_prefill_uses_smmla_where_the_processor_has_it() {
     }
 }
 
-/// Each family's models together use every generator: matvecs and matmuls of each size, experts, each kind of
-/// attention, quantized KV caches, the recurrences and the sampler.
-mod with_ptxas {
-    use super::*;
-
-    macro_rules! families {
-        ($($test:ident: $target:literal as $architecture:literal,)*) => {$(
-            #[test]
-            #[ignore = "needs ptxas; .ci/run installs it and runs this"]
-            fn $test() {
-                assemble($target, $architecture);
-            }
-        )*};
-    }
-
-    families! {
-        pascal: "sm_61" as "sm_61",
-        volta: "sm_70" as "sm_70",
-        turing: "sm_75" as "sm_75",
-        ampere_and_ada: "sm_86" as "sm_86",
-        hopper: "sm_90" as "sm_90a",
-        blackwell: "sm_120" as "sm_120",
-        musa_as_ptx: "mp_22" as "sm_61",
-    }
-
-    fn assemble(target: &str, architecture: &str) {
-        for shape in ["qwen35", "qwen3moe"].map(cases::named) {
-            let targets = vec![format!("cuda:{target}").parse().unwrap()];
-            let options = Options { targets, ..BackEnd::Native.options_for(&shape) };
-            let plan = Plan::new(&shape.file(), &options);
-            run("ptxas", &["-arch", architecture, "-o", "/dev/null"], code(&plan, 1));
-        }
-    }
-}
-
 #[test]
 fn amx_multiplies_only_where_the_processor_has_it() {
     let is_tdpbssd = |bytes: &[u8]| matches!(*bytes, [0xc4, 0xe2, operand, 0x5e] if operand & 0x87 == 3);
@@ -225,7 +190,7 @@ fn compile(target: &str, case: &Case, step_tokens: u32) -> Plan {
     Plan::new(&case.file(), &Options { targets, step_tokens, ..BackEnd::Native.options_for(case) })
 }
 
-fn code(plan: &Plan, device: usize) -> &[u8] {
+pub fn code(plan: &Plan, device: usize) -> &[u8] {
     plan.file.bytes(plan.file.manifest().devices[device].code.as_ref().unwrap())
 }
 
@@ -250,7 +215,7 @@ fn field<'a>(text: &'a str, key: &str) -> &'a str {
 }
 
 /// What a tool prints about a file. A remark is a failure too: it is how ptxas says that it serialized wgmmas.
-fn run(tool: &str, options: &[&str], contents: &[u8]) -> String {
+pub fn run(tool: &str, options: &[&str], contents: &[u8]) -> String {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, contents).unwrap();
     let output = Command::new(tool).args(options).arg(file.path()).output();

@@ -92,12 +92,15 @@ fn an_old_or_full_gpu_is_skipped_with_a_note_and_device_touches_no_other() {
 fn a_gpu_has_its_own_count_and_bandwidth() {
     let host = Host::with(&[SMALL_AMPERE]);
     let plan = |target: &str| {
-        host.succeeds(&format!("sinter compile model.gguf -o model.plan -ub 1 --target {target}"));
+        host.succeeds(&format!("sinter compile model.gguf -o model.plan -c 8192 -ub 1 --target {target}"));
         PlanFile::open(host.folder.path("model.plan")).unwrap().manifest().clone()
     };
     let found = plan("cuda");
     assert_eq!(found.entry_points, plan("cuda:sm_86@28").entry_points);
     assert_ne!(found.entry_points, plan("cuda:sm_86").entry_points);
+
+    plan("cuda");
+    host.succeeds("sinter inspect model.plan --kernel attention_0");
 
     let speed = |flags: &str| host.report(flags).0["predicted_decode_tps"].as_f64().unwrap();
     assert_eq!(speed("--target cuda"), speed("--target cuda:sm_86@28 --bandwidth CUDA0=333"));

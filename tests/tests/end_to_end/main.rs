@@ -62,3 +62,5 @@ mod released;
 mod serving;
 mod sparse_attention;
 mod speculation;
+#[cfg(feature = "llvm")]
+mod with_ptxas;
