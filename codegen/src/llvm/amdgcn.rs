@@ -12,7 +12,7 @@ use inkwell::values::InstructionOpcode::{And, FSub, LShr, Or, Shl, Xor};
 use sinter_kernels::Fragments;
 use sinter_kernels::lang::ir::{Access, GpuOp, Kernel, Op, Space};
 
-use super::builder::{Builder, Lane, Value, lanes};
+use super::builder::{Builder, Effect, Lane, Value, lanes};
 use super::gpu::{self, GLOBAL_SPACE, SHARED_SPACE};
 use super::portable;
 use super::primitives::{Frame, Load, Output, Primitives, Refusal, Setup};
@@ -222,6 +222,10 @@ fn wmma<'c>(b: &Builder<'c>, fragments: Fragments, x: &[Value<'c>]) -> Vec<Value
         }
     };
     let results = b.intrinsic(&format!("llvm.amdgcn.{name}"), operands[2].get_type(), &operands);
+    if fragments != Fragments::Quarters {
+        // LLVM would sink a loop's WMMAs to its last block, and spill the factors that were loaded for them.
+        b.assembly("", "v", Effect::Ordered, &[], &[results]);
+    }
     (0..fragments.sums()).map(|sum| b.lane(results, sum)).collect()
 }
 

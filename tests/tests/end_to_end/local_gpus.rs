@@ -102,9 +102,9 @@ fn a_gpu_has_its_own_count_and_bandwidth() {
     plan("cuda");
     host.succeeds("sinter inspect model.plan --kernel attention_0");
 
-    let speed = |flags: &str| host.report(flags).0["predicted_decode_tps"].as_f64().unwrap();
-    assert_eq!(speed("--target cuda"), speed("--target cuda:sm_86@28 --bandwidth CUDA0=333"));
-    assert!(speed("--target cuda --bandwidth CUDA0=1") < speed("--target cuda"));
+    let gbps = |flags: &str| host.report(flags).0["devices"][1]["bandwidth"].as_f64().unwrap() / 1e9;
+    assert_eq!(gbps("--target cuda").round(), 333.0);
+    assert_eq!(gbps("--target cuda --bandwidth CUDA0=900"), 900.0);
 }
 
 #[test]
