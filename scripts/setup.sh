@@ -11,19 +11,23 @@ have() { command -v "$1" >/dev/null 2>&1; }
 
 version() { sed -n 's/^version = "\(.*\)"$/\1/p' "$root/Cargo.toml"; }
 
-# Installs Debian packages. Says why and returns non-zero where it cannot.
-install_packages() {
+# Runs apt-get as root, on fresh lists of packages. Says why and returns non-zero where it cannot.
+apt_get() {
     local as_root=()
-    have apt-get || { say "There is no apt-get here to install $*."; return 1; }
+    have apt-get || { say "There is no apt-get here for: $*"; return 1; }
     if [ "$(id -u)" != 0 ]; then
-        have sudo || { say "Installing $* needs root, and there is no sudo."; return 1; }
+        have sudo || { say "apt-get needs root, and there is no sudo for: $*"; return 1; }
         as_root=(sudo)
     fi
     local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
-    say "Installing $*"
     # One unreachable source fails the update, while the others may still have the packages.
     "${apt[@]}" update >&2 || true
-    "${apt[@]}" install -y --no-install-recommends "$@" >&2
+    "${apt[@]}" "$@" >&2
+}
+
+install_packages() {
+    say "Installing $*"
+    apt_get install -y --no-install-recommends "$@"
 }
 
 ensure_build_tools() {
@@ -77,8 +81,8 @@ ensure_hip_headers() {
     [ -e "$1/usr/include/hip/hip_runtime_api.h" ] && return 0
     have c++ || install_packages build-essential
     mkdir -p "$1"
-    (cd "$1" && apt-get -qq download libamdhip64-dev >&2 && dpkg -x ./*.deb .) ||
-        fail "the check of HIP's bindings needs the package libamdhip64-dev; try apt-get update"
+    (cd "$1" && apt_get download libamdhip64-dev && dpkg -x ./*.deb .) ||
+        fail "the check of HIP's bindings needs the package libamdhip64-dev"
 }
 
 build_commands() {
