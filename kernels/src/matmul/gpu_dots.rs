@@ -6,6 +6,10 @@
 //!
 //! Integer weights go two panels to a subgroup, so that a word from local memory feeds four
 //! dot products. The subgroups then make two *crews*, for the even and the odd rows of the batch.
+//!
+//! A single batch makes few blocks, so several split its units, and the last adds their results (split-K).
+
+use std::ops::Range;
 
 use sinter_ir::Encoding;
 use sinter_plan::Grid;
@@ -17,7 +21,7 @@ use crate::format::{Decoder, GROUP, Group, Integers, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::{Int8Block, column_bytes};
-use crate::{Generated, Gpu};
+use crate::{Argument, Generated, Gpu};
 
 /// The rows of a batch.
 pub(super) const ROWS: u32 = 32;
@@ -26,11 +30,16 @@ const SKIPPED_TOGETHER: u32 = 8;
 const THREADS: u32 = 256;
 /// The panels of a block.
 pub(super) const PANELS: u32 = 8;
+/// With this many blocks for each processor, a last wave that is not full costs little.
+const WANTED_WAVES: u32 = 4;
+const MOST_SPLITS: u32 = 8;
+const LEAST_SPLIT_UNITS: u32 = 2;
 
 pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
     let blocks = |segment: &Segment| segment.blocks(PANELS);
     let all_blocks: u32 = matmul.segments.iter().map(blocks).sum();
-    let grid = matmul.grid(all_blocks, ROWS);
+    let splits = splits(matmul, gpu, all_blocks);
+    let grid = matmul.grid(all_blocks * splits, ROWS);
     let stage = |segment: &Segment| Stage::new(matmul.encoding, segment.matrices[0].layout);
 
     Frame::trace(&matmul.name("matmul"), (matmul.task, matmul.context), THREADS, grid, |frame| {
@@ -38,6 +47,7 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
         let memory = local(ROWS * row_bytes.fold(Results::row_bytes(PANELS), u32::max));
         frame.await_inputs();
         let (across, down) = block_order(frame, matmul, grid);
+        let (across, split) = (across / splits, across % splits);
         let slice = if matmul.grid_slices() == 1 { int(0) } else { across / all_blocks };
         matmul.with_batch(frame, (slice, down), ROWS, |batch| {
             matmul.each_segment(across % all_blocks, blocks, |segment, index| {
@@ -45,11 +55,34 @@ pub(super) fn generate(matmul: &Matmul, gpu: Gpu) -> Generated {
                 let crews = if matmul.encoding == Encoding::F32 { 1 } else { 2 };
                 let block =
                     Block { matmul, frame, gpu, segment, batch, memory, crews, stage: stage(segment) };
-                block.add_up(&block.multiply(index * (columns / PANEL_ROWS)));
-                Results { memory, panels: PANELS }.finish(matmul, frame, batch, segment, index);
+                let units = segment.matrices[0].layout.units(matmul.columns);
+                let own_units = split * units / splits..(split + 1) * units / splits;
+                block.add_up(&block.multiply(index * (columns / PANEL_ROWS), own_units));
+                let results = Results { memory, panels: PANELS };
+                if splits == 1 {
+                    return results.finish(matmul, frame, batch, segment, index);
+                }
+                let part_bytes = ROWS * Results::published_row_bytes(PANELS);
+                let parts = frame.argument(Argument::Temporary { bytes: u64::from(grid.x * part_bytes) });
+                let first_part = parts.at(across * splits, part_bytes);
+                results.publish(frame, batch, first_part.at(split, part_bytes));
+                when(frame.arrives_last(all_blocks, across, int(splits)), || {
+                    results.add_parts(frame, batch, first_part, part_bytes, splits);
+                    gpu::barrier();
+                    results.finish(matmul, frame, batch, segment, index);
+                });
             });
         });
     })
+}
+
+fn splits(matmul: &Matmul, gpu: Gpu, blocks: u32) -> u32 {
+    if !gpu.atomics || matmul.max_rows() > ROWS || matmul.choice.is_some() || matmul.slices > 1 {
+        return 1;
+    }
+    let units = matmul.segments.iter().map(|segment| segment.matrices[0].layout.units(matmul.columns)).min();
+    let most = (units.unwrap_or(0) / LEAST_SPLIT_UNITS).clamp(1, MOST_SPLITS);
+    (WANTED_WAVES * gpu.processors).div_ceil(blocks).min(most)
 }
 
 /// A block's place across and down the grid. Blocks that start together take the same weights for
@@ -101,10 +134,10 @@ struct Block<'a> {
 
 impl Block<'_> {
     /// Gives this thread's sums: for each of its rows of the batch, two for each of its panels.
-    fn multiply(&self, first_panel: Val) -> Vec<Vec<Var>> {
+    fn multiply(&self, first_panel: Val, units: Range<Val>) -> Vec<Vec<Var>> {
         let Self { matmul, frame, segment, stage, .. } = *self;
         let layout = segment.matrices[0].layout;
-        let (units, panels_each) = (layout.units(matmul.columns), segment.block_columns(PANELS) / PANEL_ROWS);
+        let panels_each = segment.block_columns(PANELS) / PANEL_ROWS;
         let weights = segment.start_for(frame, self.batch, matmul.columns, self.panel() / panels_each);
         let panel = |own: u32| (first_panel + self.panel() % panels_each + own).min(segment.panels() - 1);
         let panels: Vec<Ptr> =
@@ -115,16 +148,16 @@ impl Block<'_> {
 
         let copier = Copier::new(self);
         let variables = |values: Vec<Val>| values.into_iter().map(Var::new).collect::<Vec<_>>();
-        let next_pieces = variables(copier.load(int(0)));
-        let next_words: Vec<Vec<Var>> = load(int(0)).into_iter().map(variables).collect();
+        let next_pieces = variables(copier.load(units.start));
+        let next_words: Vec<Vec<Var>> = load(units.start).into_iter().map(variables).collect();
         let sums: Vec<Vec<Var>> =
             (0..ROWS / self.crews).map(|_| variables(vec![float(0.0); 2 * self.crews as usize])).collect();
-        repeat(units, |unit| {
+        repeat_range(units.start, units.end, 1, |unit| {
             copier.store(&next_pieces);
             gpu::barrier();
             // Called as soon as the registers of this unit's words are free.
             let load_next = || {
-                let next = (unit + 1).min(units - 1);
+                let next = (unit + 1).min(units.end - 1);
                 let values = copier.load(next).into_iter().chain(load(next).into_iter().flatten());
                 next_pieces
                     .iter()

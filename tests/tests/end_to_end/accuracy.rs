@@ -84,6 +84,17 @@ fn kernels_without_tensor_cores_have_no_races() {
 }
 
 #[test]
+fn short_steps_without_tensor_cores_split_their_columns() {
+    // Units of 128 columns, in rows of up to 512.
+    let (case, back_end) = (cases::named("Q8_0"), BackEnd::Simulated("sim:sm_61"));
+    let plan = Plan::new(&case.file(), &Options { step_tokens: 32, ..back_end.options_for(&case) });
+    assert!(plan.file.manifest().devices[1].counters_bytes > 0, "nothing is split");
+    let strict = sinter_runtime::Options { strict_simulation: true, ..Default::default() };
+    let logits = run(&mut plan.engine_with(strict), &case.ids(), 0, 21);
+    assert_eq!(Recording::of(&case).complaint(&case.name, &logits), None);
+}
+
+#[test]
 fn the_wmma_of_rdna_3_has_its_lanes_right() {
     judge_strictly(BackEnd::Simulated("sim:gfx1100"), &["qwen2"]);
     judge(BackEnd::Simulated("sim:gfx1100"), [cases::named("qwen3moe")]);
