@@ -192,7 +192,7 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             Ok(Type::Activation(Activation { encoding: *encoding, ..floats(x)? }))
         }
         (Op::Transfer, [choices @ (Type::Routing { .. } | Type::Positions(_))]) => Ok((*choices).clone()),
-        (Op::Transfer, [x]) => floats(x).map(Type::Activation),
+        (Op::Transfer, [x] | [x, Type::ExpertTable { .. }]) => floats(x).map(Type::Activation),
         (Op::Matmul, [weight, x]) => {
             let ((count, rows, columns), x) = (matrices(weight)?, activation(x)?);
             require(x.width == times(count, columns)?, "the row is not as wide as the weight's columns")?;

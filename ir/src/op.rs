@@ -59,6 +59,7 @@ pub enum Op {
     #[serde(alias = "encode")]
     Quantize(Encoding),
     /// `(x)`: a copy of floats or of a routing, from the device of its producer to that of this node.
+    /// `(x, expert table)`: a copy that only the table's experts need.
     Transfer,
     /// `(weight, x)` or `(weight, x, routing or expert tiles)`.
     ///

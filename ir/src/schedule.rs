@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Graph, NodeId, Op, Operation, Rows, ValueId};
+use crate::{Graph, Node, NodeId, Op, Operation, Rows, ValueId};
 
 const HOST: u32 = 0;
 
@@ -13,7 +13,7 @@ impl Graph {
     ///
     /// Around transfers the order changes so that devices work at the same time. A value leaves a
     /// GPU as soon as it exists, and what GPUs can do of a layer without the host's result is
-    /// started before the host begins. A `dispatch` is followed at once by its `stream` and that one's wave.
+    /// started before the host begins. A `dispatch` is followed at once by its `stream`, that one's wave, and any copy for the host's experts.
     pub fn schedule(&self) -> Vec<NodeId> {
         let mut unread: Vec<NodeId> =
             self.node_ids().filter(|&node| self.successors(node).next().is_none()).collect();
@@ -134,8 +134,9 @@ impl Overlapped<'_> {
         }
         self.sources(node).into_iter().for_each(|source| self.start(source));
         let readers = graph.node(node).results().flat_map(|result| graph.users(result));
+        let is_plain_copy = |reader: &Node| reader.is_transfer() && reader.operations[0].inputs.len() == 1;
         let leaves_gpu =
-            |&reader: &NodeId| graph.node(node).device != HOST && graph.node(reader).is_transfer();
+            |&reader: &NodeId| graph.node(node).device != HOST && is_plain_copy(graph.node(reader));
         let nodes = [node].into_iter().chain(readers.filter(leaves_gpu));
         self.order.extend(nodes.filter(|&node| self.started.insert(node)));
     }
@@ -144,7 +145,8 @@ impl Overlapped<'_> {
         let graph = self.graph;
         let stream = graph.successors(node).find(|&next| graph.node(next).is(&Op::Stream));
         let Some(stream) = stream.filter(|stream| !self.started.contains(stream)) else { return };
-        let together = [vec![node, stream], graph.wave(stream)].concat();
+        let copies = graph.successors(node).filter(|&next| graph.node(next).is_transfer()).collect();
+        let together = [vec![node, stream], graph.wave(stream), copies].concat();
         let sources: Vec<NodeId> = together.iter().flat_map(|&each| self.sources(each)).collect();
         sources.into_iter().filter(|source| !together.contains(source)).for_each(|source| self.start(source));
         self.order.extend(together.into_iter().filter(|&each| self.started.insert(each)));

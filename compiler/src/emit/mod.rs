@@ -166,7 +166,11 @@ fn commands(actions: &[Action], segments: &mut Vec<Vec<Launch>>) -> Vec<Command>
                 Command::Copy { from, from_offset, to, to_offset, rows, row_bytes }
             }
             Action::Dispatch(NodeDispatch { ref command, wave_length, .. }) => {
-                let wave = runs.by_ref().take(wave_length).flatten().filter_map(Action::launch);
+                let wave = runs
+                    .by_ref()
+                    .take(wave_length + usize::from(command.host_input.is_some()))
+                    .flatten()
+                    .filter_map(Action::launch);
                 Command::Dispatch(Dispatch {
                     wave: wave.map(|each| each.launch.clone()).collect(),
                     ..command.clone()

@@ -14,7 +14,7 @@ use sinter_plan::Capacity;
 
 pub use cost::{HostExperts, cached_layer_seconds, miss_rate};
 pub use groups::{Group, Groups};
-pub use rewrite::rewrite;
+pub use rewrite::{defer_inputs, rewrite};
 
 use crate::placement::Placement;
 

@@ -13,6 +13,9 @@ use crate::{Error, Result};
 /// The GPU that works for the host's own layers.
 const FIRST_GPU: u32 = 1;
 
+/// So few rows reach the host sooner with the routing than after it.
+const EAGER_ROWS: u32 = 16;
+
 /// Returns the dense weights that GPUs now read, but do not hold.
 pub fn rewrite(graph: &mut Graph, offloading: &Offloading, context: &Context) -> Result<HashSet<ValueId>> {
     let mut rewriter = Rewriter { graph, moved: HashSet::new(), streamed: HashSet::new() };
@@ -37,6 +40,45 @@ pub fn rewrite(graph: &mut Graph, offloading: &Offloading, context: &Context) ->
     }
     verify(rewriter.graph).map_err(|error| Error::Internal(format!("after offloading: {error}")))?;
     Ok(rewriter.streamed)
+}
+
+/// Once transfers are in the graph, lets the rows of a large step follow the `dispatch`. Uploads then start
+/// sooner, and a host without experts gets no rows.
+pub fn defer_inputs(graph: &mut Graph, context: &Context) {
+    let dispatches: Vec<NodeId> =
+        graph.node_ids().filter(|&node| graph.node(node).is(&Op::Dispatch)).collect();
+    for dispatch in dispatches {
+        let table = graph.node(dispatch).operations[0].result;
+        let Some(gpu) =
+            graph.users(table).into_iter().map(|user| graph.node(user)).find(|user| user.is(&Op::Stream))
+        else {
+            continue;
+        };
+        // The host's sum returns to the routing's device.
+        let routers: Vec<NodeId> = graph
+            .predecessors(dispatch)
+            .filter(|&copy| graph.node(copy).is_transfer())
+            .flat_map(|copy| graph.predecessors(copy))
+            .collect();
+        if !routers.iter().any(|&router| graph.node(router).device == gpu.device) {
+            continue;
+        }
+        let reads_table = |node: NodeId| graph.node(node).inputs().contains(&table);
+        let is_only_for_experts = |node: NodeId| reads_table(node) || graph.successors(node).all(reads_table);
+        let is_input = |&node: &NodeId| {
+            let is_rows = |operation: &Operation| matches!(graph.ty(operation.result), Type::Activation(_));
+            graph.node(node).is_transfer()
+                && is_rows(&graph.node(node).operations[0])
+                && graph.predecessors(node).all(|source| graph.node(source).device == gpu.device)
+                && graph.successors(node).all(is_only_for_experts)
+        };
+        let readers = graph.users(table).into_iter().filter(|&user| graph.node(user).device == HOST);
+        let sources = readers.flat_map(|reader| graph.predecessors(reader));
+        let input = sources.flat_map(|source| graph.predecessors(source).chain([source])).find(is_input);
+        if let Some(input) = input.filter(|_| context.max_rows(graph.rows(dispatch)) > EAGER_ROWS) {
+            graph.push_input(input, table);
+        }
+    }
 }
 
 struct Rewriter<'a> {

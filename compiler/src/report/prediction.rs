@@ -1,11 +1,11 @@
 //! How long a step should take.
 
-use sinter_ir::{NodeId, Op, Rows, Type, WeightShape};
+use sinter_ir::{Graph, NodeId, Op, Rows, Type, WeightShape};
 
 use crate::cost::weight_uses;
 use crate::offload::{HostExperts, cached_layer_seconds, miss_rate};
 use crate::placement::HOST;
-use crate::schedule::{Action, DeviceContents, NodeDispatch, NodeLaunch, Program, reads_table, row_bytes};
+use crate::schedule::{Action, DeviceContents, NodeDispatch, NodeLaunch, Program, row_bytes};
 
 /// Starting a step on a GPU, and fetching its logits.
 const GPU_STEP_SECONDS: f64 = 40e-6;
@@ -18,7 +18,8 @@ const TRANSFER_SECONDS: f64 = 12e-6;
 pub fn step_seconds(program: &Program, devices: &[DeviceContents]) -> f64 {
     let step = Step { program, devices };
     let seconds = |action: &Action| match action {
-        Action::Launch(NodeLaunch { device: HOST, node, .. }) if reads_table(&program.graph, *node) => 0.0,
+        // The host's work for its experts counts with the dispatch.
+        _ if serves_host_experts(&program.graph, action.node()) => 0.0,
         Action::Launch(launch) => step.launch_seconds(launch),
         Action::Transfer(copy) => {
             let further_bytes = f64::from(step.rows(copy.node) - 1) * copy.row_bytes as f64;
@@ -32,6 +33,11 @@ pub fn step_seconds(program: &Program, devices: &[DeviceContents]) -> f64 {
         Action::AwaitPrefetch(_) => 0.0,
     };
     program.actions().map(seconds).sum::<f64>() + if devices.len() > 1 { GPU_STEP_SECONDS } else { 0.0 }
+}
+
+fn serves_host_experts(graph: &Graph, node: NodeId) -> bool {
+    graph.node(node).device == HOST
+        && graph.node(node).operations.iter().any(|each| graph.table_of(each).is_some())
 }
 
 struct Step<'a> {

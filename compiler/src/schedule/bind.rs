@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use sinter_ir::{Graph, NodeId, Op, Operation, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context, Target};
-use sinter_plan::offload::{Dispatch, HostSum};
+use sinter_plan::offload::{Dispatch, HostInput, HostSum};
 use sinter_plan::{Address, Cache, Element, LOGITS, Launch, Location, Port, Region, Retention, RowCount};
 
 use super::borrowed::Borrowed;
@@ -90,6 +90,12 @@ pub fn bind(
     for index in 0..actions.len() {
         if let [Action::Dispatch(dispatch), later @ ..] = &mut actions[index..] {
             dispatch.command.host_sum = host_sum(graph, dispatch, later);
+            if let Some(&Action::Transfer(NodeTransfer { node, from_offset, to_offset, row_bytes, .. })) =
+                later.get(dispatch.wave_length)
+                && graph.table_of(&graph.node(node).operations[0]).is_some()
+            {
+                dispatch.command.host_input = Some(HostInput { from_offset, to_offset, row_bytes });
+            }
         }
     }
     let buffers: Vec<_> =
@@ -150,6 +156,7 @@ fn bind_dispatch(
         table,
         wave: Vec::new(),
         host_sum: None,
+        host_input: None,
     };
     let dispatch = Action::Dispatch(NodeDispatch { node, stream, command, wave_length: wave.len() });
     Ok([vec![dispatch], launches].concat())

@@ -51,6 +51,7 @@ pub fn schedule(
     let streamed = offload::rewrite(&mut graph, offloading, &contexts[0])?;
     let near_misses = passes::fuse(&mut graph, &contexts, no_fuse)?;
     add_transfers(&mut graph)?;
+    offload::defer_inputs(&mut graph, &contexts[0]);
 
     let borrowed = Borrowed::new(&graph, &streamed, devices)?;
     let Bound { actions: mut body, logits, ports, buffers } =

@@ -54,7 +54,7 @@ pub enum Action {
 pub struct NodeDispatch {
     pub node: NodeId,
     pub stream: NodeId,
-    /// It lacks its wave, which is the next `wave_length` actions.
+    /// It lacks its wave, which is the next `wave_length` actions. The action after those is its `host_input`, if it has one.
     pub command: Dispatch,
     pub wave_length: usize,
 }

@@ -6,7 +6,7 @@
 use std::time::Instant;
 
 use sinter_plan::offload::{Dispatch, HostSum};
-use sinter_plan::{Address, Command, Launch, Region, RowCount, StepCounts, abi};
+use sinter_plan::{Address, Command, Launch, Region, StepCounts, abi};
 
 use crate::Result;
 use crate::gpu::{Length, Operation, Segment};
@@ -36,6 +36,12 @@ enum Stage {
         dispatch: Dispatch,
         wave: Segment,
     },
+    /// The upload of a large sum of the host's experts, in whose place zeros will do if there were none.
+    Sum {
+        gpu: usize,
+        to: u64,
+        upload: Segment,
+    },
     Prefetch {
         device: u32,
         group: u32,
@@ -44,6 +50,16 @@ enum Stage {
     AwaitPrefetch {
         device: u32,
     },
+}
+
+#[derive(Default)]
+enum HostShare {
+    #[default]
+    Unrelated,
+    /// It computes the experts that this GPU does not.
+    Experts { device: u32 },
+    /// It would only sum no experts. A large sum has a [`Stage::Sum`].
+    Nothing { offset: u64, bytes: u64, is_large: bool },
 }
 
 impl Pipeline {
@@ -67,6 +83,8 @@ impl Pipeline {
         let scratch = |device: u32, offset| {
             machine.gpus[device as usize - 1].address(Address { region: Region::Scratch, offset })
         };
+        // The place of the next upload that is a stage of its own.
+        let mut large_sum = None;
         for command in commands {
             match *command {
                 Command::Host { entry, ref launches } => {
@@ -79,6 +97,7 @@ impl Pipeline {
                     pipeline.push(device, operation(device, launch), false, machine)
                 }
                 Command::Dispatch(ref dispatch) => {
+                    large_sum = dispatch.host_input.and(dispatch.host_sum).map(|sum| sum.offset);
                     let mut wave = pipeline.new_segment(dispatch.device, machine);
                     dispatch.wave.iter().for_each(|launch| wave.push(operation(dispatch.device, launch)));
                     pipeline.stages.push(Stage::Dispatch { dispatch: dispatch.clone(), wave });
@@ -87,6 +106,15 @@ impl Pipeline {
                     pipeline.stages.push(Stage::Prefetch { device, group, buffer })
                 }
                 Command::AwaitPrefetch { device } => pipeline.stages.push(Stage::AwaitPrefetch { device }),
+                Command::Copy { from: 0, from_offset, to, to_offset, rows, row_bytes }
+                    if large_sum.take_if(|offset| *offset == from_offset).is_some() =>
+                {
+                    let (mut upload, length) =
+                        (pipeline.new_segment(to, machine), Length::Rows { rows, row_bytes });
+                    let (gpu, to) = (to as usize - 1, scratch(to, to_offset));
+                    upload.push(Operation::Upload { to, from: machine.host_scratch(from_offset), length });
+                    pipeline.stages.push(Stage::Sum { gpu, to, upload });
+                }
                 Command::Copy { from, from_offset, to, to_offset, rows, row_bytes } => {
                     let length = Length::Rows { rows, row_bytes };
                     let host = match (from, to) {
@@ -127,21 +155,24 @@ impl Pipeline {
         mut profile: Option<&mut Profile>,
     ) -> Result<()> {
         let (words, counts) = (inputs.words(), inputs.counts());
-        // For the host's next stage: the GPU that shares its experts, or the sum that stands for none.
-        let (mut dispatched, mut empty_sum) = (None, None::<(HostSum, RowCount)>);
+        // What the host's next stage is to a dispatch, and the bytes of zeros that stand for its sum.
+        let (mut share, mut zeros) = (HostShare::Unrelated, None);
         machine.is_busy = true;
         for stage in &mut self.stages {
             match stage {
                 Stage::Host { program, kernels } => {
                     machine.await_fences()?;
-                    if let Some((HostSum { offset, row_bytes }, rows)) = empty_sum.take() {
-                        // SAFETY: a checked manifest's rows are inside the scratch, and no device uses them now.
-                        unsafe {
-                            machine
-                                .host_scratch(offset)
-                                .write_bytes(0, rows.of(counts) as usize * row_bytes as usize)
-                        };
-                        continue;
+                    match std::mem::take(&mut share) {
+                        HostShare::Nothing { offset, bytes, is_large: false } => {
+                            // SAFETY: a checked manifest's rows are inside the scratch, and no device uses them now.
+                            unsafe { machine.host_scratch(offset).write_bytes(0, bytes as usize) };
+                            continue;
+                        }
+                        HostShare::Nothing { bytes, .. } => {
+                            zeros = Some(bytes);
+                            continue;
+                        }
+                        other => share = other,
                     }
                     let start = Instant::now();
                     let times = machine.host.run(*program, kernels.len(), words, profile.is_some());
@@ -150,7 +181,7 @@ impl Pipeline {
                             profile.add(0, Activity::Kernel(kernel), time);
                         }
                     }
-                    if let Some(device) = dispatched.take() {
+                    if let HostShare::Experts { device } = std::mem::take(&mut share) {
                         machine.offloading(device).0.host_took(start.elapsed());
                     }
                 }
@@ -161,10 +192,23 @@ impl Pipeline {
                     machine.fill_caches()?;
                     machine.await_fences()?;
                     let (offloader, gpu, host) = machine.offloading(dispatch.device);
-                    let host_has_experts = offloader.dispatch(gpu, host, dispatch, wave)?;
-                    dispatched = host_has_experts.then_some(dispatch.device);
-                    empty_sum =
-                        dispatch.host_sum.filter(|_| !host_has_experts).map(|sum| (sum, dispatch.rows));
+                    share = match (offloader.dispatch(gpu, host, dispatch, wave)?, dispatch.host_sum) {
+                        (true, _) => HostShare::Experts { device: dispatch.device },
+                        (false, None) => HostShare::Unrelated,
+                        (false, Some(HostSum { offset, row_bytes })) => {
+                            let bytes = u64::from(dispatch.rows.of(counts)) * row_bytes;
+                            HostShare::Nothing { offset, bytes, is_large: dispatch.host_input.is_some() }
+                        }
+                    };
+                }
+                Stage::Sum { gpu, to, upload } => {
+                    let gpu = &mut machine.gpus[*gpu];
+                    match (zeros.take(), &mut profile) {
+                        (Some(bytes), _) => gpu.queue_zeros(*to, bytes)?,
+                        (None, Some(profile)) => upload.run_timed(gpu, counts, profile)?,
+                        (None, None) => upload.run(gpu, counts)?,
+                    }
+                    gpu.set_fence()?;
                 }
                 Stage::Prefetch { device, group, buffer } => {
                     let (offloader, gpu, _) = machine.offloading(*device);

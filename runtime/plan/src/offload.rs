@@ -82,6 +82,17 @@ pub struct Dispatch {
     pub wave: Vec<Launch>,
     /// Present if the host's next command does nothing but sum its experts.
     pub host_sum: Option<HostSum>,
+    pub host_input: Option<HostInput>,
+}
+
+/// Rows that the host's experts read, in the GPU's scratch and in the host's. They stay intact on the GPU
+/// through the waves, so they can travel while the first one's weights come the other way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostInput {
+    pub from_offset: u64,
+    pub to_offset: u64,
+    pub row_bytes: u64,
 }
 
 /// Rows in the host's scratch. When it has no experts, zeros there replace its command.

@@ -1,6 +1,7 @@
 //! Simulated GPUs stream and cache the host's weights.
 
 use sinter_compiler::{Constraints, Model, OPTIONAL_RULES, Options, verify};
+use sinter_plan::Command;
 use sinter_runtime::{Engine, OffloadCounts, SpecOptions};
 use sinter_tests::cases::{self, Case, EXPERTS, ROWS};
 use sinter_tests::drafting::{DRAFTS, Pair, RECURRENT};
@@ -55,7 +56,15 @@ fn a_cache_smaller_than_a_tokens_experts_evicts_in_every_step() {
     let groups = &plan.file.manifest().devices[1].offload.as_ref().unwrap().groups;
     assert!(groups.iter().all(|group| group.slots == 1), "{groups:?}");
 
+    let mut commands = plan.file.manifest().commands();
+    assert!(
+        commands.any(
+            |command| matches!(command, Command::Dispatch(it) if it.host_input.and(it.host_sum).is_some())
+        )
+    );
+
     let counts = judge(&case, &plan, Some(0.5));
+    assert_eq!(judge(&case, &plan, Some(0.0)).on_host, 0);
     assert!(counts.hits > 0 && counts.uploads.abs_diff(counts.on_host) <= 1, "{counts:?}");
     assert_eq!(judge(&case, &plan, Some(1.0)).link_bytes, 0);
     judge(&case, &plan, None);

@@ -166,6 +166,10 @@ impl Gpu {
         self.call(|driver| unsafe { driver.download(to, from, bytes) })
     }
 
+    pub fn queue_zeros(&mut self, to: u64, bytes: u64) -> Result<()> {
+        self.call(|driver| driver.zero(to, bytes))
+    }
+
     pub fn set_fence(&mut self) -> Result<()> {
         let fence = self.fence;
         self.fence_is_set = true;

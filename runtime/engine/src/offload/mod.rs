@@ -17,7 +17,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use sinter_plan::offload::{
-    ABSENT, Dispatch, IN_OTHER_WAVE, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words,
+    ABSENT, Dispatch, HostInput, IN_OTHER_WAVE, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words,
 };
 use sinter_plan::{Address, Manifest, Region, StepCounts};
 
@@ -198,6 +198,9 @@ impl Offloader {
         let link = LinkTime {
             delay: link.backlog() + WAVE_SECONDS,
             each: link.seconds(weights),
+            copy: dispatch
+                .host_input
+                .map_or(0.0, |input| f64::from(rows) * input.row_bytes as f64 / link.bandwidth),
             overlaps: link.is_pinned,
         };
         let uploads = match dispatch.host_table {
@@ -219,6 +222,16 @@ impl Offloader {
             };
             table.fill(ABSENT);
             self.misses[uploads..].iter().for_each(|&expert| table[expert as usize] = 0);
+        }
+        if let Some(HostInput { from_offset, to_offset, row_bytes }) = dispatch.host_input
+            && (uploads < self.misses.len() || dispatch.host_sum.is_none())
+        {
+            let from = Address { region: Region::Scratch, offset: from_offset };
+            // SAFETY: the rows are inside the host's scratch, which is pinned, and the host waits for the fence.
+            unsafe {
+                gpu.queue_download(scratch.add(to_offset as usize), from, u64::from(rows) * row_bytes)
+            }?;
+            gpu.set_fence()?;
         }
         self.counts.hits += self.hits.len() as u64;
         self.counts.uploads += uploads as u64;

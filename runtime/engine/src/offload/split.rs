@@ -19,6 +19,8 @@ pub(super) struct LinkTime {
     /// Besides the copies: its backlog, and the wave after them.
     pub delay: f64,
     pub each: f64,
+    /// For the step's rows, which travel each way if the host has any expert.
+    pub copy: f64,
     /// It works while the host's threads do.
     pub overlaps: bool,
 }
@@ -77,7 +79,8 @@ impl Split {
         let total = |uploads: usize, on_host: f64| {
             let on_link = if uploads == 0 { 0.0 } else { link.delay + uploads as f64 * link.each };
             let on_host = on_host * slowness[size_class(count - uploads)].factor;
-            if link.overlaps { on_link.max(on_host) } else { on_link + on_host }
+            let copy = if uploads < count { link.copy } else { 0.0 };
+            copy + if link.overlaps { on_link.max(copy + on_host) } else { on_link + copy + on_host }
         };
         let (mut best, mut on_host) = ((count, 0.0), 0.0);
         for (uploads, rows) in misses.enumerate().rev() {
@@ -115,7 +118,7 @@ mod tests {
 
     use super::*;
 
-    const LINK: LinkTime = LinkTime { delay: 0.0, each: 2.0, overlaps: true };
+    const LINK: LinkTime = LinkTime { delay: 0.0, each: 2.0, copy: 0.0, overlaps: true };
 
     /// The host reads an expert in a second, and each further row takes a tenth of that.
     fn uploads(split: &mut Split, misses: &[u32], link: LinkTime) -> usize {
@@ -152,6 +155,7 @@ mod tests {
         assert_eq!(uploads(&mut split, &[1], LINK), 0);
         assert_eq!(uploads(&mut split, &[500, 400, 300, 2, 1, 1], LINK), 3);
         assert_eq!(uploads(&mut split, &[1; 9], LinkTime { delay: 6.0, ..LINK }), 1);
+        assert_eq!(uploads(&mut split, &[1; 9], LinkTime { copy: 9.0, ..LINK }), 9);
     }
 
     #[test]

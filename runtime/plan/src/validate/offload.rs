@@ -1,7 +1,7 @@
 //! Checks every range that weights pass through on their way from the host to a GPU's kernels.
 
 use super::{Checked, fits, has_kernel};
-use crate::offload::{Dispatch, HostSum, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
+use crate::offload::{Dispatch, HostInput, HostSum, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
 use crate::{Device, DeviceKind, Location, Manifest, Retention, StepCounts, limits};
 
 impl Manifest {
@@ -52,8 +52,18 @@ impl Manifest {
     }
 
     pub(super) fn validate_dispatch(&self, dispatch: &Dispatch, largest: StepCounts) -> Checked {
-        let Dispatch { device, group, routing, rows, used, host_table, table, ref wave, host_sum } =
-            *dispatch;
+        let Dispatch {
+            device,
+            group,
+            routing,
+            rows,
+            used,
+            host_table,
+            table,
+            ref wave,
+            host_sum,
+            host_input,
+        } = *dispatch;
         let group = self.group(device, group)?;
         require!(
             group.member_bytes.saturating_mul(group.wave.into()) <= self.offload_of(device)?.wave_bytes,
@@ -63,6 +73,10 @@ impl Manifest {
         self.holds_rows(Location::in_scratch(0, routing, 8 * u64::from(used)), rows.of(largest))?;
         if let Some(HostSum { offset, row_bytes }) = host_sum {
             self.holds_rows(Location::in_scratch(0, offset, row_bytes), rows.of(largest))?;
+        }
+        if let Some(HostInput { from_offset, to_offset, row_bytes }) = host_input {
+            self.holds_rows(Location::in_scratch(device, from_offset, row_bytes), rows.of(largest))?;
+            self.holds_rows(Location::in_scratch(0, to_offset, row_bytes), rows.of(largest))?;
         }
         require!(used > 0, "a routing chooses no experts");
         for (device, offset) in host_table.map(|offset| (0, offset)).into_iter().chain([(device, table)]) {

@@ -220,6 +220,7 @@ fn ranges_of_offloaded_weights_are_checked() {
             table: 0,
             wave: Vec::new(),
             host_sum: None,
+            host_input: None,
         };
         edit(&mut offload, &mut dispatch);
         let buffer = |page_bytes| Cache {
