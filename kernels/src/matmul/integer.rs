@@ -14,6 +14,15 @@ pub(super) trait Weights {
     fn quad(&self, index: u32) -> Val;
     fn scale(&self, span: u32) -> Val;
     fn offset(&self, span: u32) -> Val;
+
+    /// Whether it keeps each quad as its [`halves`](Self::halves), and not whole.
+    fn has_halves(&self) -> bool {
+        false
+    }
+
+    fn halves(&self, index: u32) -> [Val; 2] {
+        halves_of(self.quad(index))
+    }
 }
 
 /// Weights straight from their decoder.
@@ -212,9 +221,15 @@ impl<'a> Unscaled<'a> {
             return sums;
         }
 
+        if weights[0].has_halves() {
+            let starts: Vec<Val> = activations.iter().map(start).collect();
+            return weights
+                .iter()
+                .map(|weights| dots_of_halves(weights, &quads, activations, &starts))
+                .collect();
+        }
         // 16-bit sums take as many quads as cannot overflow. Bytes too large for even one go by
         // their halves.
-        let fitting = |max: u32| (i16::MAX as u32 / (2 * 127 * max)) as usize;
         let (shifts, run): (&[u32], _) =
             if fitting(max) == 0 { (&[0, 4], fitting(15)) } else { (&[0], fitting(max)) };
         let mut sums = vec![vec![int(0); activations.len()]; weights.len()];
@@ -234,6 +249,43 @@ impl<'a> Unscaled<'a> {
             .map(|sums| sums.into_iter().zip(&starts).map(|(sum, &start)| sum + start).collect())
             .collect()
     }
+}
+
+/// Whether the weights are too large for [`Dot::Pairs`] to multiply whole.
+pub(super) fn goes_by_halves(integers: &Integers, dot: Dot) -> bool {
+    dot == Dot::Pairs && fitting(integers.max) == 0
+}
+
+/// The quads of weights up to `max` whose products a 16-bit sum holds.
+fn fitting(max: u32) -> usize {
+    (i16::MAX as u32 / (2 * 127 * max)) as usize
+}
+
+/// The low and the high four bits of each byte.
+pub(super) fn halves_of(quad: Val) -> [Val; 2] {
+    [quad & 0x0f0f_0f0f, (quad >> 4) & 0x0f0f_0f0f]
+}
+
+/// Both halves meet each quad of activations while it is in a register.
+fn dots_of_halves(
+    weights: &impl Weights,
+    quads: &[u32],
+    activations: &[Activations],
+    starts: &[Val],
+) -> Vec<Val> {
+    let mut pairs = vec![[int(0); 2]; activations.len()];
+    for &quad in quads {
+        let halves = weights.halves(quad);
+        for (pairs, activations) in pairs.iter_mut().zip(activations) {
+            let signed = activations.quad(quad);
+            *pairs = [0, 1].map(|half| pairs[half].dot_pairs(halves[half], signed));
+        }
+    }
+    pairs
+        .iter()
+        .zip(starts)
+        .map(|([low, high], &start)| low.add_halves() + (high.add_halves() << 4) + start)
+        .collect()
 }
 
 /// Flipping the top bit of an unsigned byte gives the signed byte that is 128 less.

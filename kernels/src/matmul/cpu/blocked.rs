@@ -3,11 +3,11 @@
 //! Each [`PackedBlock`] is decoded once, and tiles of activations then sweep over it. A block's strips
 //! take turns at the same columns, so that it brings those of its activations into cache once.
 
-use super::packed_block::{PackedBlock, Staged, group_bytes};
+use super::packed_block::{PackedBlock, Staged, group_bytes, stages_halves};
 use super::tile::Tile;
 use super::{Strips, matrix_unit, octets};
 use crate::Cpu;
-use crate::format::GROUP;
+use crate::format::{GROUP, Layout};
 use crate::lang::*;
 use crate::lookahead::Lookahead;
 use crate::storage::column_bytes;
@@ -22,12 +22,21 @@ pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
     if cpu.registers >= 32 && !cpu.octets { (4, 3) } else { (2, 4) }
 }
 
+/// That of one format. Two halves take the registers of two vectors, and floats need none for integer sums.
+pub(super) fn tile_shape_of(layout: Layout, cpu: Cpu) -> (u32, u32) {
+    match tile_shape(cpu) {
+        (2, rows) if stages_halves(layout, cpu) => (1, rows),
+        (2, _) if layout.format.integers().is_none() => (2, 6),
+        shape => shape,
+    }
+}
+
 /// `dots` is the memory of a matrix unit, if that is to multiply.
 pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
     let (layout, columns, width) = (strips.layout(), strips.matmul.columns, strips.width());
     let budget =
         if strips.matmul.choice.is_some() { EXPERT_STAGING_BYTES } else { strips.cpu.memory.staging_bytes };
-    let longest = budget / group_bytes(layout, width) / layout.groups * layout.columns();
+    let longest = budget / group_bytes(layout, strips.cpu, width) / layout.groups * layout.columns();
     assert!(longest > 0, "a unit of {} does not fit its staging", layout.format.name);
     let longest = if dots.is_some() { longest.min(matrix_unit::COLUMNS) } else { longest };
     let length = columns.div_ceil(columns.div_ceil(longest)).next_multiple_of(layout.columns());
@@ -63,7 +72,7 @@ pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
 }
 
 fn sweep(packed: &PackedBlock) {
-    let (rows, count) = (tile_shape(packed.strip.cpu).1, packed.strip.batch.count);
+    let (rows, count) = (tile_shape_of(packed.strip.layout, packed.strip.cpu).1, packed.strip.batch.count);
     let (row, prefetch_weights) =
         (Var::new(0), packed.prefetcher(count.div_ceil(rows) * (packed.columns / GROUP)));
     // Full tiles, then single rows where a full one would be mostly waste.

@@ -75,6 +75,8 @@ pub(super) fn generate(matmul: &Matmul, cpu: Cpu) -> Generated {
                 // Matrices of one format share their code.
                 for matrices in segment.matrices.chunk_by(|a, b| a.layout.format.name == b.layout.format.name)
                 {
+                    let vectors =
+                        if streams { vectors } else { blocked::tile_shape_of(matrices[0].layout, cpu).0 };
                     let strips = Strips {
                         matmul,
                         frame,

@@ -1,9 +1,10 @@
 //! A packed K block: some columns of a strip, decoded to bytes and scales that fit a core's caches.
 
 use super::{Strip, octets};
+use crate::Cpu;
 use crate::format::{Decoder, GROUP, Integers, Layout, PANEL_ROWS};
 use crate::lang::*;
-use crate::matmul::integer::{Decoded, Weights};
+use crate::matmul::integer::{Decoded, Weights, goes_by_halves, halves_of};
 use crate::storage::column_bytes;
 
 pub(super) struct PackedBlock<'a> {
@@ -16,20 +17,31 @@ pub(super) struct PackedBlock<'a> {
 }
 
 /// The decoded weights of one vector in one group. Each of the group's *entries* has a vector for
-/// each of the strip's: eight quads, then scales, then offsets; or 32 floats.
+/// each of the strip's: eight quads, then scales, then offsets; or 32 floats. Where quads go by
+/// their halves, the eight high ones come last.
 #[derive(Clone, Copy)]
 pub(super) struct Staged {
     start: Ptr,
     lanes: u32,
     vectors: u32,
     spans: u32,
+    /// The entry of the first high half.
+    high: Option<u32>,
 }
 
 /// The size of one group of `rows` rows, once decoded.
-pub(super) fn group_bytes(layout: Layout, rows: u32) -> u32 {
+pub(super) fn group_bytes(layout: Layout, cpu: Cpu, rows: u32) -> u32 {
+    4 * rows * (plain_entries(layout) + if stages_halves(layout, cpu) { 8 } else { 0 })
+}
+
+pub(super) fn stages_halves(layout: Layout, cpu: Cpu) -> bool {
+    !cpu.octets && layout.format.integers().is_some_and(|integers| goes_by_halves(integers, cpu.dot))
+}
+
+fn plain_entries(layout: Layout) -> u32 {
     let entries =
         |integers: &Integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some()));
-    4 * rows * layout.format.integers().map_or(GROUP, entries)
+    layout.format.integers().map_or(GROUP, entries)
 }
 
 impl PackedBlock<'_> {
@@ -37,10 +49,14 @@ impl PackedBlock<'_> {
         let Strip { cpu, layout, .. } = *self.strip;
         let vectors = self.strip.vectors();
         Staged {
-            start: self.staging.at(vector, 4 * cpu.lanes).at(group, group_bytes(layout, vectors * cpu.lanes)),
+            start: self
+                .staging
+                .at(vector, 4 * cpu.lanes)
+                .at(group, group_bytes(layout, cpu, vectors * cpu.lanes)),
             lanes: cpu.lanes,
             vectors,
             spans: layout.format.integers().map_or(0, |integers| GROUP / integers.span),
+            high: stages_halves(layout, cpu).then(|| plain_entries(layout)),
         }
     }
 
@@ -80,7 +96,7 @@ impl PackedBlock<'_> {
 
     /// The weights that lie some groups and vectors after others.
     pub fn later(&self, staged: Staged, groups: Val, vectors: u32) -> Staged {
-        let group_bytes = group_bytes(self.strip.layout, staged.vectors * staged.lanes);
+        let group_bytes = group_bytes(self.strip.layout, self.strip.cpu, staged.vectors * staged.lanes);
         Staged { start: staged.start.at(groups, group_bytes).plus(4 * staged.lanes * vectors), ..staged }
     }
 
@@ -111,7 +127,13 @@ impl Staged {
     fn store(&self, integers: &Integers, weights: &Decoded, signed: bool, as_octets: bool) {
         let quads = std::array::from_fn(|quad| weights.quad(quad as u32));
         for (entry, bytes) in (0..).zip(if as_octets { octets::from_quads(quads) } else { quads }) {
-            self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
+            match self.high {
+                Some(high) => [0, high]
+                    .into_iter()
+                    .zip(halves_of(bytes))
+                    .for_each(|(first, half)| self.entry(first + entry).store(I32, half)),
+                None => self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes }),
+            }
         }
         for span in 0..self.spans {
             self.entry(8 + span).store(F32, weights.scale(span));
@@ -135,6 +157,14 @@ impl Weights for Staged {
 
     fn quad(&self, index: u32) -> Val {
         self.entry(index).load(I32, self.lanes)
+    }
+
+    fn has_halves(&self) -> bool {
+        self.high.is_some()
+    }
+
+    fn halves(&self, index: u32) -> [Val; 2] {
+        [0, self.high.expect("it has halves")].map(|first| self.quad(first + index))
     }
 
     fn scale(&self, span: u32) -> Val {
