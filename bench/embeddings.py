@@ -55,15 +55,15 @@ def mixed_texts(count: int) -> list[str]:
     return [" ".join(words[rng.randrange(len(words) - length) :][:length]) for length in lengths]
 
 
-def compile_plan(model: str, plan: Path) -> Path:
-    subprocess.run([BIN / "sinter", "compile", model, "-o", plan], check=True, capture_output=True)
+def compile_plan(model: str, plan: Path, *flags: str) -> Path:
+    subprocess.run([BIN / "sinter", "compile", model, "-o", plan, *flags], check=True, capture_output=True)
     return plan
 
 
 @contextmanager
-def serving(*plans: Path) -> Iterator[str]:
-    """The address of a server for these plans."""
-    command = [BIN / "sinter-run", "serve", *plans, "--port", "0", "--log-disable"]
+def serving(*arguments: Path | str) -> Iterator[str]:
+    """The address of a server for these plans and flags."""
+    command = [BIN / "sinter-run", "serve", *arguments, "--port", "0", "--log-disable"]
     with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as server:
         try:
             lines = iter(server.stderr or [])

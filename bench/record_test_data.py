@@ -8,6 +8,8 @@ NAME.logits holds a checksum of the model and its ids (u64), the median and the 
 of llama.cpp from the exact logits (two f32), and those logits (i16, in 2048ths), all little-endian.
 NAME.pooled holds such a checksum, llama.cpp's relative error (f32), and the exact vector or score of each
 text (f32).
+NAME.vision holds such a checksum, and then for each picture: the count of its rows' numbers and llama.cpp's
+relative error in them (two f32), the exact numbers (f16), and what NAME.logits has after its checksum.
 tables.txt holds, for each weight type, a checksum of the values that gguf.dequantize gives.
 The gguf wheel lacks the newest types, so put llama.cpp's gguf-py on PYTHONPATH.
 """
@@ -24,6 +26,7 @@ import gguf
 import numpy as np
 import peer
 import peer_embedder
+import peer_vision
 from accuracy import divergence
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -54,6 +57,22 @@ def record_pooled(folder: Path, case: dict[str, Any]) -> None:
     print(f"{case['name']:20} llama.cpp's error {error:.2e}")
 
 
+def record_vision(folder: Path, case: dict[str, Any]) -> None:
+    name, data = case["name"].removeprefix("vision-"), struct.pack("<Q", case["checksum"])
+    files = folder / f"seer-{name}.gguf", folder / f"mmproj-{name}.gguf"
+    seers = [peer_vision.Seer(*files, 512, exact=exact, tokens=case["tokens"]) for exact in (True, False)]
+    for picture in sorted(folder.glob("picture-*.png")):
+        prompt = case["before"], picture, case["after"], len(case["after"])
+        (rows, logits), (their_rows, their_logits) = (seer.see(*prompt) for seer in seers)
+        error = np.linalg.norm(their_rows - rows) / np.linalg.norm(rows)
+        theirs = divergence(logits, their_logits)
+        data += struct.pack("<ff", rows.size, error) + rows.astype("<f2").tobytes()
+        data += struct.pack("<ff", np.median(theirs), theirs.max())
+        data += np.round(2048 * logits).astype("<i2").tobytes()
+        print(f"{case['name']:24} llama.cpp's error {error:.2e}, median {np.median(theirs):.2e}")
+    (RECORDED / f"{name}.vision").write_bytes(data)
+
+
 def table_checksum(model: Path, rows: int) -> int:
     table = next(t for t in gguf.GGUFReader(model).tensors if t.name == "token_embd.weight")
     # Adding zero makes -0 and 0 the same.
@@ -72,7 +91,9 @@ def main() -> None:
         folder = Path(name)
         command = ["cargo", "run", "--quiet", "--example", "write_test_models", "--", name]
         listed = json.loads(subprocess.check_output(command, cwd=ROOT))
-        if unknown := set(names) - {case["name"] for case in listed["cases"] + listed["embedders"]}:
+        if unknown := set(names) - {
+            case["name"] for case in listed["cases"] + listed["embedders"] + listed["seers"]
+        }:
             p.error(f"no model is called {', '.join(sorted(unknown))}")
         for case in listed["cases"]:
             if not names or case["name"] in names:
@@ -80,6 +101,9 @@ def main() -> None:
         for case in listed["embedders"]:
             if not names or case["name"] in names:
                 record_pooled(folder, case)
+        for case in listed["seers"]:
+            if not names or case["name"] in names:
+                record_vision(folder, case)
         sums = {t: table_checksum(folder / f"table-{t}.gguf", listed["table_rows"]) for t in listed["types"]}
         (RECORDED / "tables.txt").write_text("".join(f"{t} {value:016x}\n" for t, value in sums.items()))
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use sinter_ir::{EmbedIndex, Graph, Op, Type, ValueId, WeightShape};
 use sinter_plan::{
-    Capacity, DRAFT_LOGITS, EMBED, Element, Embedding, EntryPoint, LOGITS, PAGE_POSITIONS, POOLED, Port,
-    RowCount, SpecType, Speculation,
+    Capacity, DRAFT_LOGITS, EMBED, Element, Embedding, EntryPoint, IMAGE, IMAGE_ROWS, LOGITS, PAGE_POSITIONS,
+    POOLED, Port, RowCount, SpecType, Speculation, Vision,
 };
 
 use crate::cost::{operations_per_token, weight_uses};
@@ -19,6 +19,7 @@ use crate::schedule::{
     DeviceContents, Program, SampleProgram, audit_ownership, audit_sample, schedule, schedule_sample,
 };
 use crate::speculation::{self, Drafter, Sources};
+use crate::vision::Encoder;
 use crate::{Constraints, Error, Models, Options, Result};
 
 /// Shorter inputs run the program for this many tokens.
@@ -28,6 +29,8 @@ pub struct Blueprint {
     pub capacity: Capacity,
     pub speculation: Option<Speculation>,
     pub embedding: Option<Embedding>,
+    /// With it, the last graph is an image encoder.
+    pub vision: Option<Vision>,
     /// Why it lacks a source of drafts that plans have by default.
     pub left_out: Option<String>,
     /// The main graph comes first.
@@ -72,7 +75,11 @@ impl Blueprint {
         if imports[0].embedding.is_some() {
             return Self::of_embedder(&imports[0], models, options, &notes);
         }
-        let capacity = options.capacity(imports[0].trained_context)?;
+        let mut capacity = options.capacity(imports[0].trained_context)?;
+        let encoder = Encoder::new(models, options, capacity.limits.context)?;
+        if let Some(encoder) = &encoder {
+            (imports[0], capacity) = encoder.join(models.main, options, capacity)?;
+        }
         let options = &Options { context: Some(capacity.limits.context), ..options.clone() };
         for (index, companion) in (1..).zip(models.companions) {
             imports.push(import_verified(companion.model, index, options)?);
@@ -80,7 +87,9 @@ impl Blueprint {
         let imports: Vec<_> = imports.iter().zip(prefixes.iter().map(String::as_str)).collect();
         let mut warnings = [notes, capacity_warnings(capacity, options)].concat();
         let mut candidates = speculation::candidates(models, imports[0].0, options, capacity, &mut warnings)?;
-        let build = |sources: &Sources| Self::with_sources(&imports, sources, options, capacity, &warnings);
+        let build = |sources: &Sources| {
+            Self::with_sources(&imports, sources, encoder.as_ref(), options, capacity, &warnings)
+        };
 
         let (last, mut plainest) = (candidates.pop().expect("there is a candidate"), None);
         let mut left_out = None;
@@ -122,7 +131,7 @@ impl Blueprint {
     ) -> Result<Self> {
         if models.iter().count() > 1 || options.spec_types.as_ref().is_some_and(|types| !types.is_empty()) {
             return Err(Error::Refused(
-                "this model embeds texts, so it takes no drafts and no second model".into(),
+                "this model embeds texts, so it takes no drafts, no second model and no projector".into(),
             ));
         }
         let mut operations = imported.graph.node_ids().flat_map(|node| &imported.graph.node(node).operations);
@@ -132,13 +141,14 @@ impl Blueprint {
             return Err(Error::Refused("a model with sparse attention cannot embed texts".into()));
         }
         let capacity = options.packed_capacity(imported.trained_context)?;
-        Self::with_sources(&[(imported, "")], &Sources::default(), options, capacity, warnings)
+        Self::with_sources(&[(imported, "")], &Sources::default(), None, options, capacity, warnings)
     }
 
     /// `imports` has each model but the drafter, with the prefix of its names.
     fn with_sources(
         imports: &[(&Imported, &str)],
         sources: &Sources,
+        encoder: Option<&Encoder>,
         options: &Options,
         plain: Capacity,
         warnings: &[String],
@@ -164,6 +174,14 @@ impl Blueprint {
             all_warnings.extend(context_warning(imported, prefix, capacity.limits.context));
         }
         all_warnings.extend_from_slice(warnings);
+        if let Some(encoder) = encoder {
+            families.push(Family::of_encoder(
+                encoder.imported.graph.clone(),
+                families.len(),
+                encoder.capacity(),
+            ));
+            imports.push((&encoder.imported, ""));
+        }
 
         let Placed { devices, idle, programs, sample, .. } =
             place(&families, options, capacity, &mut all_warnings)?;
@@ -188,6 +206,7 @@ impl Blueprint {
             capacity,
             speculation,
             embedding: imports[0].0.embedding,
+            vision: encoder.zip(graphs.last()).map(|(encoder, graph)| encoder.describe(&graph.programs[0])),
             left_out: None,
             graphs,
             sample,
@@ -246,6 +265,11 @@ impl ModelGraph {
         let first = &self.programs[0];
         if self.entry_point == EMBED {
             declared.outputs = vec![Port::new(POOLED, Element::F32, RowCount::Outputs, first.vocabulary())];
+        }
+        if self.entry_point == IMAGE {
+            declared.inputs.clear();
+            declared.outputs =
+                vec![Port::new(IMAGE_ROWS, Element::F32, RowCount::Outputs, first.vocabulary())];
         }
         declared.inputs.extend(first.ports.iter().map(|(port, _)| port.clone()));
         declared
@@ -320,7 +344,7 @@ fn build_programs(
     let mut devices = DeviceContents::of_all(&placement.devices);
     let (mut programs, mut owners): (Vec<Vec<Program>>, Vec<usize>) = Default::default();
     for (whole, family) in placement.graphs.iter().zip(families) {
-        for member in &family.members {
+        for member in family.members.iter().filter(|member| member.role.own_capacity.is_none()) {
             let (graph, mut role) = (member.cut(whole), member.role.clone());
             // A drafter borrows the sampler where its logits are like the target's.
             let is_drafter = role.drafts_from.is_some() && role.entry_point == DRAFT_LOGITS;
@@ -353,6 +377,22 @@ fn build_programs(
         true => schedule_sample(decode.logits, decode.vocabulary(), capacity, &mut devices),
         false => None,
     };
+    // An image encoder comes last, since its part of the scratch lies after all others.
+    if let Some((whole, family)) = placement.graphs.last().zip(families.last())
+        && let member = &family.members[0]
+        && let Some(own) = member.role.own_capacity
+    {
+        let (graph, patches) = (member.cut(whole), own.limits.step_tokens);
+        programs.push(vec![schedule(
+            graph,
+            (&member.role, &Offloading::default()),
+            own,
+            patches,
+            no_fuse,
+            &mut devices,
+        )?]);
+        owners.push(member.role.family);
+    }
     let audited = audit_ownership(owners.into_iter().zip(&programs), &devices).and_then(|()| {
         sample.iter().try_for_each(|sample| audit_sample(sample, &programs[0], &devices, capacity))
     });

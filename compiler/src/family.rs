@@ -1,7 +1,7 @@
 //! A graph that is placed as a whole, and then cut into one graph for each of its entry points.
 
 use sinter_ir::{Graph, ValueId};
-use sinter_plan::{Capacity, DrafterKind, EMBED, LOGITS};
+use sinter_plan::{Capacity, DrafterKind, EMBED, IMAGE, LOGITS};
 
 use crate::import::{Attached, Imported};
 
@@ -34,6 +34,8 @@ pub struct Role {
     pub is_sampled: bool,
     /// Its largest batch, if that is no prompt.
     pub most_tokens: Option<u32>,
+    /// Present for an image encoder, which has limits and a part of the scratch of its own.
+    pub own_capacity: Option<Capacity>,
     /// It never decodes, so it needs no programs for a few tokens.
     pub takes_whole_inputs: bool,
     /// Only drafts depend on the caches from this value on.
@@ -60,6 +62,17 @@ impl Family {
         let mut family = Self::alone(graph, 0, "");
         family.members[0].role =
             Role { entry_point: EMBED.into(), takes_whole_inputs: true, ..Role::default() };
+        family
+    }
+
+    pub fn of_encoder(graph: Graph, index: usize, capacity: Capacity) -> Self {
+        let mut family = Self::alone(graph, index, "");
+        family.members[0].role = Role {
+            family: index,
+            entry_point: IMAGE.into(),
+            own_capacity: Some(capacity),
+            ..Role::default()
+        };
         family
     }
 

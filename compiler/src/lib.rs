@@ -33,10 +33,12 @@ mod offload;
 mod options;
 mod passes;
 mod placement;
+mod projector;
 mod report;
 mod schedule;
 mod speculation;
 mod verify;
+mod vision;
 mod zeros;
 
 use std::fs::File;
@@ -57,9 +59,10 @@ pub use models::{Companion, Models};
 pub use options::parse_bytes;
 pub use options::{CacheType, Constraints, Options, Override, TargetSpec, Weights};
 pub use passes::OPTIONAL_RULES;
+pub use projector::Projector;
 pub use report::{
-    DeviceReport, EmbeddingReport, ExpertCacheReport, ModelReport, ProgramReport, Report, SpeculationReport,
-    StreamingReport,
+    DeviceReport, EmbeddingReport, ExpertCacheReport, ImageReport, ModelReport, ProgramReport, Report,
+    SpeculationReport, StreamingReport,
 };
 #[doc(inline)]
 pub use sinter_codegen::CpuCodegen;
@@ -86,6 +89,20 @@ pub fn compile_with_drafter(
     output: impl AsRef<Path>,
 ) -> Result<Report> {
     compile_models(Models { drafter: Some(drafter), ..Models::only(model) }, options, output.as_ref())
+}
+
+/// [`compile`] with an image encoder. Its tensors pass through a temporary file.
+pub fn compile_with_projector(
+    model: &Model,
+    projector: &mut Projector,
+    options: &Options,
+    output: impl AsRef<Path>,
+) -> Result<Report> {
+    compile_models(
+        Models { projector: Some(projector.rewrite()?), ..Models::only(model) },
+        options,
+        output.as_ref(),
+    )
 }
 
 /// [`compile`] for a plan with several graphs.
@@ -137,6 +154,9 @@ fn decide(models: Models, options: &Options) -> Result<Decided> {
     if let Some(text) = &text {
         // A tokenizer that cannot be built is refused now, not when the plan is run.
         report.warnings.extend_from_slice(Tokenizer::new(text)?.warnings());
+        report
+            .warnings
+            .extend(blueprint.vision.iter().filter_map(|vision| vision::marker_warning(vision, text)));
         let unusable = SamplerSettings::with_keys(&text.sampling).1.into_iter().map(str::escape_debug);
         report.warnings.extend(
             unusable.map(|key| format!("general.sampling.{key} is unknown or out of range, and is not used")),

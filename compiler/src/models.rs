@@ -18,6 +18,8 @@ pub struct Models<'a> {
     pub companions: &'a [Companion<'a>],
     /// A draft model, or the file of a drafter.
     pub drafter: Option<&'a Model>,
+    /// An image encoder, once it has been [rewritten](crate::Projector::rewrite).
+    pub projector: Option<&'a Model>,
 }
 
 /// A model beside the main one. It exports `NAME.logits`.
@@ -29,7 +31,7 @@ pub struct Companion<'a> {
 
 impl<'a> Models<'a> {
     pub fn only(main: &'a Model) -> Self {
-        Self { main, companions: &[], drafter: None }
+        Self { main, companions: &[], drafter: None, projector: None }
     }
 
     /// `index` is a weight's [`model`](sinter_ir::WeightSource::model).
@@ -45,6 +47,7 @@ impl<'a> Models<'a> {
         std::iter::once(self.main)
             .chain(self.companions.iter().map(|companion| companion.model))
             .chain(self.drafter)
+            .chain(self.projector)
     }
 
     /// What the names of each model's entry point and KV caches start with.
@@ -71,7 +74,10 @@ impl<'a> Models<'a> {
 }
 
 pub fn import_verified(model: &Model, model_index: u32, options: &Options) -> Result<Imported> {
-    let imported = import(model, &options.for_import(model_index))?;
+    verified(import(model, &options.for_import(model_index))?)
+}
+
+pub fn verified(imported: Imported) -> Result<Imported> {
     verify(&imported.graph).map_err(|error| Error::Internal(format!("in the imported graph: {error}")))?;
     Ok(imported)
 }

@@ -44,6 +44,10 @@ pub struct Options {
     pub max_drafts: Option<u32>,
     /// In place of the file's. With one, a model that would generate text embeds or ranks it instead.
     pub pooling: Option<Pooling>,
+    /// The bounds on the tokens of an image, where its projector has a choice. The default is the projector's
+    /// own, within half of the context.
+    pub image_min_tokens: Option<u32>,
+    pub image_max_tokens: Option<u32>,
     pub constraints: Constraints,
     /// Draws progress bars, if standard error is a terminal.
     pub show_progress: bool,
@@ -74,6 +78,8 @@ pub struct Constraints {
     pub cache_on_host: bool,
     /// The routed experts of this many layers, from the first, stay on the host.
     pub host_expert_layers: u32,
+    /// An image encoder stays on the host.
+    pub projector_on_host: bool,
     /// The names of the GPUs that may be used, if not all.
     pub gpus: Option<Vec<String>>,
     /// Devices by name, each with the bytes a second to assume for its memory. `link` stands for the way
@@ -153,6 +159,8 @@ impl Default for Options {
             spec_types: None,
             max_drafts: None,
             pooling: None,
+            image_min_tokens: None,
+            image_max_tokens: None,
             constraints: Constraints::default(),
             show_progress: false,
             max_outputs: None,
@@ -186,14 +194,14 @@ impl Options {
         let limits = Limits { context, sequences: self.sequences, step_tokens: self.step_tokens };
         let kv_pages = self.kv_pages(limits)?;
         let step_tokens = self.step_tokens.min(context * self.sequences).min(kv_pages * PAGE_POSITIONS);
-        Ok(Capacity { limits: Limits { step_tokens, ..limits }, kv_pages, outputs, drafts: 0 })
+        Ok(Capacity { limits: Limits { step_tokens, ..limits }, kv_pages, outputs, ..Capacity::of(limits) })
     }
 
     pub(crate) fn for_import(&self, model_index: u32) -> ImportOptions {
         let (cache_k, cache_v) = (self.cache_k.format(), self.cache_v.format());
         let (context, pooling) =
             (self.context.unwrap_or(DEFAULT_CONTEXT), self.pooling.filter(|_| model_index == 0));
-        ImportOptions { cache_k, cache_v, context, model_index, pooling }
+        ImportOptions { cache_k, cache_v, context, model_index, pooling, images: None }
     }
 
     /// For a plan that embeds. A step holds whole texts, so it is at least as long as the context.

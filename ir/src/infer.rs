@@ -104,6 +104,22 @@ fn result_type(op: &Op, inputs: &[&Type]) -> Outcome<Type> {
             require(width > 0, "the row is empty")?;
             Ok(Type::floats(Rows::Tokens, width))
         }
+        (Op::ImageRows(image), [] | [_]) => {
+            require(image.rows > 0 && image.count > 0, "the image is empty")?;
+            require(
+                image.count <= image.width.saturating_sub(image.first),
+                "the columns are not in the row",
+            )?;
+            if let [x] = inputs {
+                require(token_floats(x)?.width == image.count, "the widths differ")?;
+            }
+            Ok(Type::floats(Rows::Tokens, image.count))
+        }
+        (Op::Concat, [x, y]) => {
+            let (x, y) = (floats(x)?, floats(y)?);
+            require(x.rows == y.rows, "the rows differ")?;
+            Ok(Type::floats(x.rows, x.width.checked_add(y.width).ok_or("the row would be too wide")?))
+        }
         (Op::Unary(_), [x]) => floats(x).map(Type::Activation),
         (Op::Binary(_), [x, y]) => {
             let x = floats(x)?;

@@ -16,6 +16,9 @@ pub enum Op {
     HashNgrams(NgramHash),
     /// `()`: for each token, a row that the caller writes to the port which has the result's name.
     Input { width: u32 },
+    /// `()` or `(x)`: for a token that stands for a row of an encoded image, some columns of that row. Any other
+    /// token has zeros, or its row of `x`.
+    ImageRows(ImageRows),
     /// `(x)`
     Unary(Unary),
     /// `(x, y)`: `y` is a vector repeated along the row, or an activation stretched to its width: each of
@@ -28,6 +31,8 @@ pub enum Op {
     Columns { first: u32, count: u32 },
     /// `(x)`: `count` columns of a row or of a vector, each `times` in a row.
     Spread { first: u32, count: u32, times: u32 },
+    /// `(x, y)`: both rows, side by side.
+    Concat,
     /// `(x)`: every `from` columns become `to`, by a cut or with zeros behind them.
     Resize { from: u32, to: u32 },
     /// `(x)`: the row of the token that lies `lag` earlier in the same span, or zeros if there is none.
@@ -139,6 +144,8 @@ pub enum Sight {
     Span,
     /// As far ahead as its window reaches back, within its span.
     Around,
+    /// With its own, but in a span of an image's rows with the last of those.
+    Image,
     /// Before its sequence's first draft, whose position it takes for its own. Its span has no other token.
     Settled,
 }
@@ -206,6 +213,15 @@ pub enum EmbedIndex {
     Input,
 }
 
+/// `count` columns from `first`, of a buffer that an image encoder has filled with up to `rows` rows of `width`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageRows {
+    pub first: u32,
+    pub count: u32,
+    pub rows: u32,
+    pub width: u32,
+}
+
 /// The tokens whose rows make that of an output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -271,12 +287,47 @@ pub struct Angles {
     /// Pairs turn the other way.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub backward: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sections: Option<Sections>,
+}
+
+/// M-RoPE: a token has a position in time, in height and in width, and each pair turns by one of them. Text has
+/// the same on all three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sections {
+    /// The pairs of each axis.
+    pub pairs: [u32; 3],
+    /// The axes take turns, and do not follow each other.
+    pub interleaved: bool,
+}
+
+impl Sections {
+    pub fn axis(self, pair: u32) -> u32 {
+        let [time, height, width] = self.pairs;
+        let pair = pair % time.saturating_add(height).saturating_add(width).max(1);
+        match self.interleaved {
+            true if pair / 3 < self.pairs[pair as usize % 3] => pair % 3,
+            true => 0,
+            false => u32::from(pair >= time) + u32::from(pair >= time.saturating_add(height)),
+        }
+    }
 }
 
 impl Angles {
     pub fn plain(pairs: u32, base: f32) -> Self {
         let (settled, unturned, stride, backward) = (false, 0, 1, false);
-        Self { pairs, base, scale: 1.0, ramp: None, magnitude: 1.0, settled, unturned, stride, backward }
+        Self {
+            pairs,
+            base,
+            scale: 1.0,
+            ramp: None,
+            magnitude: 1.0,
+            settled,
+            unturned,
+            stride,
+            backward,
+            sections: None,
+        }
     }
 
     pub fn frequency(&self, pair: u32) -> f32 {
@@ -343,6 +394,8 @@ impl Op {
                 | Self::SelectOutputs
                 | Self::Collect(_)
                 | Self::Input { .. }
+                | Self::ImageRows(_)
+                | Self::Concat
                 | Self::Quantize(_)
                 | Self::Combine
                 | Self::CacheWrite { .. }

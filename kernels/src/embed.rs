@@ -28,7 +28,8 @@ pub(crate) fn generate(
     let name = format!("embed_{}", layout.format.name.to_lowercase());
     Ok(Frame::trace(&name, (task, context), threads, grid, |frame| {
         let row = match index {
-            EmbedIndex::Token => frame.step_word(frame.step.ids, block_y()),
+            // The id of an image's row is negative, and stands for the first token.
+            EmbedIndex::Token => frame.step_word(frame.step.ids, block_y()).max(0),
             EmbedIndex::Position => frame.step_word(frame.step.positions, block_y()),
             EmbedIndex::Cycle => frame.step_word(frame.step.positions, block_y()) % rows,
             EmbedIndex::Input => {

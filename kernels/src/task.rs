@@ -15,6 +15,8 @@ pub struct Context {
     pub max_outputs: u32,
     /// The most drafts at the end of a sequence.
     pub max_drafts: u32,
+    /// The step gives each token three positions for its rope.
+    pub has_axes: bool,
     /// The most tokens in a step of this program.
     pub max_tokens: u32,
 }
@@ -52,6 +54,8 @@ pub enum Argument {
     State { of: ValueId, bytes: u64 },
     /// What the caller writes for the operation that yields `of`: `columns` words for each token.
     Port { of: ValueId, columns: u32 },
+    /// The rows of the image that was encoded last.
+    ImageRows { bytes: u64 },
     /// Zeroed memory that the launch leaves zeroed.
     Counters { bytes: u64 },
 }
@@ -64,8 +68,8 @@ pub struct Unsupported(pub String);
 impl Context {
     /// No kernel depends on the size of the KV pool, so a run may lower it.
     pub fn new(target: Target, capacity: Capacity, max_tokens: u32) -> Self {
-        let Capacity { limits, outputs, drafts, .. } = capacity;
-        Self { target, limits, max_outputs: outputs, max_drafts: drafts, max_tokens }
+        let Capacity { limits, outputs, drafts, has_axes, .. } = capacity;
+        Self { target, limits, max_outputs: outputs, max_drafts: drafts, has_axes, max_tokens }
     }
 
     pub(crate) fn step_layout(&self) -> StepLayout {
@@ -73,7 +77,12 @@ impl Context {
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
-        Capacity { outputs: self.max_outputs, drafts: self.max_drafts, ..Capacity::of(self.limits) }
+        Capacity {
+            outputs: self.max_outputs,
+            drafts: self.max_drafts,
+            has_axes: self.has_axes,
+            ..Capacity::of(self.limits)
+        }
     }
 
     /// Whether a step that needs this program has far more tokens than sequences that decode.

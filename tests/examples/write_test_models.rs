@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use serde_json::json;
-use sinter_tests::{cases, checksum, drafting, embedding, type_names};
+use sinter_tests::{cases, checksum, drafting, embedding, type_names, vision};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = PathBuf::from(env::args_os().nth(1).ok_or("usage: write_test_models FOLDER")?);
@@ -25,6 +25,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         fs::write(folder.join(format!("embedder-{}.gguf", case.name)), case.file().bytes())?;
         embedders.push(json!({"name": case.name, "texts": embedding::texts(), "checksum": case.checksum()}));
     }
+    let mut seers = Vec::new();
+    for case in vision::CASES {
+        fs::write(folder.join(format!("seer-{}.gguf", case.name)), case.model().bytes())?;
+        fs::write(folder.join(format!("mmproj-{}.gguf", case.name)), case.projector().bytes())?;
+        let (name, tokens, checksum) = (format!("vision-{}", case.name), case.tokens(), case.checksum());
+        seers.push(json!({"name": name, "tokens": tokens, "before": vision::BEFORE, "after": vision::AFTER, "checksum": checksum}));
+    }
+    for (index, size) in vision::SIZES.into_iter().enumerate() {
+        fs::write(folder.join(format!("picture-{index}.png")), vision::picture(size, 1))?;
+    }
     let mut pairs = Vec::new();
     for (name, pair) in drafting::recorded() {
         fs::write(folder.join(format!("target-{name}.gguf")), pair.target.bytes())?;
@@ -38,7 +48,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (rows, table_rows) = (cases::ROWS, cases::TABLE_ROWS);
     println!(
         "{}",
-        json!({"cases": listed, "rows": rows, "types": type_names(), "table_rows": table_rows, "drafting": drafting, "embedders": embedders})
+        json!({"cases": listed, "rows": rows, "types": type_names(), "table_rows": table_rows, "drafting": drafting, "embedders": embedders, "seers": seers})
     );
     Ok(())
 }

@@ -10,6 +10,7 @@ mod file;
 mod random;
 mod shape;
 mod talking;
+pub mod vision;
 mod weights;
 
 pub use file::{File, Tensor, checksum};

@@ -4,6 +4,7 @@ mod drafters;
 mod encoders;
 mod families;
 mod hybrids;
+mod projectors;
 mod relatives;
 mod sparse;
 

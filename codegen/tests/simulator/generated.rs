@@ -103,7 +103,7 @@ impl Step<'_> {
             Argument::State { .. } => bytes_of(state),
             Argument::Temporary { bytes } => vec![0xff; bytes as usize],
             Argument::Counters { bytes } => vec![0; bytes as usize],
-            Argument::Port { .. } => unreachable!("no task here has a port"),
+            Argument::Port { .. } | Argument::ImageRows { .. } => unreachable!("no task here has a port"),
         };
         let buffers: Vec<Vec<u8>> = generated.arguments.iter().map(contents).collect();
         let mut device = Device::new(STRICT).unwrap();

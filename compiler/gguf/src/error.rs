@@ -24,6 +24,8 @@ pub enum Problem {
     NotAModel(&'static str),
     #[error("this GGUF file is not an adapter")]
     NotAnAdapter,
+    #[error("it is no projector (mmproj), whose architecture would be \"clip\"")]
+    NotAProjector,
     #[error("this GGUF file is big-endian; only little-endian files can be read")]
     BigEndian,
     #[error("GGUF version {0} is not supported; versions 2 and 3 are")]

@@ -49,6 +49,16 @@ impl Model {
         Ok(adapter)
     }
 
+    /// Opens the file of an image encoder, which llama.cpp calls an mmproj.
+    #[doc(hidden)]
+    pub fn open_projector(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let projector = Self::open_any(path.as_ref())?;
+        if projector.metadata.get("general.architecture") != Ok(Some("clip")) {
+            return Err(in_file(path.as_ref())(Problem::NotAProjector));
+        }
+        Ok(projector)
+    }
+
     /// Adds the keys and the tensors of another GGUF, which messages call `name`.
     #[doc(hidden)]
     pub fn extend(&mut self, file: File, name: &str) -> Result<(), Error> {
@@ -217,7 +227,7 @@ fn refuse_companion_files(metadata: &Metadata) -> Result<(), Problem> {
     let what = match (metadata.get("general.type")?, metadata.get("general.architecture")?) {
         (Some("adapter"), _) => "a LoRA adapter; give its base model, and this file with --lora",
         (Some("mmproj" | "clip-vision"), _) | (_, Some("clip")) => {
-            "a vision or audio projector (mmproj); give the language model that it accompanies"
+            "a vision or audio projector (mmproj); give the language model that it accompanies, and this file with --mmproj"
         }
         (Some("imatrix"), _) => "an importance matrix, which only guides quantization",
         (_, Some("controlvector")) => "a control vector",

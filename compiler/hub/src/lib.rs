@@ -41,6 +41,21 @@ pub fn resolve_with(name: &str, settings: &Settings) -> Result<PathBuf> {
     }
 }
 
+/// The file of the image encoder that goes with such a model, if its repository has one.
+pub fn resolve_projector_with(name: &str, settings: &Settings) -> Result<Option<PathBuf>> {
+    let name = ModelName::parse(name)?;
+    let (repository, quant) = (Repository::open(&name.repository, settings)?, name.quant.as_deref());
+    if let Some(file) = select::choose_projector(repository.files(), quant) {
+        return repository.fetch(file).map(Some);
+    }
+    let is_converted =
+        select::choose(repository.files(), quant).is_err() && convert::has_weights(&repository);
+    match Precision::from_name(quant.unwrap_or("F16")).filter(|_| is_converted) {
+        Some(precision) => convert::convert_projector(&repository, precision),
+        None => Ok(None),
+    }
+}
+
 fn find(name: &ModelName, settings: &Settings) -> Result<PathBuf> {
     let repository = Repository::open(&name.repository, settings)?;
     let has_safetensors = convert::has_weights(&repository);

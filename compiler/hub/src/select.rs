@@ -36,6 +36,17 @@ pub(crate) fn choose(files: &[String], quant: Option<&str>) -> Result<Vec<String
     }
 }
 
+/// A projector of that quant, or else the first of the usual types. An encoder gains little by being small.
+pub(crate) fn choose_projector<'a>(files: &'a [String], quant: Option<&str>) -> Option<&'a str> {
+    let stems = files.iter().filter_map(|file| Some((&**file, file.strip_suffix(".gguf")?)));
+    let projectors = Vec::from_iter(stems.filter(|(_, stem)| stem.to_lowercase().contains("mmproj")));
+    let named = |quant: &str| {
+        projectors.iter().find(|(_, stem)| is_named(stem, quant.to_lowercase().trim_end_matches(".gguf")))
+    };
+    let chosen = quant.into_iter().chain(["F16", "BF16", FALLBACK_QUANT]).find_map(named);
+    chosen.or(projectors.first()).map(|&(file, _)| file)
+}
+
 fn choose_model(files: &[String], quant: Option<&str>) -> Result<Vec<String>, Miss> {
     let models = models(files);
     let wanted = quant.unwrap_or(DEFAULT_QUANT).to_lowercase();
@@ -192,6 +203,16 @@ mod tests {
             "there is no Q4_K_M file; the choices are F16, Q6_K"
         );
         assert_eq!(chosen(&["m-Q8_0.gguf", "m-F16.gguf"], None), "m-Q8_0.gguf");
+    }
+
+    #[test]
+    fn a_projector_has_the_quant_of_its_model_or_is_f16() {
+        let files = ["m-Q4_K_M.gguf", "mmproj-BF16.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-f16.gguf"]
+            .map(String::from);
+        assert_eq!(choose_projector(&files, Some("Q8_0")), Some("mmproj-m-Q8_0.gguf"));
+        assert_eq!(choose_projector(&files, Some("Q4_K_M")), Some("mmproj-m-f16.gguf"));
+        assert_eq!(choose_projector(&files, Some("mmproj-BF16.gguf")), Some("mmproj-BF16.gguf"));
+        assert_eq!(choose_projector(&files[..1], None), None);
     }
 
     #[test]

@@ -138,6 +138,7 @@ impl Inspection {
         let plain = Capacity::of(self.limits?);
         let kv_pages = self.kv_pages.unwrap_or(plain.kv_pages);
         Some(Capacity {
+            has_axes: false,
             kv_pages,
             outputs: self.max_outputs.unwrap_or(plain.outputs),
             drafts: self.max_drafts,

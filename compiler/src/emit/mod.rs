@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use sinter_gguf::Model;
 use sinter_plan::offload::Dispatch;
-use sinter_plan::{Capacity, Command, EntryPoint, Launch, Manifest, PlanWriter, StepLayout, sampling};
+use sinter_plan::{Capacity, Command, EntryPoint, IMAGE, Launch, Manifest, PlanWriter, StepLayout, sampling};
 
 use crate::blueprint::{Blueprint, ModelGraph};
 use crate::placement::{Device, HOST};
@@ -108,6 +108,7 @@ fn write_devices(
         devices,
         speculation: blueprint.speculation,
         embedding: blueprint.embedding,
+        vision: blueprint.vision.clone(),
         external,
         text: shared.and_then(|shared| shared.text.clone()),
         inspection: shared.and_then(|shared| shared.inspection.clone()),
@@ -117,8 +118,11 @@ fn write_devices(
 fn entry_point(graph: &ModelGraph, segments: &mut Vec<Vec<Launch>>) -> EntryPoint {
     let entry_point = graph.declaration();
     let program = |program: &Program| {
-        let body = commands(&program.body, segments);
-        let head = commands(&program.head, segments);
+        // An image encoder can pause after each launch on the host.
+        let most = if graph.entry_point == IMAGE { 1 } else { usize::MAX };
+        let mut commands =
+            |actions: &[Action]| actions.chunks(most).flat_map(|part| commands(part, segments)).collect();
+        let (body, head) = (commands(&program.body), commands(&program.head));
         let inputs = program.ports.iter().map(|(port, location)| (port.name.clone(), *location));
         let ports = inputs.chain([(entry_point.outputs[0].name.clone(), program.logits)]).collect();
         sinter_plan::Program { max_tokens: program.max_tokens, body, head, ports }

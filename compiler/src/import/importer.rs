@@ -11,7 +11,7 @@ use super::blocks::{Rope, pooling_of};
 use super::drafters::Taps;
 use super::hyperparameters::{Hyperparameters, ReadKeys, limits};
 use super::parameter::{Linear, Parameter};
-use super::{ImportError, ImportOptions, Imported, Result, unread};
+use super::{ImageInput, ImportError, ImportOptions, Imported, Result, unread};
 
 /// Names of tensors and operations are given without the `blk.N.` of the current layer.
 pub struct Importer<'a> {
@@ -32,6 +32,7 @@ pub struct Importer<'a> {
     pub pooling: Option<Pooling>,
     /// What its head has made of that.
     pub embedding: Option<Embedding>,
+    pub images: Option<ImageInput>,
     /// With this residual stream, an architecture builds only the block after its last layer.
     pub mtp_input: Option<ValueId>,
     model: &'a Model,
@@ -56,7 +57,20 @@ impl<'a> Importer<'a> {
         let pooling = pooling_of(model, keys, options)?;
         refuse_unsupported_features(model, keys, pooling)?;
         let layers = keys.blocks - keys.count_or_zero("nextn_predict_layers", keys.blocks - 1)?;
-        Ok(Self { layers, pooling, ..Self::start(model, keys, options, vocabulary(model)?)? })
+        Ok(Self {
+            layers,
+            pooling,
+            images: options.images,
+            ..Self::start(model, keys, options, vocabulary(model)?)?
+        })
+    }
+
+    /// For an image encoder, which takes no ids and has no context.
+    pub fn of_encoder(model: &'a Model, keys: Hyperparameters<'a>, options: ImportOptions) -> Result<Self> {
+        static ANY_CONTEXT: [(&str, Value); 1] = [("context_length", Value::U32(limits::CONTEXT))];
+        let mut keys = keys;
+        keys.defaults = &ANY_CONTEXT;
+        Self::start(model, keys, options, 1)
     }
 
     /// Adds to the graph of a target. Every block of the file counts as a layer.
@@ -94,6 +108,7 @@ impl<'a> Importer<'a> {
             mtp_input: None,
             pooling: None,
             embedding: None,
+            images: None,
             builder: Builder::new(),
             is_drafter: false,
             layer: None,

@@ -15,6 +15,7 @@ mod parameter;
 mod tests;
 mod text;
 mod unread;
+pub(crate) mod vision;
 
 pub use drafters::{Attached, Part, attach, check_vocabulary, spec_type_of};
 pub use error::ImportError;
@@ -40,6 +41,18 @@ pub struct ImportOptions {
     pub model_index: u32,
     /// In place of the file's. With one, a decoder embeds texts too.
     pub pooling: Option<Pooling>,
+    /// What an image encoder gives the model.
+    pub images: Option<ImageInput>,
+}
+
+/// The rows that stand in for the embeddings of an image's tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ImageInput {
+    pub rows: u32,
+    /// An embedding, and then what is added after each of the first layers.
+    pub width: u32,
+    /// The layers in which an image's tokens see each other: those with a window, and the others.
+    pub sees_ahead: [bool; 2],
 }
 
 #[derive(Clone, Debug)]
@@ -81,6 +94,7 @@ impl Default for ImportOptions {
             context: DEFAULT_CONTEXT,
             model_index: 0,
             pooling: None,
+            images: None,
         }
     }
 }

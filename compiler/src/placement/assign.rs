@@ -27,6 +27,21 @@ pub fn assign(family: &Family, homes: &[u32], fixed: impl Fn(NodeId) -> Option<u
     graph
 }
 
+/// The last graph is an image encoder. Its rows lie in one buffer, on the device where the first graph starts.
+pub fn join_encoder(graphs: &mut [Graph], start: u32, is_on_host: bool) {
+    let [text, .., encoder] = graphs else { return };
+    for node in text.schedule() {
+        if matches!(text.node(node).operations[0].op, Op::ImageRows(_)) {
+            text.set_device(node, start);
+        }
+    }
+    if is_on_host {
+        encoder.schedule().into_iter().for_each(|node| encoder.set_device(node, 0));
+    }
+    let last = encoder.output.and_then(|output| encoder.producer(output));
+    encoder.set_device(last.expect("a verified graph has an output"), start);
+}
+
 /// Attention runs where its KV cache lives, whatever else is asked.
 fn device_of_cache(graph: &Graph, node: NodeId) -> Option<u32> {
     let stays = |&input: &ValueId| {

@@ -106,6 +106,9 @@ impl<'a> Placer<'a> {
         };
         let mut graphs: Vec<Graph> = self.families.iter().enumerate().map(assign).collect();
 
+        if self.families.last().is_some_and(|family| family.members[0].role.own_capacity.is_some()) {
+            assign::join_encoder(&mut graphs, layout.homes[0], self.options.constraints.projector_on_host);
+        }
         let mut busy: BTreeSet<u32> = graphs.iter().flat_map(busy_devices).collect();
         if self.options.constraints.op_offload == Some(true) && busy.last() == Some(&HOST) {
             busy.insert(1);

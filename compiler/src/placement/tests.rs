@@ -16,7 +16,7 @@ use crate::schedule::{
 use crate::{Constraints, Error, Options, Result, TargetSpec};
 
 const LIMITS: Limits = Limits { context: 1024, sequences: 2, step_tokens: 8 };
-const CAPACITY: Capacity = Capacity { limits: LIMITS, kv_pages: 32, outputs: 2, drafts: 0 };
+const CAPACITY: Capacity = Capacity { limits: LIMITS, kv_pages: 32, outputs: 2, drafts: 0, has_axes: false };
 
 const ATTENTION: &str = "
 weight @attn_q: Q8_0[WIDTH, WIDTH]

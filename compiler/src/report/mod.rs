@@ -1,5 +1,6 @@
 //! What a compilation decided, for people and as JSON.
 
+mod images;
 mod offload;
 mod prediction;
 mod runner_memory;
@@ -10,12 +11,13 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use sinter_ir::{Graph, Op, Type, ValueId};
-use sinter_plan::{Capacity, Limits, PAGE_POSITIONS, Pooling, sampling};
+use sinter_plan::{Capacity, IMAGE, Limits, PAGE_POSITIONS, Pooling, sampling};
 
 use crate::blueprint::{Blueprint, ModelGraph};
 use crate::placement::{HOST, is_routed};
 use crate::schedule::{Action, DeviceContents, Program, reads_table};
 use crate::{Options, Weights};
+pub use images::ImageReport;
 pub use offload::{ExpertCacheReport, StreamingReport};
 use prediction::step_seconds;
 use runner_memory::runner_bytes;
@@ -36,6 +38,9 @@ pub struct Report {
     /// Present if it embeds or ranks texts. It then has no KV pool, and decodes nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub embedding: Option<EmbeddingReport>,
+    /// Present if it has an image encoder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub images: Option<ImageReport>,
     /// Absent if it has no source of drafts.
     pub speculation: Option<SpeculationReport>,
     /// The weights stay in the GGUF. On the host they then take private memory.
@@ -143,7 +148,9 @@ impl Report {
         notes.extend(blueprint.left_out.clone());
         let has_drafter = blueprint.speculation.is_some_and(|speculation| speculation.drafter.is_some());
         let is_companion = |graph: &&ModelGraph| !(has_drafter && graph.entry_point.starts_with("draft."));
-        for ModelGraph { entry_point, model, .. } in blueprint.graphs[1..].iter().filter(is_companion) {
+        for ModelGraph { entry_point, model, .. } in
+            blueprint.graphs[1..].iter().filter(is_companion).filter(|graph| graph.entry_point != IMAGE)
+        {
             notes.push(format!(
                 "the memory includes {entry_point}, of {} ({})",
                 model.name, model.architecture
@@ -163,6 +170,7 @@ impl Report {
             kv_tokens: if embedding.is_some() { 0 } else { capacity.kv_tokens() },
             embedding,
             entry_points: entry_points.map(String::from).collect(),
+            images: ImageReport::new(blueprint),
             speculation: SpeculationReport::new(blueprint),
             external_weights: options.weights == Weights::External,
             devices,

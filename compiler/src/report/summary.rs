@@ -5,7 +5,7 @@ use std::fmt;
 use indicatif::HumanBytes;
 use sinter_plan::{Capacity, Limits, Pooling};
 
-use super::{DeviceReport, EmbeddingReport, ProgramReport, Report, SpeculationReport};
+use super::{DeviceReport, EmbeddingReport, ImageReport, ProgramReport, Report, SpeculationReport};
 
 const COLUMNS: [&str; 13] = [
     "device", "target", "layers", "experts", "weights", "KV cache", "scratch", "total", "serving", "driver",
@@ -56,6 +56,13 @@ impl fmt::Display for Report {
                 write!(f, "; the drafter has {weights} of the weights and {cache} of the KV cache")?;
             }
             writeln!(f)?;
+        }
+        if let Some(ImageReport { projector, max_tokens, weights_bytes, scratch_bytes }) = &self.images {
+            let [weights, scratch] = [*weights_bytes, *scratch_bytes].map(HumanBytes);
+            writeln!(
+                f,
+                "images   {projector}, up to {max_tokens} tokens each; it has {weights} of the weights and {scratch} of the scratch"
+            )?;
         }
         for note in &self.notes {
             writeln!(f, "note     {note}")?;

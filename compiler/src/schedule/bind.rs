@@ -6,7 +6,9 @@ use std::ops::Range;
 use sinter_ir::{Graph, NodeId, Op, Operation, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context, Target};
 use sinter_plan::offload::{Dispatch, HostInput, HostSum};
-use sinter_plan::{Address, Cache, Element, LOGITS, Launch, Location, Port, Region, Retention, RowCount};
+use sinter_plan::{
+    Address, Cache, Element, IMAGE_ROWS, LOGITS, Launch, Location, Port, Region, Retention, RowCount,
+};
 
 use super::borrowed::Borrowed;
 use super::contents::CacheKey;
@@ -277,6 +279,7 @@ impl<'a> Binder<'a> {
                     self.cache(originals[of.0 as usize], bytes, Retention::Summary)
                 }
                 Argument::Port { of, columns } => self.port(node, originals[of.0 as usize], columns),
+                Argument::ImageRows { bytes } => self.contents.buffer(IMAGE_ROWS, bytes),
                 Argument::Counters { bytes } => {
                     let offset = counters_end;
                     counters_end += bytes.next_multiple_of(ALIGNMENT);
@@ -316,6 +319,9 @@ impl<'a> Binder<'a> {
             }
             Type::Scores { .. } => {
                 return Err(Error::Internal(format!("the scores {name} leave their node")));
+            }
+            ty if self.role.own_capacity.is_some() && self.graph.output == Some(value) => {
+                self.contents.buffer(IMAGE_ROWS, sinter_kernels::value_bytes(ty, &self.context))
             }
             ty if self.is_sampled(value) => {
                 self.contents.buffer(LOGITS, sinter_kernels::value_bytes(ty, &self.context))
@@ -366,8 +372,12 @@ impl<'a> Binder<'a> {
             let (device, tokens) = (&self.contents.device.name, self.context.max_tokens);
             Error::Internal(format!("in the scratch of {device} for steps of {tokens}: {fault}"))
         })?;
-        self.contents.reserve_scratch(arena.bytes, arena.live_peak);
-        Ok(arena.offsets)
+        // Steps of text run between the stages of an image encoder, so its part lies after theirs.
+        let is_apart = self.role.own_capacity.is_some();
+        let start = if is_apart { self.contents.scratch_bytes.next_multiple_of(ALIGNMENT) } else { 0 };
+        let live_before = if is_apart { self.contents.live_peak_bytes } else { 0 };
+        self.contents.reserve_scratch(start + arena.bytes, live_before + arena.live_peak);
+        Ok(arena.offsets.into_iter().map(|offset| start + offset).collect())
     }
 }
 

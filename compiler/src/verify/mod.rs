@@ -15,7 +15,7 @@ use sinter_runtime::{Engine, Probe, Span};
 
 use crate::import::{ImportOptions, import};
 use crate::{Error, Result};
-use tensors::DecodedTensors;
+pub(crate) use tensors::DecodedTensors;
 
 /// The most tokens in the step that tries a program.
 const STEP_TOKENS: u32 = 5;

@@ -1,6 +1,7 @@
 //! The meaning of a graph, computed as plainly as possible.
 //!
-//! Nothing is rounded below float32: `Quantize` changes no number, and neither does a KV cache.
+//! Nothing is rounded below float32: `Quantize` changes no number, and neither does a KV cache. Every token is text,
+//! and none a row of an image.
 
 mod rows;
 mod sparse;
@@ -294,6 +295,9 @@ impl<'a> Interpreter<'a> {
         let optional = |index: usize| (index < inputs.len()).then(|| operand(index));
         let written = || self.ports.get(&self.graph.value(operation.result).name)?.get(row);
         match operation.op {
+            Op::ImageRows(image) if inputs.is_empty() => vec![0.0; image.count as usize],
+            Op::ImageRows(_) => operand(0).to_vec(),
+            Op::Concat => [operand(0), operand(1)].concat(),
             Op::Input { width } => written().cloned().unwrap_or_else(|| vec![0.0; width as usize]),
             Op::Embed(EmbedIndex::Input) => {
                 let (rows, columns) = self.matrix_shape(inputs[0]);
@@ -404,7 +408,7 @@ impl<'a> Interpreter<'a> {
         for pair in pairs.chunks(2) {
             let queries = &results.activations[&pair[0]][row];
             let mut seen = self.seen(pair[1], reach, token, results.chosen(inputs, row));
-            if reach.is_empty() && sight.is_causal() {
+            if reach.is_empty() && matches!(sight, Sight::Causal | Sight::Image) {
                 seen.truncate(token.position as usize + 1 - first_seen(token, window));
             } else if let (Sight::Around, Some(window)) = (sight, window) {
                 seen.truncate(token.position as usize + window as usize - first_seen(token, Some(window)));

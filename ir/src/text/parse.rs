@@ -7,8 +7,8 @@ use std::str::FromStr;
 use super::lex::{Arguments, Cursor, Parsed, convert};
 use crate::{
     Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, ExpertGroups, Gating, Graph,
-    NgramHash, Node, Op, Operation, Pairing, Pool, Route, RowSlice, Sight, StateSpace, StreamFactors, Type,
-    Unary, ValueId, Weight, WeightShape, WeightSource, infer, verify,
+    ImageRows, NgramHash, Node, Op, Operation, Pairing, Pool, Route, RowSlice, Sections, Sight, StateSpace,
+    StreamFactors, Type, Unary, ValueId, Weight, WeightShape, WeightSource, infer, verify,
 };
 
 const LONGEST_TEXT_MIB: usize = 32;
@@ -244,6 +244,13 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
         "input" => Op::Input { width: settings.required("width")? },
         "mean" => Op::Collect(settings.optional("tokens")?.map_or(Pool::Span, Pool::Mean)),
         "join" => Op::Collect(Pool::Join(settings.required("tokens")?)),
+        "concat" => Op::Concat,
+        "image_rows" => Op::ImageRows(ImageRows {
+            first: settings.required("first")?,
+            count: settings.required("count")?,
+            rows: settings.required("rows")?,
+            width: settings.required("width")?,
+        }),
         "gelu_erf" => Op::Unary(Unary::GeluErf),
         "silu" => Op::Unary(Unary::Silu),
         "gelu" => Op::Unary(Unary::Gelu),
@@ -281,6 +288,13 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             },
             magnitude: settings.optional("magnitude")?.unwrap_or(1.0),
             settled: settings.flag("settled")?,
+            sections: match settings.optional("time")? {
+                Some(time) => Some(Sections {
+                    pairs: [time, settings.required("height")?, settings.required("width")?],
+                    interleaved: settings.flag("interleaved")?,
+                }),
+                None => None,
+            },
             unturned: settings.optional("unturned")?.unwrap_or(0),
             stride: settings.optional("stride")?.unwrap_or(1),
             backward: settings.flag("backward")?,
@@ -323,9 +337,10 @@ fn op(name: &str, settings: &mut Arguments) -> Parsed<Op> {
             sight: match settings.optional::<String>("sight")?.as_deref() {
                 None => Sight::Causal,
                 Some("span") => Sight::Span,
+                Some("image") => Sight::Image,
                 Some("around") => Sight::Around,
                 Some("settled") => Sight::Settled,
-                Some(other) => return Err(format!("expected span, around or settled, not `{other}`")),
+                Some(other) => return Err(format!("expected span, around, image or settled, not `{other}`")),
             },
         },
         "softmax" => Op::Softmax,

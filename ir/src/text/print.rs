@@ -5,9 +5,9 @@ use std::fmt::{self, Display, Formatter};
 
 use super::is_word_character;
 use crate::{
-    Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, NgramHash,
-    Node, Op, Operation, Pool, Route, Rows, Sight, StateSpace, StreamFactors, Type, Unary, Value, Weight,
-    WeightShape, WeightSource,
+    Angles, Binary, Blend, Cache, CacheFormat, DeltaRule, EmbedIndex, Encoding, Gating, Graph, ImageRows,
+    NgramHash, Node, Op, Operation, Pool, Route, Rows, Sections, Sight, StateSpace, StreamFactors, Type,
+    Unary, Value, Weight, WeightShape, WeightSource,
 };
 
 /// The text form of a graph or of one of its layers, with optional comments.
@@ -92,6 +92,8 @@ impl Op {
         match self {
             Self::Embed(_) => "embed",
             Self::Input { .. } => "input",
+            Self::ImageRows(_) => "image_rows",
+            Self::Concat => "concat",
             Self::Collect(Pool::Span | Pool::Mean(_)) => "mean",
             Self::Collect(Pool::Join(_)) => "join",
             Self::Unary(Unary::GeluErf) => "gelu_erf",
@@ -299,6 +301,9 @@ fn attributes(op: &Op) -> Vec<String> {
             add(index == EmbedIndex::Cycle, "cycle=true".into());
             add(index == EmbedIndex::Given, "given=true".into());
         }
+        Op::ImageRows(ImageRows { first, count, rows, width }) => {
+            add(true, format!("first={first}, count={count}, rows={rows}, width={width}"))
+        }
         Op::Input { width } => add(true, format!("width={width}")),
         Op::Collect(Pool::Mean(tokens) | Pool::Join(tokens)) => add(true, format!("tokens={tokens}")),
         Op::HashNgrams(NgramHash { ref multipliers, ref firsts, ref counts, end_token }) => {
@@ -331,7 +336,18 @@ fn attributes(op: &Op) -> Vec<String> {
             add(true, format!("group={group}, epsilon={epsilon:?}"));
             add(centered, "centered=true".into());
         }
-        Op::Angles(Angles { pairs, base, scale, ramp, magnitude, settled, unturned, stride, backward }) => {
+        Op::Angles(Angles {
+            pairs,
+            base,
+            scale,
+            ramp,
+            magnitude,
+            settled,
+            unturned,
+            stride,
+            backward,
+            sections,
+        }) => {
             add(true, format!("pairs={pairs}, base={base:?}"));
             add(scale != 1.0, format!("scale={scale:?}"));
             if let Some((low, high)) = ramp {
@@ -339,6 +355,10 @@ fn attributes(op: &Op) -> Vec<String> {
             }
             add(magnitude != 1.0, format!("magnitude={magnitude:?}"));
             add(settled, "settled=true".into());
+            if let Some(Sections { pairs: [time, height, width], interleaved }) = sections {
+                add(true, format!("time={time}, height={height}, width={width}"));
+                add(interleaved, "interleaved=true".into());
+            }
             add(unturned != 0, format!("unturned={unturned}"));
             add(stride != 1, format!("stride={stride}"));
             add(backward, "backward=true".into());
@@ -368,6 +388,7 @@ fn attributes(op: &Op) -> Vec<String> {
             add(true, format!("scale={scale:?}"));
             cap.into_iter().for_each(|cap| add(true, format!("cap={cap:?}")));
             add(sight == Sight::Span, "sight=span".into());
+            add(sight == Sight::Image, "sight=image".into());
             add(sight == Sight::Around, "sight=around".into());
             add(sight == Sight::Settled, "sight=settled".into());
         }
@@ -383,6 +404,7 @@ fn attributes(op: &Op) -> Vec<String> {
         Op::Unary(_)
         | Op::Binary(_)
         | Op::SelectOutputs
+        | Op::Concat
         | Op::Collect(Pool::Span)
         | Op::Transfer
         | Op::Dispatch

@@ -59,6 +59,8 @@ struct Queries {
     end: Option<Val>,
     /// A token sees fewer than this many positions from its own on.
     ahead: Option<u32>,
+    /// With [`Sight::Image`], whether its tokens are text. Each then sees up to its own, whatever the end.
+    is_text: Option<Val>,
     span: Val,
     /// Any of the span's tokens.
     token: Val,
@@ -163,7 +165,7 @@ impl<'a> Attention<'a> {
         }
         let Some(window) = self.task.cache(self.values).window else { return context };
         let ahead = match self.sight {
-            Sight::Span => self.max_tokens(),
+            Sight::Span | Sight::Image => self.max_tokens(),
             Sight::Around => window,
             Sight::Causal | Sight::Settled => 0,
         };
@@ -248,7 +250,13 @@ impl<'a> Attention<'a> {
     fn queries(&self, frame: &Frame, tile: Tile, across: Val, heads: u32) -> Queries {
         let own = || frame.step_word(frame.step.positions, tile.first_token);
         let ahead = self.task.cache(self.values).window.filter(|_| self.sight == Sight::Around);
+        let is_text = (self.sight == Sight::Image)
+            .then(|| frame.step_word(frame.step.ids, frame.span(tile.span).0).ge(0));
         let (position, end) = match self.sight {
+            Sight::Image => {
+                let end = |is_text: Val| is_text.select(own() + tile.tokens, frame.span_end(tile.span));
+                (own(), is_text.map(end))
+            }
             Sight::Causal => (self.gather.map_or_else(own, |gather| gather.rows(own()) - 1), None),
             Sight::Span | Sight::Around => {
                 let end = frame.span_end(tile.span);
@@ -266,6 +274,7 @@ impl<'a> Attention<'a> {
             first_position: position - start,
             start,
             end: end.map(|end| end - start),
+            is_text,
             ahead,
             span: tile.span,
             token: tile.first_token,
@@ -349,6 +358,9 @@ impl Queries {
     /// Whether a row sees the position that lies this far before its own.
     fn sees(&self, row: Val, distance: Val) -> Val {
         let is_reached = distance.ge(self.end.map_or(int(0), |end| self.position(row) + 1 - end));
+        let is_reached = self.is_text.map_or(is_reached, |is_text| {
+            distance.ge(is_text.select(0, self.position(row) + 1 - self.positions()))
+        });
         let is_reached = self.ahead.map_or(is_reached, |ahead| is_reached & (distance + ahead).gt(0));
         self.values.window.map_or(is_reached, |window| is_reached & distance.lt(window))
     }
@@ -356,7 +368,9 @@ impl Queries {
     /// Whether any of `count` positions from `first` is hidden from any row.
     fn hides_any(&self, first: Val, count: u32) -> Val {
         let last = first + (count - 1);
-        let ahead = last.gt(self.end.map_or(self.first_position, |end| end - 1));
+        let seen_by_all = self.end.map_or(self.first_position, |end| end - 1);
+        let ahead = last
+            .gt(self.is_text.map_or(seen_by_all, |is_text| is_text.select(self.first_position, seen_by_all)));
         let ahead = self.ahead.map_or(ahead, |reach| ahead | (last - self.first_position).ge(reach));
         self.values
             .window

@@ -109,7 +109,7 @@ impl Chooser<'_> {
             Rows::Tokens => block_y(),
             Rows::Outputs => frame.step_word(frame.step.outputs, block_y()),
         };
-        let id = frame.step_word(frame.step.ids, token).min(frame.task.width(table) / used - 1);
+        let id = frame.step_word(frame.step.ids, token).max(0).min(frame.task.width(table) / used - 1);
         frame.value(table).at(id * used + rank, 4).load_float().round().max(0).min(self.experts - 1)
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, Op, Operation, Pool, Type, Unary, ValueId};
-use sinter_plan::{PAGE_POSITIONS, offload};
+use sinter_ir::{Angles, Binary, Blend, DIGIT_BASE, ImageRows, Op, Operation, Pool, Type, Unary, ValueId};
+use sinter_plan::{IMAGE_TOKEN, PAGE_POSITIONS, offload};
 
 use super::Chain;
 use super::chain::split_operands;
@@ -164,6 +164,21 @@ impl Evaluator<'_> {
             Op::Angles(angles) => self.angles(angles, inputs.first().copied(), column),
             Op::Rope { head_size } => self.rope(input(0), inputs[1], head_size, column % head_size),
             Op::SelectOutputs => self.load(inputs[0], frame.step_word(frame.step.outputs, self.row), column),
+            Op::ImageRows(ImageRows { first, rows, width, .. }) => {
+                let id = frame.step_word(frame.step.ids, self.row);
+                let (is_image, text) = (id.lt(0), if inputs.is_empty() { float(0.0) } else { input(0) });
+                let buffer =
+                    frame.argument(Argument::ImageRows { bytes: 4 * u64::from(rows) * u64::from(width) });
+                let row = is_image.select((id & !IMAGE_TOKEN).min(rows - 1), 0);
+                is_image
+                    .select(buffer.at(row, 4 * width).at(column + first, 4).load(F32, frame.lanes()), text)
+            }
+            Op::Concat => {
+                let left = frame.task.width(inputs[0]);
+                let is_left = column.lt(left);
+                let start = frame.row(inputs[0], self.row).if_else(is_left, frame.row(inputs[1], self.row));
+                start.at(is_left.select(column, column - left), 4).load(F32, frame.lanes())
+            }
             Op::Collect(pool) => self.pooled(pool, inputs[0], column),
             Op::Input { width } => {
                 let port = frame.argument(Argument::Port { of: operation.result, columns: width });
@@ -257,6 +272,12 @@ impl Evaluator<'_> {
             true => frame.settled(frame.step_word(frame.step.token_spans, self.row)),
             false => frame.step_word(frame.step.positions, self.row),
         };
+        let position = angles.sections.zip(frame.step.axes).map_or(position, |(sections, axes)| {
+            let of_columns = Vec::from_iter((0..self.chain.width).map(|column| sections.axis(column / 2)));
+            let axis = table(&of_columns).at(column, 4).load(I32, lanes);
+            let [time, height, width] = [0, 1, 2].map(|axis| frame.step_word(axes + axis, self.row * 3));
+            axis.equals(0).select(time, axis.equals(1).select(height, width))
+        });
         let (cos, sin) = math::cos_sin(frequency * (position - position % angles.stride).to_float());
         cos.shuffle_with(sin, |lane| lane + lane % 2 * lanes) * angles.magnitude
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
 use sinter_generation::{ControlTokens, Grammars, Request};
+use sinter_image::{Attachments, Placements};
 use sinter_text::{ChatError, Codec, Draft, UNSETTLED_TOKENS};
 
 use crate::error::Result;
@@ -17,6 +18,8 @@ pub struct Conversation {
     /// As in OpenAI's chat completions: `{"role": "user", "content": "Hello"}`. An assistant's message may have
     /// `reasoning_content` and `tool_calls`, and a `tool` message has a `tool_call_id`. Any order is taken.
     pub messages: Vec<Value>,
+    /// Those that the texts of messages have stand-ins for.
+    pub images: Attachments,
     pub tools: Tools,
     /// The answer must be JSON that fits it.
     pub schema: Option<Value>,
@@ -33,6 +36,7 @@ pub struct Conversation {
 /// A rendered conversation, and the means to hold and read its reply.
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    pub images: Placements,
     pub text: String,
     pub call_ids: CallIds,
     markup: Arc<Markup>,
@@ -50,6 +54,7 @@ impl Conversation {
     pub fn new(messages: Vec<Value>) -> Self {
         Self {
             messages,
+            images: Attachments::default(),
             tools: Tools::default(),
             schema: None,
             add_generation_prompt: true,
@@ -64,6 +69,7 @@ impl Conversation {
     pub fn render(self, codec: &Codec, dialect: &Dialect, finds_user_turn: bool) -> Result<Prompt> {
         let Self {
             messages,
+            images,
             tools,
             schema,
             add_generation_prompt,
@@ -92,16 +98,16 @@ impl Conversation {
             None if continue_final_message && messages.len() > 1 => render(&messages[..messages.len() - 1])?,
             None => render(&messages)?,
         };
-        let whole = draft.encode(tokenizer);
+        let (tokens, placements, text) = images.encode(&draft, tokenizer);
         let last_user =
             messages.iter().rposition(|message| message["role"] == "user").filter(|_| finds_user_turn);
         let user_turn_end = match last_user.filter(|index| index + 1 < messages.len()) {
             Some(index) => render(&messages[..=index]).ok().map(|(then, _)| {
-                let then = then.encode(tokenizer).tokens;
-                let common = then.iter().zip(&whole.tokens).take_while(|(then, now)| then == now).count();
+                let then = images.encode(&then, tokenizer).0;
+                let common = then.iter().zip(&tokens).take_while(|(then, now)| then == now).count();
                 then.len().min(common + UNSETTLED_TOKENS)
             }),
-            None => last_user.map(|_| whole.tokens.len()),
+            None => last_user.map(|_| tokens.len()),
         };
 
         let offer = (!tools.callable.is_empty()).then(|| Offer {
@@ -112,8 +118,9 @@ impl Conversation {
         let earlier_calls =
             messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten().count();
         Ok(Prompt {
-            tokens: whole.tokens,
-            text: whole.text,
+            tokens,
+            images: placements,
+            text,
             call_ids: CallIds { shape: dialect.form.ids, earlier_calls },
             markup: Arc::new(Markup::new(layout.clone(), offer, schema.is_some() && !tools.must_call)),
             position,
@@ -129,8 +136,8 @@ impl Conversation {
 impl Prompt {
     /// Makes a request one for this prompt, whose text keeps the markup that a [`parser`](Self::parser) must see.
     pub fn complete(&self, request: Request) -> Request {
-        let prompt = self.tokens[..].into();
-        Request { prompt, user_turn_end: self.user_turn_end, shown: self.shown.clone(), ..request }
+        let (prompt, images) = (self.tokens[..].into(), self.images.clone());
+        Request { prompt, images, user_turn_end: self.user_turn_end, shown: self.shown.clone(), ..request }
     }
 
     pub fn needs_grammar(&self) -> bool {

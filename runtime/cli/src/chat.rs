@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -11,9 +11,11 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use serde_json::{Value, json};
 use signal_hook::consts::SIGINT;
-use sinter_chat::{Dialect, Part};
+use sinter_chat::{Conversation, Dialect, Part};
+use sinter_image::Attachments;
 use sinter_session::{Answer, Ending, Error, Session, Settings};
 
+use crate::images::{self, ImageArguments};
 use crate::load::PlanArguments;
 use crate::note;
 use crate::sampling::SamplingArguments;
@@ -22,6 +24,7 @@ use crate::terminal::{Printer, SystemArguments};
 
 const HELP: &str = "\
 /clear   start a new conversation
+/image F put the image file F into the next message
 /undo    take back the last message and its answer
 /retry   answer the last message again
 /exit    leave, as Ctrl-D does
@@ -33,6 +36,8 @@ pub struct Arguments {
     plan: PlanArguments,
     #[command(flatten)]
     system: SystemArguments,
+    #[command(flatten)]
+    images: ImageArguments,
     /// Keep typed lines in this file, for the up arrow in later chats
     #[arg(long, value_name = "FILE")]
     history: Option<PathBuf>,
@@ -52,12 +57,15 @@ struct Chat {
     system: Option<String>,
     template: TemplateArguments,
     turns: Vec<Turn>,
+    /// The files for the next message.
+    images: Vec<Vec<u8>>,
     is_interrupted: Arc<AtomicBool>,
 }
 
 /// A message of the user, and the reply to it.
 #[derive(Default)]
 struct Turn {
+    images: Vec<Vec<u8>>,
     question: String,
     reasoning: String,
     content: String,
@@ -77,8 +85,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         system,
         template: arguments.template.clone(),
         turns: Vec::new(),
+        images: Vec::new(),
         is_interrupted: Arc::default(),
     };
+
+    arguments.images.image.iter().try_for_each(|path| chat.attach(path))?;
 
     let is_interactive = io::stdin().is_terminal();
     let config = rustyline::Config::builder().max_history_size(1000)?.build();
@@ -99,16 +110,20 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let result = match line.trim() {
             "" => continue,
             "/exit" | "/quit" => break,
-            command => chat.obey(command).unwrap_or_else(|| chat.answer(line.clone())),
+            command => chat.obey(command).unwrap_or_else(|| chat.ask(line.clone())),
         };
         match result {
             // The person can shorten the message or clear the conversation. A script cannot.
             Err(error)
                 if is_interactive
                     && (matches!(error.downcast_ref(), Some(Error::Prompt(_)))
-                        || error.is::<sinter_chat::Error>()) =>
+                        || error.is::<sinter_chat::Error>()
+                        || error.is::<sinter_image::Error>()) =>
             {
                 note(format_args!("error: {error}; /clear starts a new conversation\n"));
+            }
+            Err(error) if is_interactive && line.trim().starts_with("/image") => {
+                note(format_args!("error: {error:#}\n"))
             }
             result => result?,
         }
@@ -145,27 +160,49 @@ impl Chat {
     fn obey(&mut self, line: &str) -> Option<Result<()>> {
         match line {
             "/help" => note(HELP),
-            "/clear" => self.turns.clear(),
+            "/clear" => (self.turns, self.images) = Default::default(),
+            "/image" => note("/image needs the path of a file."),
             "/undo" | "/retry" => match self.turns.pop() {
-                Some(turn) if line == "/retry" => return Some(self.answer(turn.question)),
+                Some(turn) if line == "/retry" => return Some(self.answer(turn.images, turn.question)),
                 Some(_) => {}
                 None => note("There is no message yet."),
             },
-            _ => return None,
+            _ => {
+                return line
+                    .strip_prefix("/image ")
+                    .map(|path| self.attach(path.trim().trim_matches(['\'', '"']).as_ref()));
+            }
         }
         Some(Ok(()))
     }
 
-    fn answer(&mut self, question: String) -> Result<()> {
+    fn attach(&mut self, path: &Path) -> Result<()> {
+        self.images.push(images::attach(path, &mut self.session.attachments())?.0);
+        Ok(())
+    }
+
+    fn ask(&mut self, question: String) -> Result<()> {
+        let images = std::mem::take(&mut self.images);
+        self.answer(images, question)
+    }
+
+    fn answer(&mut self, images: Vec<Vec<u8>>, question: String) -> Result<()> {
+        let mut turn = Turn { images, question, ..Turn::default() };
         let system = self.system.iter().map(|text| json!({"role": "system", "content": text}));
-        let mut messages: Vec<Value> = system.chain(self.turns.iter().flat_map(Turn::messages)).collect();
-        messages.push(json!({"role": "user", "content": question}));
-        let prompt =
-            self.template.conversation(messages).render(self.session.codec(), &self.dialect, false)?;
+        let (mut messages, mut images) = (Vec::from_iter(system), self.session.attachments());
+        for earlier in &self.turns {
+            messages.extend([earlier.message(&mut images)?, earlier.reply()]);
+        }
+        messages.push(turn.message(&mut images)?);
+        let prompt = Conversation { images, ..self.template.conversation(messages) }.render(
+            self.session.codec(),
+            &self.dialect,
+            false,
+        )?;
 
         self.is_interrupted.store(false, Ordering::Relaxed);
         let (mut parser, mut printer) = (prompt.parser(), Printer::new());
-        let mut turn = Turn { question, ..Turn::default() };
+
         let answer = self.session.answer(prompt.complete(self.settings.request(&[])), |text| {
             turn.add(parser.push(text), &mut printer)?;
             if self.is_interrupted.load(Ordering::Relaxed) {
@@ -186,12 +223,17 @@ impl Chat {
 }
 
 impl Turn {
-    fn messages(&self) -> [Value; 2] {
+    fn message(&self, images: &mut Attachments) -> Result<Value> {
+        let stand_ins = self.images.iter().map(|file| images.attach(file)).collect::<Result<String, _>>()?;
+        Ok(json!({"role": "user", "content": stand_ins + &self.question}))
+    }
+
+    fn reply(&self) -> Value {
         let mut reply = json!({"role": "assistant", "content": self.content});
         if !self.reasoning.is_empty() {
             reply["reasoning_content"] = self.reasoning.as_str().into();
         }
-        [json!({"role": "user", "content": self.question}), reply]
+        reply
     }
 
     fn add(&mut self, parts: Vec<Part>, printer: &mut Printer) -> ControlFlow<()> {

@@ -4,10 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use sinter_chat::Dialect;
+use sinter_chat::{Conversation, Dialect};
+use sinter_generation::Request;
+use sinter_image::{MEDIA_MARKER, Placements};
+use sinter_plan::PlanFile;
 use sinter_session::{Answer, Ending, Session, Settings};
-use sinter_text::{Codec, EncodeOptions, Tokenizer};
+use sinter_text::{Codec, Draft, EncodeOptions, Tokenizer};
 
+use crate::images::ImageArguments;
 use crate::load::{PlanArguments, Progress};
 use crate::note;
 use crate::sampling::SamplingArguments;
@@ -39,9 +43,11 @@ pub struct Arguments {
     /// Send the prompt as a user's message, through the model's chat template
     #[arg(long)]
     chat: bool,
-    /// Take the prompt raw, which is the default; also -no-cnv
+    /// Take the prompt raw, which is the default without --image; also -no-cnv
     #[arg(long, conflicts_with = "chat")]
     no_conversation: bool,
+    #[command(flatten)]
+    images: ImageArguments,
     #[command(flatten)]
     system: SystemArguments,
     #[command(flatten)]
@@ -68,28 +74,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     settings.max_tokens = arguments.n_predict.try_into().ok();
     settings.stops = arguments.stop.clone();
     settings.shows_control = arguments.special;
-    let codec = arguments.template.codec(&opened.plan, arguments.chat)?;
+    let codec = arguments.template.codec(&opened.plan, arguments.chats())?;
     settings.sampling = arguments.sampling.settings(&codec, context)?;
     if arguments.ignore_eos {
         let ends = codec.tokenizer().end_of_generation().iter().filter(|&&token| token < vocabulary);
         settings.sampling.logit_bias.extend(ends.map(|&token| (token, f32::NEG_INFINITY)));
     }
-    let prompt = arguments.prompt_tokens(&codec, context)?;
+    let (prompt, images) = arguments.prompt(&opened.plan, &codec, context)?;
     ensure!(!prompt.is_empty(), "the prompt is empty, and this model starts with no token of its own");
     ensure!(
         prompt.len() <= context as usize,
         "the prompt has {} tokens, and the context holds {context}",
         prompt.len()
     );
-    let mut request = settings.request(&prompt);
+    let mut request = Request { images, ..settings.request(&prompt) };
     request.constraint = arguments.schema.constraint(codec.tokenizer(), vocabulary)?;
-    let has_schema = request.constraint.is_some();
+    let (has_schema, has_images) = (request.constraint.is_some(), !arguments.images.image.is_empty());
 
     let mut session = Session::new(codec, opened.load()?)?;
     let mut progress = Some(Progress::new("prompt", "{pos}/{len} tokens"));
     let (mut printer, mut read_tokens) = (Printer::new(), 0);
     let answer = session.answer(request, |text| {
-        read_tokens += u64::from(opened.limits.step_tokens);
+        // With images, steps have no one length.
+        read_tokens += if has_images { prompt.len() as u64 } else { u64::from(opened.limits.step_tokens) };
         match &progress {
             Some(bar) if read_tokens < prompt.len() as u64 => bar.show(read_tokens, prompt.len() as u64),
             _ => progress = None,
@@ -126,6 +133,16 @@ fn check_start(text: &str, tokenizer: &Tokenizer, context: u32) -> Result<()> {
     Ok(())
 }
 
+/// Each image goes where the text has a marker, or else all go before it.
+fn with_images(text: &str, stand_ins: &[String]) -> Result<String> {
+    let (markers, images) = (text.matches(MEDIA_MARKER).count(), stand_ins.len());
+    if markers == 0 || images == 0 {
+        return Ok(stand_ins.concat() + text);
+    }
+    ensure!(markers == images, "the prompt has {MEDIA_MARKER} {markers} times, for {images} of --image");
+    Ok(stand_ins.iter().fold(text.to_owned(), |text, stand_in| text.replacen(MEDIA_MARKER, stand_in, 1)))
+}
+
 fn speeds(answer: &Answer, prompt_tokens: usize) -> String {
     let phases = [
         ("prefill", prompt_tokens, answer.prefill_time),
@@ -144,16 +161,29 @@ pub fn acceptance(&Answer { drafts, accepted_drafts, .. }: &Answer) -> Option<St
 }
 
 impl Arguments {
-    fn prompt_tokens(&self, codec: &Codec, context: u32) -> Result<Vec<u32>> {
+    fn chats(&self) -> bool {
+        self.chat || !(self.images.image.is_empty() || self.no_conversation)
+    }
+
+    fn prompt(&self, plan: &PlanFile, codec: &Codec, context: u32) -> Result<(Vec<u32>, Placements)> {
         let text =
             self.file.as_deref().map(read_prompt).transpose()?.or(self.prompt.clone()).unwrap_or_default();
         check_start(&text, codec.tokenizer(), context)?;
-        if !self.chat {
-            return Ok(codec.tokenizer().encode(text, EncodeOptions::default()));
+        let (images, stand_ins) = self.images.attach(plan, context)?;
+        let text = with_images(&text, &stand_ins)?;
+        if !self.chats() && stand_ins.is_empty() {
+            return Ok((codec.tokenizer().encode(text, EncodeOptions::default()), Placements::default()));
+        } else if !self.chats() {
+            let mut draft = Draft::default();
+            draft.push_markup(&text);
+            let (tokens, placements, _) = images.encode(&draft, codec.tokenizer());
+            return Ok((tokens, placements));
         }
         let system = self.system.text()?.into_iter().map(|text| json!({"role": "system", "content": text}));
         let messages = system.chain([json!({"role": "user", "content": text})]).collect();
         let dialect = Dialect::detect(Some(codec.template()?), codec.tokenizer());
-        Ok(self.template.conversation(messages).render(codec, &dialect, false)?.tokens)
+        let prompt =
+            Conversation { images, ..self.template.conversation(messages) }.render(codec, &dialect, false)?;
+        Ok((prompt.tokens, prompt.images))
     }
 }

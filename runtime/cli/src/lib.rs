@@ -12,6 +12,7 @@ mod doctor;
 mod embed;
 mod generate;
 mod history;
+mod images;
 mod load;
 mod logits;
 mod npy;

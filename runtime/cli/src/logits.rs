@@ -2,22 +2,27 @@
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sinter_flags::files;
-use sinter_runtime::{Engine, Error, PageAllocator, Sequence, check_tokens};
-use sinter_text::read_text_file;
+use sinter_image::{Encoder, Placements, Room};
+use sinter_runtime::{Batch, Engine, Error, InputError, PageAllocator, Sequence, check_tokens};
+use sinter_text::{Codec, EncodeOptions, read_text_file};
 
-use crate::load::{PlanArguments, Progress};
+use crate::images::ImageArguments;
+use crate::load::{Opened, PlanArguments, Progress};
 use crate::npy::array_header;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
     plan: PlanArguments,
-    /// Token ids, separated by white space or commas
+    /// Token ids, separated by white space or commas; -1 stands for the next --image, with its markers
     #[arg(long, value_name = "FILE")]
     ids: PathBuf,
+    #[command(flatten)]
+    images: ImageArguments,
     /// Where to write the float32 array of [ids, vocabulary]
     #[arg(short, long, value_name = "OUT.npy")]
     output: PathBuf,
@@ -33,7 +38,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
     let ids = parse_ids(&read_text_file(&arguments.ids)?)
         .with_context(|| format!("cannot read ids from {}", arguments.ids.display()))?;
-    check_tokens(&ids, 0, opened.limits.context, opened.plan.vocabulary())?;
+    let (ids, images) = with_images(ids, &arguments.images, &opened)?;
     let most = opened.limits.step_tokens;
     let step = arguments.step.unwrap_or(most).min(ids.len() as u32);
     ensure!(step <= most, "--step {step} is over this plan's limit of {most} tokens in a step (-ub)");
@@ -47,7 +52,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     write(&array_header(rows, engine.vocabulary()))?;
     let (progress, mut bytes) = (Progress::new("logits", "{pos}/{len} tokens"), Vec::new());
     let show = |done: u32| progress.show(done.into(), ids.len() as u64);
-    each_row(&mut engine, &ids, step, ids.len() as u32 - rows, show, |_, row| {
+    each_row(&mut engine, &ids, &images, step, ids.len() as u32 - rows, show, |_, row| {
         bytes.clear();
         bytes.extend(row.iter().flat_map(|value| value.to_le_bytes()));
         write(&bytes)
@@ -60,6 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 pub fn each_row(
     engine: &mut Engine,
     ids: &[u32],
+    images: &Placements,
     step: u32,
     first_row: u32,
     show: impl Fn(u32),
@@ -67,10 +73,23 @@ pub fn each_row(
 ) -> Result<()> {
     let mut sequence = Sequence::new();
     sequence.reserve(&mut PageAllocator::for_engine(engine), ids.len() as u32)?;
-    for tokens in ids.chunks(step as usize) {
-        let count = tokens.len() as u32;
+    let mut encoder = Encoder::default();
+    while let (done, rest @ [_, ..]) = (sequence.len() as usize, &ids[sequence.len() as usize..]) {
+        let tokens = match images.room(done, &encoder) {
+            Room::Wants(piece) => {
+                encoder.advance(engine, piece, Duration::MAX)?;
+                continue;
+            }
+            Room::Text(most) | Room::Mixed(most) => &rest[..most.min(rest.len()).min(step as usize)],
+            Room::Exactly(count) => &rest[..count],
+        };
+        let (count, first_rows) = (tokens.len() as u32, [images.first_row(done)]);
+        let axes = Vec::from_iter((done..done + tokens.len()).map(|token| images.axes(token)));
         let outputs = (sequence.len() + count).saturating_sub(first_row).min(count);
-        let mut next = Some(engine.step(&[sequence.span(tokens, outputs)])?);
+        let mut next = Some(
+            engine
+                .step_batch(Batch::new(&[sequence.span(tokens, outputs)]).with_images(&first_rows, &axes))?,
+        );
         while let Some(logits) = next {
             for (index, row) in logits.rows().enumerate() {
                 // The engine only samples the rows that come from a GPU.
@@ -87,12 +106,50 @@ pub fn each_row(
     Ok(())
 }
 
-fn parse_ids(text: &str) -> Result<Vec<u32>> {
+/// Puts an image in the place of each id that is absent.
+fn with_images(
+    given: Vec<Option<u32>>,
+    files: &ImageArguments,
+    opened: &Opened,
+) -> Result<(Vec<u32>, Placements)> {
+    let (context, places) = (opened.limits.context, given.iter().filter(|id| id.is_none()).count());
+    ensure!(places == files.image.len(), "\"-1\" is not a token id, and needs one --image each time");
+    check_tokens(
+        &Vec::from_iter(given.iter().map(|id| id.unwrap_or(0))),
+        0,
+        context,
+        opened.plan.vocabulary(),
+    )?;
+    let (mut ids, mut placements) = (Vec::new(), Placements::default());
+    if places == 0 {
+        return Ok((given.into_iter().flatten().collect(), placements));
+    }
+    let (codec, (attached, _)) = (Codec::load(opened.plan.text())?, files.attach(&opened.plan, context)?);
+    let markup = |text: &str| {
+        codec.tokenizer().encode(text, EncodeOptions { add_special: false, parse_special: true })
+    };
+    for (index, text) in given.split(Option::is_none).enumerate() {
+        ids.extend(text.iter().flatten());
+        let Some(image) = attached.images().get(index) else { break };
+        for (index, piece) in image.pieces.iter().enumerate() {
+            ids.extend(markup(&piece.opening));
+            placements.append(image, index, &mut ids);
+        }
+        ids.extend(markup(&image.closing));
+    }
+    ensure!(ids.len() <= context as usize, InputError::Context { tokens: ids.len() as u64, context });
+    Ok((ids, placements))
+}
+
+fn parse_ids(text: &str) -> Result<Vec<Option<u32>>> {
     let words = text.split(|character: char| character.is_whitespace() || ",[]".contains(character));
     let parse = |word: &str| {
-        word.parse().map_err(|_| anyhow!("{:?} is not a token id", word.chars().take(40).collect::<String>()))
+        (word != "-1")
+            .then(|| word.parse())
+            .transpose()
+            .map_err(|_| anyhow!("{:?} is not a token id", word.chars().take(40).collect::<String>()))
     };
-    let ids: Vec<u32> = words.filter(|word| !word.is_empty()).map(parse).collect::<Result<_>>()?;
+    let ids: Vec<_> = words.filter(|word| !word.is_empty()).map(parse).collect::<Result<_>>()?;
     ensure!(!ids.is_empty(), "it has none");
     Ok(ids)
 }

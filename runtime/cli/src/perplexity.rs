@@ -76,10 +76,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let mut ids = chunk[..chunk.len() - 1].to_vec();
         ids[0] = start.unwrap_or(ids[0]);
         let show = |done: u32| progress.show(index as u64 * u64::from(length) + u64::from(done), total);
-        each_row(&mut engine, &ids, opened.limits.step_tokens, length / 2, show, |position, logits| {
-            losses.add(loss(logits, chunk[position as usize + 1]));
-            Ok(())
-        })?;
+        each_row(
+            &mut engine,
+            &ids,
+            &Default::default(),
+            opened.limits.step_tokens,
+            length / 2,
+            show,
+            |position, logits| {
+                losses.add(loss(logits, chunk[position as usize + 1]));
+                Ok(())
+            },
+        )?;
     }
     drop(progress);
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, ensure};
+use sinter_plan::serving::IMAGE_BODY_BYTES;
 use sinter_server::{Config, Listener, Model, Worker};
 use sinter_text::read_text_file;
 
@@ -52,9 +53,9 @@ pub struct Arguments {
     /// Most tokens in any answer; -1 goes on to an end token or a full context
     #[arg(short = 'n', long, alias = "predict", value_name = "N", default_value_t = -1, value_parser = clap::value_parser!(i32).range(-2..))]
     n_predict: i32,
-    /// A larger request body gets a 413
-    #[arg(long, value_name = "N", default_value_t = Config::default().max_body_bytes)]
-    max_body_bytes: usize,
+    /// A larger request body gets a 413 [default: 8 MiB, or 32 MiB where a plan takes images]
+    #[arg(long, value_name = "N")]
+    max_body_bytes: Option<usize>,
     /// Sequences that may wait for a slot; further requests get a 429
     #[arg(long, value_name = "N", default_value_t = Config::default().max_queue)]
     max_queue: u32,
@@ -94,7 +95,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     // A reader of standard error that falls behind must cost lines, not requests.
     let (log, lines) = mpsc::sync_channel(LOG_BACKLOG);
     thread::Builder::new().name("sinter-log".into()).spawn(move || lines.into_iter().for_each(note))?;
-    let config = arguments.config(&log)?;
+    let config = arguments.config(&log, plans.iter().any(|opened| opened.plan.takes_images()))?;
     check_memory(&plans, &config)?;
     let models = plans.iter().enumerate().map(|(index, opened)| arguments.model(index, opened));
     let models = models.collect::<Result<Vec<_>>>()?;
@@ -167,13 +168,14 @@ fn tell_systemd_of_readiness() -> io::Result<()> {
 }
 
 impl Arguments {
-    fn config(&self, log: &mpsc::SyncSender<String>) -> Result<Config> {
+    fn config(&self, log: &mpsc::SyncSender<String>, takes_images: bool) -> Result<Config> {
         let mut config = Config::default();
         config.api_keys = self.keys()?;
         config.cors_origins = self.cors_origin.iter().map(|origin| origin.trim().into()).collect();
         config.chat_page = !self.no_webui;
         config.shows_slots = !self.no_slots;
-        config.max_body_bytes = self.max_body_bytes;
+        let usual_body_bytes = if takes_images { IMAGE_BODY_BYTES } else { config.max_body_bytes };
+        config.max_body_bytes = self.max_body_bytes.unwrap_or(usual_body_bytes);
         config.max_queue = self.max_queue;
         config.checkpoints = self.ctx_checkpoints;
         config.idle_timeout = Duration::from_secs(self.idle_timeout);

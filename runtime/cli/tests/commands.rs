@@ -62,6 +62,7 @@ fn folder_with_plan(gpu: Option<DeviceKind>) -> TempDir {
         external: None,
         speculation: None,
         embedding: None,
+        vision: None,
         text: Some(writer.blob(&text.to_bytes()).unwrap()),
         inspection: None,
     };

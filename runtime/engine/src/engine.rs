@@ -2,15 +2,20 @@
 
 use std::ops::Range;
 
-use sinter_plan::{Capacity, Command, Embedding, LOGITS, Limits, PlanFile, RowCount, StepCounts};
+use sinter_plan::{
+    Capacity, Command, Embedding, IMAGE, LOGITS, Limits, PlanFile, RowCount, StepCounts, Vision,
+};
 
 use crate::entry_point::{EntryPoint, Part};
+use crate::image::Encoder;
 use crate::inputs::StepInputs;
 use crate::machine::Machine;
 use crate::offload::Offloader;
 use crate::profile::Profile;
 use crate::state::SlottedState;
-use crate::{Batch, Drafting, InputError, KernelTime, OffloadCounts, Options, Probe, Result, Rows, Span};
+use crate::{
+    Batch, Drafting, InputError, KernelTime, OffloadCounts, Options, Patches, Probe, Result, Rows, Span,
+};
 
 /// A plan with its weights, KV cache and threads, ready to run steps.
 ///
@@ -20,6 +25,7 @@ pub struct Engine {
     entry_points: Vec<EntryPoint>,
     machine: Machine,
     inputs: StepInputs,
+    encoder: Option<Encoder>,
     state: SlottedState,
     capacity: Capacity,
     drafting: Option<Drafting>,
@@ -49,12 +55,13 @@ impl Engine {
         let drafting = options.speculation.resolve(manifest)?;
         let mut machine = Machine::load(plan, options, progress)?;
         let mut entry_points = Vec::new();
-        for described in &manifest.entry_points {
+        for described in manifest.entry_points.iter().filter(|described| described.name != IMAGE) {
             let mut entry_point = EntryPoint::load(described, capacity, &mut machine)?;
             let decode = StepCounts { tokens: 1, outputs: 1, spans: 1 };
             entry_point.pipeline(1, Part::Whole).prepare(decode, &mut machine)?;
             entry_points.push(entry_point);
         }
+        let encoder = Encoder::load(manifest, &mut machine)?;
         let state = SlottedState::new(&manifest.devices, drafting.map_or(0, |drafting| drafting.max_drafts));
         let state_slots = if state.is_empty() { 0 } else { capacity.limits.sequences };
         let largest_vocabulary = entry_points.iter().filter_map(|each| each.vocabulary).max().unwrap_or(0);
@@ -65,6 +72,7 @@ impl Engine {
             entry_points,
             machine,
             inputs,
+            encoder,
             state,
             capacity,
             drafting,
@@ -277,5 +285,33 @@ impl Engine {
         let started = pipeline.start(&self.inputs, &mut self.machine, self.profile.as_mut());
         let checked = started.and_then(|()| self.machine.host.check_weights());
         checked.inspect_err(|_| drop(self.machine.wait()))
+    }
+}
+
+/// The image encoder, for Sinter's own crates: write its inputs, and then run each stage in turn. The rows stay
+/// on their device until the next image is encoded.
+#[doc(hidden)]
+impl Engine {
+    pub fn vision(&self) -> Option<&Vision> {
+        self.encoder.as_ref().map(|encoder| &encoder.vision)
+    }
+
+    pub fn image_port_columns(&self, port: &str) -> Option<usize> {
+        self.encoder.as_ref()?.ports.iter().find(|own| own.name == port).map(|port| port.columns)
+    }
+
+    /// Fills the start of an input, or puts back rows that were [read](Self::read_image_rows).
+    pub fn write_image_port(&mut self, port: &str, words: &[u32]) -> Result<()> {
+        self.encoder.as_mut().ok_or(InputError::NoImages)?.write(port, words, &mut self.machine)
+    }
+
+    /// Returns when the stage has ended.
+    pub fn run_image_stage(&mut self, patches: &Patches, stage: usize) -> Result<()> {
+        let encoder = self.encoder.as_mut().ok_or(InputError::NoImages)?;
+        encoder.run(patches, stage, &mut self.machine, self.profile.as_mut())
+    }
+
+    pub fn read_image_rows(&mut self, rows: usize) -> Result<Rows<'_>> {
+        self.encoder.as_ref().ok_or(InputError::NoImages)?.read(rows, &mut self.machine)
     }
 }

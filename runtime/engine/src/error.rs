@@ -69,6 +69,8 @@ pub enum InputError {
     Seat { seats: usize },
     #[error("this plan {} and generates no text", if *.0 == Pooling::Rank { "ranks documents" } else { "embeds texts" })]
     NoLogits(Pooling),
+    #[error("this plan takes no images; compile its model with --mmproj")]
+    NoImages,
     /// A call names an entry point or a port that the plan lacks, or more rows than that holds.
     #[doc(hidden)]
     #[error("{0}")]

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use sinter_plan::{Capacity, Embedding, Limits, Manifest, PAGE_POSITIONS, StepCounts, StepLayout};
+use sinter_plan::{
+    Capacity, Embedding, IMAGE_TOKEN, Limits, Manifest, PAGE_POSITIONS, StepCounts, StepLayout, Vision,
+};
 
 use crate::InputError;
 
@@ -27,11 +29,13 @@ pub struct Span<'a> {
 pub struct Batch<'a> {
     spans: &'a [Span<'a>],
     drafts: &'a [u32],
+    image_rows: &'a [u32],
+    axes: &'a [[u32; 3]],
 }
 
 impl<'a> Batch<'a> {
     pub fn new(spans: &'a [Span<'a>]) -> Self {
-        Self { spans, drafts: &[] }
+        Self { spans, drafts: &[], image_rows: &[], axes: &[] }
     }
 
     /// For each span, how many of its sequence's last positions are drafts. The sequence's next span may
@@ -39,6 +43,12 @@ impl<'a> Batch<'a> {
     /// drafts can be settled.
     pub fn with_drafts(self, drafts: &'a [u32]) -> Self {
         Self { drafts, ..self }
+    }
+
+    /// Where the plan takes images, an id with [`IMAGE_TOKEN`] set stands for the next row of the encoded one.
+    /// `rows` has the first such row of each span. `axes` has each token's rope positions, if those are not its own.
+    pub fn with_images(self, rows: &'a [u32], axes: &'a [[u32; 3]]) -> Self {
+        Self { image_rows: rows, axes, ..self }
     }
 
     pub fn drafts(self, span: usize) -> u32 {
@@ -50,6 +60,15 @@ impl<'a> Batch<'a> {
     }
 }
 
+/// The shape of a piece of an image.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Patches {
+    /// The number of patches in each window, which follow each other. An encoder without windows has one.
+    pub windows: Vec<u32>,
+    /// For each row of the result, the patch at which its cell ends.
+    pub outputs: Vec<u32>,
+}
+
 /// The host's copy of [`Region::Step`](sinter_plan::Region::Step).
 pub(crate) struct StepInputs {
     layout: StepLayout,
@@ -58,6 +77,7 @@ pub(crate) struct StepInputs {
     vocabulary: u32,
     /// Present if each span is a whole text, which needs no pages.
     embedding: Option<Embedding>,
+    takes_images: bool,
     words: Vec<u32>,
     /// The index in the step of each token whose logits are wanted.
     outputs: Vec<u32>,
@@ -75,18 +95,33 @@ pub(crate) struct StepInputs {
 
 impl StepInputs {
     pub fn new(manifest: &Manifest, capacity: Capacity, vocabulary: u32, state_slots: u32) -> Self {
-        let layout = manifest.step;
+        let (embedding, takes_images) = (manifest.embedding, manifest.vision.is_some());
+        Self {
+            embedding,
+            takes_images,
+            vocabulary,
+            last_user: vec![0; state_slots as usize],
+            ..Self::empty(manifest.step, capacity)
+        }
+    }
+
+    pub fn of_encoder(vision: &Vision) -> Self {
+        Self::empty(vision.step, Capacity { kv_pages: 0, ..vision.capacity() })
+    }
+
+    fn empty(layout: StepLayout, capacity: Capacity) -> Self {
         Self {
             layout,
-            embedding: manifest.embedding,
+            embedding: None,
+            takes_images: false,
             capacity,
             selected: 0..0,
             most_selected: 0,
-            vocabulary,
+            vocabulary: 0,
             words: vec![0; layout.words as usize],
             outputs: Vec::with_capacity(capacity.limits.step_tokens as usize),
             last_writer: vec![0; capacity.kv_pages as usize],
-            last_user: vec![0; state_slots as usize],
+            last_user: Vec::new(),
             checks: 0,
             step_number: 0,
         }
@@ -114,7 +149,13 @@ impl StepInputs {
             for (place, &page) in (0..(span.position + length).div_ceil(PAGE_POSITIONS)).zip(span.pages) {
                 set(layout.page_tables, index * layout.pages_per_sequence + place, page);
             }
+            let mut image_rows = batch.image_rows.get(index as usize).copied().unwrap_or(0)..;
             for (&id, position) in span.tokens.iter().zip(span.position..) {
+                let id = if id < IMAGE_TOKEN { id } else { IMAGE_TOKEN | image_rows.next().unwrap_or(0) };
+                if let Some(axes) = layout.axes {
+                    let own = batch.axes.get(token as usize).copied().unwrap_or([position; 3]);
+                    (0..).zip(own).for_each(|(axis, position)| set(axes, 3 * token + axis, position));
+                }
                 let page = span.pages.get((position / PAGE_POSITIONS) as usize).copied().unwrap_or(0);
                 set(layout.ids, token, id);
                 set(layout.positions, token, position);
@@ -134,6 +175,37 @@ impl StepInputs {
         set(layout.outputs, 0, 0);
         self.selected = 0..0;
         self.select_next_outputs();
+        Ok(())
+    }
+
+    /// Takes a step of an image encoder, with a span for each window or one in all.
+    pub fn fill_patches(&mut self, patches: &Patches, is_windowed: bool) -> Result<(), InputError> {
+        let Patches { windows, outputs } = patches;
+        let tokens = windows.iter().copied().fold(0, u32::saturating_add);
+        let lengths = if is_windowed { &windows[..] } else { std::slice::from_ref(&tokens) };
+        let most = self.capacity.largest_step(tokens);
+        let fits = tokens == most.tokens
+            && lengths.len() <= most.spans as usize
+            && outputs.len() <= most.outputs as usize;
+        if !fits || lengths.contains(&0) || outputs.is_empty() || outputs.iter().any(|&patch| patch >= tokens)
+        {
+            return Err(InputError::Port(format!("the image encoder cannot take these {tokens} patches")));
+        }
+        let (layout, words, mut token) = (self.layout, &mut self.words, 0);
+        let mut set = |field: u32, index: u32, value: u32| words[(field + index) as usize] = value;
+        for (index, &length) in (0..).zip(lengths) {
+            set(layout.spans, 2 * index, token);
+            set(layout.spans, 2 * index + 1, length);
+            for position in 0..length {
+                set(layout.positions, token + position, position);
+                set(layout.token_spans, token + position, index);
+            }
+            token += length;
+        }
+        (0..).zip(outputs).for_each(|(index, &patch)| set(layout.outputs, index, patch));
+        set(StepLayout::TOKEN_COUNT, 0, tokens);
+        set(StepLayout::OUTPUT_COUNT, 0, outputs.len() as u32);
+        set(StepLayout::SPAN_COUNT, 0, lengths.len() as u32);
         Ok(())
     }
 
@@ -171,7 +243,18 @@ impl StepInputs {
     /// Whether there is a step, and an entry point with this vocabulary can take it.
     pub fn check_ids(&self, vocabulary: Option<u32>) -> Result<(), InputError> {
         let ids = &self.words[self.layout.ids as usize..][..self.counts().tokens as usize];
-        check_tokens(ids, 0, u32::MAX, vocabulary.unwrap_or(u32::MAX))
+        self.check_tokens(ids, 0, u32::MAX, vocabulary.unwrap_or(u32::MAX))
+    }
+
+    fn check_tokens(
+        &self,
+        tokens: &[u32],
+        position: u32,
+        context: u32,
+        vocabulary: u32,
+    ) -> Result<(), InputError> {
+        check_length(tokens, position, context)?;
+        check_ids(tokens.iter().filter(|&&id| id < IMAGE_TOKEN || !self.takes_images), vocabulary)
     }
 
     pub fn counts(&self) -> StepCounts {
@@ -218,7 +301,7 @@ impl StepInputs {
     }
 
     fn check_span(&mut self, span: &Span) -> Result<(), InputError> {
-        check_tokens(span.tokens, span.position, self.capacity.limits.context, self.vocabulary)?;
+        self.check_tokens(span.tokens, span.position, self.capacity.limits.context, self.vocabulary)?;
         if span.outputs as usize > span.tokens.len() {
             return Err(InputError::Outputs { outputs: span.outputs, tokens: span.tokens.len() });
         }
@@ -258,13 +341,20 @@ impl StepInputs {
 
 /// Whether these tokens can follow `position` earlier ones. It needs no loaded engine.
 pub fn check_tokens(tokens: &[u32], position: u32, context: u32, vocabulary: u32) -> Result<(), InputError> {
+    check_length(tokens, position, context)?;
+    check_ids(tokens.iter(), vocabulary)
+}
+
+fn check_ids<'a>(mut ids: impl Iterator<Item = &'a u32>, vocabulary: u32) -> Result<(), InputError> {
+    ids.find(|&&id| id >= vocabulary).map_or(Ok(()), |&id| Err(InputError::Token { id, vocabulary }))
+}
+
+fn check_length(tokens: &[u32], position: u32, context: u32) -> Result<(), InputError> {
     let end = u64::from(position) + tokens.len() as u64;
     if tokens.is_empty() {
         Err(InputError::Empty)
     } else if end > context.into() {
         Err(InputError::Context { tokens: end, context })
-    } else if let Some(&id) = tokens.iter().find(|&&id| id >= vocabulary) {
-        Err(InputError::Token { id, vocabulary })
     } else {
         Ok(())
     }

@@ -27,6 +27,7 @@ mod executable;
 mod external;
 mod gpu;
 mod host;
+mod image;
 mod inputs;
 mod known_answer;
 mod loading;
@@ -62,7 +63,7 @@ pub use system::{MAX_THREADS, Numa, default_threads};
 pub use {
     executable::Executable,
     gpu::{Bandwidths, GpuVendor, LocalGpu, cuda_bandwidth, finish_musa_code},
-    inputs::Batch,
+    inputs::{Batch, Patches},
     machine::{TestedDevice, test_devices},
     port::Rows,
     probe::Probe,

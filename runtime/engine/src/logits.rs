@@ -16,7 +16,12 @@ impl Engine {
     /// The result has the first [`Limits::sequences`](crate::Limits::sequences) outputs, in order of span
     /// and position, and leads to any others. After [`Error::Input`] nothing has changed.
     pub fn step(&mut self, spans: &[Span]) -> Result<Logits<'_>> {
-        self.begin(Batch::new(spans))?;
+        self.step_batch(Batch::new(spans))
+    }
+
+    #[doc(hidden)]
+    pub fn step_batch(&mut self, batch: Batch) -> Result<Logits<'_>> {
+        self.begin(batch)?;
         self.call(LOGITS)?;
         Logits::read(self)
     }

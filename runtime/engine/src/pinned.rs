@@ -34,7 +34,7 @@ impl Pinned {
         }
         let mut allocate = |bytes| gpu.allocate_pinned(bytes + SLACK_BYTES);
         Ok(Self {
-            step: allocate(4 * u64::from(manifest.step.words))?,
+            step: allocate(4 * u64::from(manifest.step_words()))?,
             relay: allocate(relay_bytes)?,
             scratch: copies_with_host.then(|| allocate(manifest.devices[0].scratch_bytes)).transpose()?,
         })

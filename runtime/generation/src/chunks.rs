@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::kv_pool::PAGE;
 
 /// While answers are being written, a step's chunks are sized to take about this long.
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+pub const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// A prompt that can go on.
 #[derive(Clone, Copy)]

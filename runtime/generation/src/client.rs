@@ -49,7 +49,7 @@ impl Client {
 
     /// The first half of [`submit`](Self::submit), which takes a while with long penalty windows.
     pub fn check(&self, request: Request, bounds: Bounds) -> Result<Checked, Error> {
-        bounds.check(&request.prompt)?;
+        bounds.check_with_images(&request.prompt, &request.images)?;
         let (to_reader, from_scheduler) = mailbox::new();
         let sender = self.sender.clone();
         let wake_scheduler = Box::new(move || drop(sender.send(Message::Reader)));

@@ -10,6 +10,8 @@ pub enum Error {
         "the prompt has {tokens} tokens, and the whole KV pool (--kv-tokens) holds {pool} for prompt and answer"
     )]
     Pool { tokens: usize, pool: u32 },
+    #[error("an image of {tokens} tokens must fit one step, which has room for {room}; raise -ub")]
+    Image { tokens: usize, room: u32 },
     #[error(transparent)]
     Prompt(#[from] InputError),
     #[error(transparent)]

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use sinter_image::Placements;
 use sinter_plan::Capacity;
 use sinter_runtime::check_tokens;
 use sinter_text::SamplerSettings;
@@ -12,6 +13,8 @@ use crate::{Constraint, ControlTokens, Error};
 #[derive(Clone)]
 pub struct Request {
     pub prompt: Arc<[u32]>,
+    /// Where the prompt has images.
+    pub images: Placements,
     /// In a conversation, the length that the prompt had when it ended with the latest user turn. A later
     /// user turn may rewrite all that follows, so sliding and recurrent state is kept from there.
     pub user_turn_end: Option<usize>,
@@ -38,6 +41,7 @@ impl Request {
     pub fn new(prompt: impl Into<Arc<[u32]>>, sampling: SamplerSettings) -> Self {
         Self {
             prompt: prompt.into(),
+            images: Placements::default(),
             user_turn_end: None,
             sampling,
             max_tokens: None,
@@ -63,13 +67,21 @@ impl Bounds {
 
     /// Refuses a prompt that could never be answered, even alone.
     pub fn check(self, prompt: &[u32]) -> Result<(), Error> {
+        self.check_with_images(prompt, &Placements::default())
+    }
+
+    pub fn check_with_images(self, prompt: &[u32], images: &Placements) -> Result<(), Error> {
+        let room = self.capacity.limits.step_tokens + 1 - self.slots();
         let (tokens, context, pool) = (prompt.len(), self.capacity.limits.context, self.capacity.kv_tokens());
         if tokens >= context as usize {
             Err(Error::Context { tokens, context })
         } else if tokens >= pool as usize {
             Err(Error::Pool { tokens, pool })
+        } else if images.longest_span() > room as usize {
+            Err(Error::Image { tokens: images.longest_span(), room })
         } else {
-            Ok(check_tokens(prompt, 0, context, self.vocabulary)?)
+            let mut texts = images.text_of(prompt).filter(|text| !text.is_empty() || prompt.is_empty());
+            Ok(texts.try_for_each(|text| check_tokens(text, 0, context, self.vocabulary))?)
         }
     }
 }

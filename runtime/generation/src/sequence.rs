@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
+use sinter_image::Placements;
 use sinter_runtime::Span;
 use sinter_text::{Codec, SamplerState};
 
@@ -19,6 +20,7 @@ pub(crate) struct Sequence {
     pub queued_at: Instant,
     /// Choices of one request share it. It becomes the lease's tokens when the sequence first has a slot.
     pub prompt: Arc<[u32]>,
+    pub images: Placements,
     pub lease: Lease,
     pub stops: Stops,
     pub reuses_cache: bool,
@@ -66,7 +68,8 @@ impl Sequence {
         codec: Arc<Codec>,
         mailbox: mailbox::Sender,
     ) -> Result<Self, Error> {
-        let Request { prompt, sampling, max_tokens, constraint, reuses_cache, user_turn_end, .. } = request;
+        let Request { prompt, images, sampling, max_tokens, constraint, reuses_cache, user_turn_end, .. } =
+            request;
         let mut sampler = SamplerState::with_codec(sampling, bounds.vocabulary as usize, Some(codec))?;
         sampler.observe(&prompt);
         let room = bounds.longest_sequence() as usize;
@@ -77,6 +80,7 @@ impl Sequence {
             lease: Lease::default(),
             stops: Stops::new(user_turn_end),
             prompt,
+            images,
             reuses_cache,
             mailbox,
             picker: Some(Box::new(Picker { sampler, constraint })),

@@ -20,6 +20,8 @@ pub struct Counts {
     /// Tokens that were prefilled, again after a preemption included.
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
+    /// Images, or tiles of them, that went through the encoder.
+    pub encoded_images: u64,
     pub generated_tokens: u64,
     /// Those of them whose logits never left the GPU.
     pub device_tokens: u64,

@@ -26,13 +26,15 @@ pub struct Capacity {
     pub outputs: u32,
     /// Most drafts at the end of a sequence. Recurrent state can be taken back by as many positions.
     pub drafts: u32,
+    /// A step gives each token three positions for its rope, which differ within an image.
+    pub has_axes: bool,
 }
 
 impl Capacity {
     /// A whole context and one output for each sequence.
     pub fn of(limits: Limits) -> Self {
         let kv_pages = limits.context.div_ceil(PAGE_POSITIONS).saturating_mul(limits.sequences);
-        Self { limits, kv_pages, outputs: limits.sequences, drafts: 0 }
+        Self { limits, kv_pages, outputs: limits.sequences, drafts: 0, has_axes: false }
     }
 
     /// What a run needs of this capacity under lower limits.
@@ -43,7 +45,7 @@ impl Capacity {
             limits,
             kv_pages: self.kv_pages.min(Self::of(limits).kv_pages),
             outputs: with_drafts.max(outputs.div_ceil(self.limits.sequences.into()) as u32),
-            drafts: self.drafts,
+            ..self
         }
     }
 

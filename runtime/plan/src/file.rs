@@ -125,6 +125,11 @@ impl PlanFile {
         self.manifest.embedding.map(|embedding| embedding.pooling)
     }
 
+    /// Whether it has an image encoder.
+    pub fn takes_images(&self) -> bool {
+        self.manifest.vision.is_some()
+    }
+
     /// Whether the weights stay in a GGUF, of which the plan knows only the header.
     pub fn has_external_weights(&self) -> bool {
         self.manifest.external.is_some()

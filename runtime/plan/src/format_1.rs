@@ -52,6 +52,7 @@ impl From<Manifest> for crate::Manifest {
             max_outputs: capacity.outputs,
             speculation: None,
             embedding: None,
+            vision: None,
             producer,
             model,
             limits,

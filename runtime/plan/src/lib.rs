@@ -41,6 +41,8 @@ pub mod simulated;
 mod speculation;
 mod step;
 mod validate;
+#[doc(hidden)]
+pub mod vision;
 mod watch;
 mod work;
 mod writer;
@@ -65,6 +67,7 @@ pub use {
     processor::{has_feature, names as processor_names},
     speculation::{DRAFT_LOGITS, DRAFT_SELECTOR, Drafter, DrafterKind, MOST_DRAFTS, Speculation},
     step::{Grid, RowCount, StepCounts, StepLayout},
+    vision::{IMAGE, IMAGE_ROWS, IMAGE_TOKEN, Vision},
     watch::Watch,
     work::{MeanStep, Work},
     writer::{BlobWriter, PlanWriter},

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::offload::Offload;
 use crate::{
     Capacity, Command, Embedding, EntryPoint, Limits, PAGE_POSITIONS, Program, Speculation, StepLayout,
+    Vision,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,8 @@ pub struct Manifest {
     pub speculation: Option<Speculation>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub embedding: Option<Embedding>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vision: Option<Vision>,
     /// Present when the weights stay in the GGUF.
     pub external: Option<ExternalWeights>,
     /// The vocabulary and chat template.
@@ -41,7 +44,18 @@ pub struct Manifest {
 impl Manifest {
     pub fn capacity(&self) -> Capacity {
         let drafts = self.speculation.map_or(0, |speculation| speculation.max_drafts);
-        Capacity { limits: self.limits, kv_pages: self.kv_pages, outputs: self.max_outputs, drafts }
+        Capacity {
+            limits: self.limits,
+            kv_pages: self.kv_pages,
+            outputs: self.max_outputs,
+            drafts,
+            has_axes: self.step.axes.is_some(),
+        }
+    }
+
+    /// The size of [`Region::Step`](crate::Region::Step), which an image encoder lays out in its own way.
+    pub fn step_words(&self) -> u32 {
+        self.vision.iter().map(|vision| vision.step.words).fold(self.step.words, u32::max)
     }
 
     /// The weights that lie in other files.

@@ -12,6 +12,16 @@ pub const QUEUED_SEQUENCES: u32 = 128;
 pub const BODY_BYTES: usize = 8 << 20;
 /// For the requests that are being parsed, rendered and tokenized.
 pub const PREPARING_REQUEST_BYTES: usize = 160 << 20;
+/// The largest request body where a plan takes images, unless the operator asks for another size.
+pub const IMAGE_BODY_BYTES: usize = 32 << 20;
+/// For the one image that is being decoded, as its file has it. Its copy in 8-bit RGB takes as much at most.
+pub const DECODED_IMAGE_BYTES: usize = 256 << 20;
+/// For the resized images of all open requests.
+pub const IMAGE_PIXEL_BYTES: usize = 256 << 20;
+/// For copies of the rows of recent images.
+pub const IMAGE_ROW_BYTES: usize = 128 << 20;
+/// All that images add to a server.
+pub const IMAGE_BYTES: usize = 2 * DECODED_IMAGE_BYTES + IMAGE_PIXEL_BYTES + IMAGE_ROW_BYTES;
 /// A sequence pauses while its client has this much left to read.
 pub const BACKLOG_BYTES: usize = 32 << 10;
 /// Most threads that sample and follow grammars beside the engine's.

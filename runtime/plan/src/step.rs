@@ -30,6 +30,9 @@ pub struct StepLayout {
     /// again. The others are *settled*. Only plans that speculate have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drafts: Option<u32>,
+    /// For each token, three words: its position in time, in height and in width.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub axes: Option<u32>,
     /// For each span, `pages_per_sequence` words: its sequence's pages, in order of position.
     pub page_tables: u32,
     pub pages_per_sequence: u32,
@@ -59,6 +62,7 @@ impl StepLayout {
             outputs: take(capacity.outputs),
             spans: take(2 * limits.sequences),
             drafts: (capacity.drafts > 0).then(|| take(limits.sequences)),
+            axes: capacity.has_axes.then(|| take(3 * limits.step_tokens)),
             page_tables: take(limits.sequences * pages_per_sequence),
             pages_per_sequence,
             words,
@@ -73,6 +77,7 @@ impl StepLayout {
         let mut arrays = for_each_token.map(|start| (start, u64::from(step_tokens))).to_vec();
         arrays.extend([(self.outputs, capacity.outputs.into()), (self.spans, 2 * u64::from(sequences))]);
         arrays.extend(self.drafts.map(|start| (start, u64::from(sequences))));
+        arrays.extend(self.axes.map(|start| (start, 3 * u64::from(step_tokens))));
         arrays.sort_unstable();
         arrays.push((self.page_tables, u64::from(sequences) * u64::from(self.pages_per_sequence)));
         let end = arrays.into_iter().try_fold(u64::from(Self::SPAN_COUNT) + 1, |free, (start, words)| {

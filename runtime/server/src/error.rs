@@ -121,7 +121,7 @@ impl From<sinter_chat::Error> for ApiError {
 
 impl From<sinter_generation::Error> for ApiError {
     fn from(error: sinter_generation::Error) -> Self {
-        use sinter_generation::Error::{Context, Engine, Grammar, NotFinite, Pool, Prompt, Sampler};
+        use sinter_generation::Error::{Context, Engine, Grammar, Image, NotFinite, Pool, Prompt, Sampler};
         match error {
             Context { tokens, context: room } | Pool { tokens, pool: room } => {
                 // Clients of llama-server know by the first words that they must shorten the conversation.
@@ -132,7 +132,7 @@ impl From<sinter_generation::Error> for ApiError {
                     ..refusal.with_code("context_length_exceeded")
                 }
             }
-            Prompt(_) | Sampler(_) | Grammar(_) => Self::bad_request(error),
+            Image { .. } | Prompt(_) | Sampler(_) | Grammar(_) => Self::bad_request(error),
             NotFinite { .. } | Engine(_) => Self::internal(error),
         }
     }

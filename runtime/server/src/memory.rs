@@ -110,6 +110,7 @@ pub fn check_memory(plans: &[(&PlanFile, Capacity)], config: &Config) -> Result<
         let parts = state.map(|bytes| bytes.saturating_mul(checkpoints));
         let parts = parts.chain(devices[0].caches.iter().map(|cache| cache.bytes(capacity)));
         needed = parts.chain([devices[0].scratch_bytes]).fold(needed, u64::saturating_add);
+        needed = needed.saturating_add(if plan.takes_images() { serving::IMAGE_BYTES as u64 } else { 0 });
         loaded_bytes += serving::runner_bytes(served(plan, capacity), plan.vocabulary(), 0)
             - request_bytes(&[limits], &Config::default());
     }

@@ -27,6 +27,7 @@ const SERIES: &[Series] = &[
     ("preemptions_total", "Times that a sequence gave up its pages", |it| it.preemptions as f64),
     ("prompt_tokens_total", "Prompt tokens that were computed", |it| it.prompt_tokens as f64),
     ("cached_tokens_total", "Prompt tokens that were found in the KV cache", |it| it.cached_tokens as f64),
+    ("encoded_images_total", "Images or their tiles that were encoded", |it| it.encoded_images as f64),
     ("generated_tokens_total", "Tokens that were sampled", |it| it.generated_tokens as f64),
     ("gpu_sampled_tokens_total", "Tokens that were sampled on a GPU", |it| it.device_tokens as f64),
     ("draft_tokens_total", "Drafts that were verified", |it| it.drafts as f64),

@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use sinter_chat::Dialect;
 use sinter_embedding::Output;
 use sinter_generation::{ControlTokens, Grammars};
+use sinter_image::Preparer;
 use sinter_runtime::{Limits, PlanFile};
 use sinter_text::{Codec, SamplerSettings, Tokenizer};
 
@@ -25,6 +26,8 @@ pub struct Model {
     pub(crate) dialect: Dialect,
     /// Present if it embeds or ranks, and so does not generate.
     pub(crate) output: Option<Output>,
+    /// Present if it takes images.
+    pub(crate) preparer: Option<Arc<Preparer>>,
     grammars: OnceLock<ApiResult<Grammars>>,
 }
 
@@ -54,7 +57,8 @@ impl Model {
         let output = Output::of(plan);
         // The texts in a step take no slots.
         let limits = if output.is_some() { Limits { sequences: 1, ..limits } } else { limits };
-        Self { output, ..Self::without_plan(name, codec, limits, plan.vocabulary()) }
+        let preparer = plan.manifest().vision.as_ref().map(Preparer::new);
+        Self { output, preparer, ..Self::without_plan(name, codec, limits, plan.vocabulary()) }
     }
 
     /// For a backend that is no engine.
@@ -70,6 +74,7 @@ impl Model {
             codec: Arc::new(codec),
             dialect,
             output: None,
+            preparer: None,
             grammars: OnceLock::new(),
         }
     }

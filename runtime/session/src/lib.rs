@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use sinter_generation::{Backend, Client, ControlTokens, Event, Finish, Request, Scheduler, Summary};
+use sinter_image::{Attachments, Preparer};
 use sinter_runtime::{Engine, InputError};
 pub use sinter_runtime::{Options, PublicKey, SpecOptions, SpecType};
 use sinter_text::{ChatError, ChatRequest, EncodeOptions};
@@ -33,6 +34,7 @@ pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};
 pub struct Session {
     engine: Engine,
     codec: Arc<Codec>,
+    preparer: Option<Arc<Preparer>>,
     client: Client,
     /// It is never locked. The mutex only lets threads share a reference to a session.
     scheduler: Mutex<Scheduler>,
@@ -44,6 +46,8 @@ pub struct Message {
     /// `system`, `user` or `assistant`.
     pub role: String,
     pub content: String,
+    /// PNG, JPEG, WebP or GIF files, which come before the content. Only [`Session::chat`] takes them.
+    pub images: Vec<Vec<u8>>,
 }
 
 /// How one answer is written. The default samples as llama.cpp does, until an end token or a full context.
@@ -102,6 +106,9 @@ pub enum Error {
     Chat(#[from] ChatError),
     #[error(transparent)]
     Sampler(#[from] sinter_text::SamplerError),
+    /// An image is damaged or too large, or the plan takes none.
+    #[error("{0}")]
+    Image(String),
     #[doc(hidden)]
     #[error("{0}")]
     Other(String),
@@ -109,7 +116,12 @@ pub enum Error {
 
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), images: Vec::new() }
+    }
+
+    pub fn with_image(mut self, file: impl Into<Vec<u8>>) -> Self {
+        self.images.push(file.into());
+        self
     }
 }
 
@@ -139,7 +151,7 @@ impl Session {
             statistics: Default::default(),
         };
         let scheduler = Mutex::new(Scheduler::new(&mut engine, inbox, settings)?);
-        Ok(Self { engine, codec, client, scheduler })
+        Ok(Self { preparer: engine.vision().map(Preparer::new), engine, codec, client, scheduler })
     }
 
     /// Most tokens in a prompt and its answer.
@@ -159,10 +171,39 @@ impl Session {
 
     /// The tokens that ask for the assistant's next turn. Control tokens in messages stay text.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
+        if messages.iter().any(|message| !message.images.is_empty()) {
+            return Err(Error::Image("tokens cannot hold images; use Session::chat".into()));
+        }
         let template = self.codec.template()?;
         let messages =
             messages.iter().map(|message| json!({"role": message.role, "content": message.content}));
         Ok(template.render(self.codec.tokenizer(), &ChatRequest::new(messages.collect()))?.tokens)
+    }
+
+    /// Writes the assistant's next turn, as [`generate`](Self::generate) would. Messages may have images.
+    pub fn chat(
+        &mut self,
+        messages: &[Message],
+        settings: &Settings,
+        on_text: impl FnMut(&str) -> ControlFlow<()>,
+    ) -> Result<Answer, Error> {
+        let (mut images, mut turns) = (self.attachments(), Vec::new());
+        for message in messages {
+            let stand_ins =
+                message.images.iter().map(|file| images.attach(file)).collect::<Result<String, _>>();
+            let content = stand_ins.map_err(|error| Error::Image(error.to_string()))? + &message.content;
+            turns.push(json!({"role": message.role, "content": content}));
+        }
+        let tokenizer = self.codec.tokenizer();
+        let draft = self.codec.template()?.draft(tokenizer, &ChatRequest::new(turns), &Default::default())?;
+        let (tokens, images, _) = images.encode(&draft, tokenizer);
+        self.answer(Request { images, ..settings.request(&tokens) }, on_text)
+    }
+
+    /// For the images of one prompt.
+    #[doc(hidden)]
+    pub fn attachments(&self) -> Attachments {
+        Attachments::new(self.preparer.clone(), self.context())
     }
 
     /// Continues a whole prompt. Whatever it shares with the last prompt and answer is not computed again.
@@ -243,11 +284,12 @@ impl Answer {
 #[doc(hidden)]
 impl From<sinter_generation::Error> for Error {
     fn from(error: sinter_generation::Error) -> Self {
-        use sinter_generation::Error::{Context, Engine, Grammar, NotFinite, Pool, Prompt, Sampler};
+        use sinter_generation::Error::{Context, Engine, Grammar, Image, NotFinite, Pool, Prompt, Sampler};
         match error {
             Context { tokens, context } | Pool { tokens, pool: context } => {
                 Self::Prompt(InputError::Context { tokens: tokens as u64, context })
             }
+            Image { .. } => Self::Image(error.to_string()),
             Prompt(error) => Self::Prompt(error),
             Sampler(error) => Self::Sampler(error),
             NotFinite { position } => Self::Engine(sinter_runtime::Error::NotFinite { span: 0, position }),

@@ -184,7 +184,7 @@ fn judge(back_end: BackEnd, name: &str, strict_simulation: bool) {
     }
 }
 
-fn relative_error(actual: &[f32], exact: &[f32]) -> f32 {
+pub fn relative_error(actual: &[f32], exact: &[f32]) -> f32 {
     assert_eq!(actual.len(), exact.len());
     let error: f32 = actual.iter().zip(exact).map(|(actual, exact)| (actual - exact).powi(2)).sum();
     (error / exact.iter().map(|exact| exact * exact).sum::<f32>()).sqrt()

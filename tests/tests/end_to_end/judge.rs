@@ -47,12 +47,17 @@ impl Recording {
         let bytes = fs::read(path).expect(&stale);
         let inputs = checksum(case.file().bytes().into_iter().map(u32::from).chain(case.ids()));
         assert!(bytes[..8] == inputs.to_le_bytes(), "{stale}");
+        Self::from_bytes(&bytes[8..], case.shape.vocabulary)
+    }
+
+    /// From what follows the checksum.
+    pub fn from_bytes(bytes: &[u8], vocabulary: u32) -> Self {
         let float = |at: usize| f32::from_le_bytes(bytes[at..][..4].try_into().unwrap()).into();
         let logit = |&pair: &[u8; 2]| f32::from(i16::from_le_bytes(pair)) / 2048.0;
-        let rows = bytes[16..].as_chunks().0.chunks(case.shape.vocabulary as usize);
+        let rows = bytes[8..].as_chunks().0.chunks(vocabulary as usize);
         Self {
             exact: rows.map(|row| row.iter().map(logit).collect()).collect(),
-            llama_cpp: Divergence { median: float(8), worst: float(12) },
+            llama_cpp: Divergence { median: float(0), worst: float(4) },
         }
     }
 

@@ -45,6 +45,8 @@ mod file_variants;
 mod frozen;
 mod full_disk;
 mod generation;
+mod image_routes;
+mod images;
 mod judge;
 #[cfg(all(feature = "llvm", target_arch = "x86_64"))]
 mod local_gpus;

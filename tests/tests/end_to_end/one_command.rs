@@ -167,7 +167,7 @@ fn serve_takes_llama_servers_flags_and_variables() {
 fn bad_usage_is_refused_before_the_model_is_opened() {
     let folder = Folder::empty();
     let cases = [
-        ("serve -m missing --rpc a --mmproj b", "--mmproj is not supported"),
+        ("serve -m missing --rpc a --video b", "--video is not supported"),
         ("serve -m missing --chat-template llama3", "--chat-template-file"),
         ("run missing -jf schema", "-jf needs a prompt"),
         ("run missing -p a -f b", "cannot be used with"),

@@ -2,7 +2,10 @@
 
 use std::path::Path;
 
-use sinter_compiler::{CacheType, CpuCodegen, Model, Options, Report, compile, compile_with_drafter};
+use sinter_compiler::{
+    CacheType, CpuCodegen, Model, Options, Projector, Report, compile, compile_with_drafter,
+    compile_with_projector,
+};
 use sinter_runtime::{Engine, PAGE_POSITIONS, PlanFile, Span};
 use sinter_tests::cases::Case;
 use sinter_tests::drafting::Pair;
@@ -61,6 +64,17 @@ impl Plan {
     pub fn beside(model: &Path, folder: TempDir, options: &Options) -> Self {
         let path = folder.path().join("model.plan");
         compile(&Model::open(model).unwrap(), options, &path).unwrap_or_else(|error| panic!("{error}"));
+        Self { file: PlanFile::open(path).unwrap(), _folder: folder }
+    }
+
+    pub fn with_projector(model: &File, projector: &File, options: &Options) -> Self {
+        let (folder, other) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (path, main) =
+            (folder.path().join("model.plan"), Model::open(model.write(folder.path())).unwrap());
+        let mut projector =
+            Projector::open(projector.write(other.path())).unwrap_or_else(|error| panic!("{error}"));
+        compile_with_projector(&main, &mut projector, options, &path)
+            .unwrap_or_else(|error| panic!("{error}"));
         Self { file: PlanFile::open(path).unwrap(), _folder: folder }
     }
 

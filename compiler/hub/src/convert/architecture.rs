@@ -7,7 +7,7 @@ use sinter_gguf::{Metadata, Value};
 
 use super::bert::Bert;
 use super::json::Json;
-use super::{Outcome, Refusal};
+use super::{Outcome, Refusal, smolvlm};
 
 pub struct Architecture {
     /// As GGUF spells it.
@@ -101,6 +101,7 @@ const GRANITE_FACTORS: &[(&str, &str)] = &[
 ];
 
 const BUFFERS: &[&str] = &[".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
+const PROJECTOR: &str = "clip";
 const MOST_TOKENS: u32 = 1 << 22;
 const LARGEST_HEAD: u32 = 4096;
 
@@ -119,17 +120,9 @@ impl Architecture {
                 "its weights are already quantized; name the original or a GGUF of it".into(),
             ));
         }
-        let mut architecture = Self {
-            name,
-            metadata: Metadata::default(),
-            vocabulary: at_most("vocab_size", count(config, "vocab_size")?, MOST_TOKENS)?,
-            interleaved_head: None,
-            transposed_layers: name == "gpt2",
-            tied_output: config.get("tie_word_embeddings")?.unwrap_or(name == "gpt2"),
-            rope_divisors: None,
-            bert: None,
-        };
-        architecture.metadata.insert("general.architecture", name);
+        let mut architecture =
+            Self::named(name, at_most("vocab_size", count(config, "vocab_size")?, MOST_TOKENS)?);
+        architecture.tied_output = config.get("tie_word_embeddings")?.unwrap_or(name == "gpt2");
         match name {
             "bert" => architecture.bert = Some(Bert::read(&mut architecture, config)?),
             "gpt2" => architecture.read_gpt2(config)?,
@@ -138,15 +131,46 @@ impl Architecture {
         Ok(architecture)
     }
 
+    pub fn of_projector() -> Self {
+        let mut projector = Self::named(PROJECTOR, 0);
+        projector.metadata.insert("general.type", "mmproj");
+        projector
+    }
+
+    fn named(name: &'static str, vocabulary: u32) -> Self {
+        let mut metadata = Metadata::default();
+        metadata.insert("general.architecture", name);
+        let transposed_layers = name == "gpt2";
+        Self {
+            name,
+            metadata,
+            vocabulary,
+            interleaved_head: None,
+            transposed_layers,
+            tied_output: false,
+            rope_divisors: None,
+            bert: None,
+        }
+    }
+
+    pub fn is_projector(&self) -> bool {
+        self.name == PROJECTOR
+    }
+
     /// There is none for a tensor that no supported model has.
     pub fn destination(&self, tensor: &str) -> Option<Destination> {
         if let Some(bert) = self.bert {
             return bert.destination(tensor);
+        } else if self.is_projector() {
+            return smolvlm::destination(tensor);
         }
-        if BUFFERS.iter().any(|buffer| tensor.ends_with(buffer)) {
+        if smolvlm::in_projector(tensor).is_some() || BUFFERS.iter().any(|buffer| tensor.ends_with(buffer)) {
             return Some(Destination::Nowhere);
         }
-        let path = tensor.trim_start_matches("model.").trim_start_matches("transformer.");
+        let path = tensor
+            .trim_start_matches("model.")
+            .trim_start_matches("transformer.")
+            .trim_start_matches("text_model.");
         let (path, role) = path.rsplit_once('.')?;
         let numbered = |path, prefixes: [&str; 2]| -> Option<(u32, &str)> {
             let (number, rest) =

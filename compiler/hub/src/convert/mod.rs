@@ -4,6 +4,7 @@ mod architecture;
 mod bert;
 mod json;
 mod pooling;
+mod smolvlm;
 mod tensors;
 mod tokenizer;
 
@@ -47,10 +48,48 @@ pub(crate) fn has_weights(repository: &Repository) -> bool {
     repository.has(SINGLE_FILE) || repository.has(INDEX_FILE)
 }
 
-/// Returns the cached result if there is one.
 pub(crate) fn convert(repository: &Repository, precision: Precision) -> Result<PathBuf> {
+    write_once(repository, "", precision, || {
+        let (config, refused) = (Json::fetch(repository, "config.json")?, refusal_of(repository));
+        let config = smolvlm::text_config(config);
+        let mut architecture = Architecture::read(&config).map_err(refused)?;
+        let classifies = architecture.bert.is_some_and(|bert| bert.classifies);
+        let modules = Modules::fetch(repository)?.pooling_type().map_err(refused)?;
+        if let Some(pooling) = classifies.then_some(pooling::RANK).or(modules) {
+            architecture.set("pooling_type", pooling);
+        }
+        let files = TokenizerFiles::fetch(repository)?;
+        files.describe(&config, architecture.vocabulary, &mut architecture.metadata).map_err(refused)?;
+        Ok(architecture)
+    })
+}
+
+/// Converts the model's image encoder, if it has one.
+pub(crate) fn convert_projector(repository: &Repository, precision: Precision) -> Result<Option<PathBuf>> {
+    if !repository.has(smolvlm::PROCESSOR_FILE) {
+        return Ok(None);
+    }
+    let config = Json::fetch(repository, "config.json")?;
+    let read = || {
+        let processor = Json::fetch(repository, smolvlm::PROCESSOR_FILE)?;
+        smolvlm::projector(&config, &processor).map_err(refusal_of(repository))
+    };
+    smolvlm::is_described_by(&config).then(|| write_once(repository, "mmproj-", precision, read)).transpose()
+}
+
+fn refusal_of(repository: &Repository) -> impl Fn(Refusal) -> Error + Copy {
+    |Refusal(reason)| Error::Convert { repository: repository.name.to_owned(), reason }
+}
+
+/// Returns the cached result if there is one. `read` refuses what it can from small files, before the large downloads.
+fn write_once(
+    repository: &Repository,
+    prefix: &str,
+    precision: Precision,
+    read: impl FnOnce() -> Result<Architecture>,
+) -> Result<PathBuf> {
     let model_name = repository.name.rsplit('/').next().unwrap_or_default();
-    let file_name = format!("{model_name}-{}.gguf", precision.0);
+    let file_name = format!("{prefix}{model_name}-{}.gguf", precision.0);
     let folder = repository.cache.folder.join(format!("sinter-{REVISION}")).join(&repository.commit);
     let path = folder.join(&file_name);
     if path.is_file() {
@@ -60,22 +99,10 @@ pub(crate) fn convert(repository: &Repository, precision: Precision) -> Result<P
     if path.is_file() {
         return Ok(path);
     }
-    let refused = |Refusal(reason)| Error::Convert { repository: repository.name.to_owned(), reason };
-
-    // Everything that can refuse the model from its small files comes before the large downloads.
-    let config = Json::fetch(repository, "config.json")?;
-    let mut architecture = Architecture::read(&config).map_err(refused)?;
-    let classifies = architecture.bert.is_some_and(|bert| bert.classifies);
-    let modules = Modules::fetch(repository)?.pooling_type().map_err(refused)?;
-    if let Some(pooling) = classifies.then_some(pooling::RANK).or(modules) {
-        architecture.set("pooling_type", pooling);
-    }
+    let (architecture, refused) = (read()?, refusal_of(repository));
     let mut metadata = architecture.metadata.clone();
     metadata.insert("general.name", repository.name);
     metadata.insert("general.file_type", if precision.0 == TensorType::F16 { 1u32 } else { 7 });
-    TokenizerFiles::fetch(repository)?
-        .describe(&config, architecture.vocabulary, &mut metadata)
-        .map_err(refused)?;
 
     let maps = map_weights(repository)?;
     let checkpoint = Checkpoint::read(&maps).map_err(refused)?;

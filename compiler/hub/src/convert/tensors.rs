@@ -68,6 +68,7 @@ pub fn plan<'a>(
         let destination = architecture.destination(source).ok_or_else(|| refused("has no place in GGUF"))?;
         let ranks = match &destination {
             Destination::Nowhere => continue,
+            Destination::Tensor { name, .. } if name == "v.patch_embd.weight" => 4..=4,
             Destination::Tensor { name, expert } if expert.is_some() || !name.contains("_exps.") => 1..=2,
             _ => 3..=3,
         };
@@ -90,7 +91,7 @@ pub fn plan<'a>(
             _ => return Err(refused("has an odd number of rows")),
         }
     }
-    if !groups.contains_key("token_embd.weight") {
+    if !groups.contains_key("token_embd.weight") && !architecture.is_projector() {
         return Err(Refusal("its weights have no token embedding".into()));
     }
     if architecture.tied_output {
@@ -183,8 +184,9 @@ impl<'a> Output<'a> {
             dimensions.push(sources.len() as u64);
         }
         // These are small, and rounding them costs more than it saves.
-        let is_small =
-            ["ffn_gate_inp", "position_embd", "token_types", "cls."].iter().any(|part| name.contains(part));
+        let is_small = ["ffn_gate_inp", "position_embd", "token_types", "cls.", "patch_embd"]
+            .iter()
+            .any(|part| name.contains(part));
         let ty = if shape.len() == 1 || is_small {
             TensorType::F32
         } else if precision.tensor_bytes(&dimensions).is_some() {
@@ -204,7 +206,7 @@ fn for_each_row(
 ) -> io::Result<()> {
     let (outer, inner) = match *source.shape() {
         [experts, rows, columns] => (experts * rows, columns),
-        ref shape => (shape[0], shape.get(1).copied().unwrap_or(1)),
+        ref shape => (shape[0], shape[1..].iter().product()),
     };
     let (rows, columns, stride) = match order {
         Order::Transposed => (inner, outer, inner),

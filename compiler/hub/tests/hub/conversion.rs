@@ -335,3 +335,31 @@ fn modules_that_would_change_the_vectors_are_refused() {
     repository.others = vec![("modules.json", json!([{"type": "sentence_transformers.models.Dense"}]))];
     repository.serve().assert_refuses("", "its module \"Dense\" is not supported");
 }
+
+#[test]
+fn smolvlm_becomes_a_llama_and_a_projector() {
+    let mut repository = Repository::new("llama");
+    let projector = |hub: &Hub| sinter_hub::resolve_projector_with("hf:owner/model", &hub.settings).unwrap();
+    assert_eq!(projector(&repository.serve()), None);
+
+    repository.config =
+        json!({"model_type": "idefics3", "text_config": repository.config, "scale_factor": 4});
+    let processor =
+        json!({"size": {"longest_edge": 448}, "image_mean": vec![0.5; 3], "image_std": vec![0.5; 3]});
+    repository.others = vec![("preprocessor_config.json", processor)];
+    repository.tensors = vec![
+        numbered("model.text_model.embed_tokens.weight", 8, 32, 0.0),
+        numbered("model.vision_model.encoder.layers.3.mlp.fc1.weight", 2, 32, 7.0),
+        (
+            "model.vision_model.embeddings.patch_embedding.weight",
+            vec![1, 3, 2, 2],
+            (0..12).map(|at| at as f32).collect(),
+        ),
+    ];
+    let names = |model: &Model| Vec::from_iter(model.tensors().iter().map(|tensor| tensor.name.clone()));
+    assert_eq!(names(&repository.convert("")), ["token_embd.weight"]);
+    let model = Model::open_projector(projector(&repository.serve()).unwrap()).unwrap();
+    assert_eq!(names(&model), ["v.blk.3.ffn_up.weight", "v.patch_embd.weight"]);
+    assert_eq!(numbers(&model, "v.patch_embd.weight"), repository.tensors[2].2);
+    assert_eq!(model.metadata().require("clip.vision.preproc_image_size"), Ok(448u32));
+}

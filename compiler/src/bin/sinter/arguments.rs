@@ -128,11 +128,33 @@ pub struct Choices {
     #[command(flatten)]
     unneeded: sinter_flags::Unneeded,
     #[command(flatten)]
+    pub images: Images,
+    #[command(flatten)]
     placement: Placement,
     #[command(flatten)]
     pub adapters: Adapters,
     #[command(flatten)]
     pub keys: Keys,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Images")]
+pub struct Images {
+    /// (-mm) An image encoder, as a file or hf:OWNER/REPO[:QUANT] [default: that of MODEL's repository]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+    /// Leave the image encoder out
+    #[arg(long)]
+    pub no_mmproj: bool,
+    /// Keep the image encoder on the host
+    #[arg(long)]
+    no_mmproj_offload: bool,
+    /// A smaller image is enlarged to this many tokens, where the model takes any size
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    image_min_tokens: Option<u32>,
+    /// A larger image is shrunk to this many tokens [default: the model's, within half of -c]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    image_max_tokens: Option<u32>,
 }
 
 #[derive(Args)]
@@ -228,7 +250,12 @@ impl Choices {
             spec_types: self.drafts.types(),
             max_drafts: self.drafts.spec_draft_n_max,
             pooling: self.pooling.or(self.reranking.then_some(Pooling::Rank)),
-            constraints: self.placement.constraints(),
+            image_min_tokens: self.images.image_min_tokens,
+            image_max_tokens: self.images.image_max_tokens,
+            constraints: Constraints {
+                projector_on_host: self.images.no_mmproj_offload,
+                ..self.placement.constraints()
+            },
             ..Options::default()
         }
     }

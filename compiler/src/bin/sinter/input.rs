@@ -92,13 +92,26 @@ impl Hub {
     /// The local file for a path or a name on the hub.
     pub fn fetch(&self, path: &Path) -> Result<PathBuf> {
         let Some(name) = on_hub(path) else { return Ok(path.to_owned()) };
+        Ok(sinter_hub::resolve_with(&format!("{PREFIX}{name}"), &self.settings()?)?)
+    }
+
+    /// The local file of the projector in a repository on the hub, if `path` names one that has any.
+    pub fn fetch_projector(&self, path: &Path) -> Result<Option<PathBuf>> {
+        let Some(name) = on_hub(path) else { return Ok(None) };
+        // Finding the model has just listed its files.
+        let mut settings = self.settings()?;
+        settings.listing_lifetime = LISTING_LIFETIME;
+        Ok(sinter_hub::resolve_projector_with(&format!("{PREFIX}{name}"), &settings)?)
+    }
+
+    fn settings(&self) -> Result<Settings> {
         let mut settings = Settings::from_environment()?;
         settings.token = self.hf_token.clone().or(settings.token);
         settings.offline |= self.offline;
         if self.trusts_recent_listing {
             settings.listing_lifetime = LISTING_LIFETIME;
         }
-        Ok(sinter_hub::resolve_with(&format!("{PREFIX}{name}"), &settings)?)
+        Ok(settings)
     }
 }
 

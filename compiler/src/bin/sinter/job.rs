@@ -6,7 +6,7 @@
 use std::fmt::Debug;
 
 use anyhow::{Result, ensure};
-use sinter_compiler::{Adapter, Companion, Model, Models, Options, Weights, add_adapters};
+use sinter_compiler::{Adapter, Companion, Model, Models, Options, Projector, Weights, add_adapters};
 use sinter_gguf::Shard;
 
 use crate::arguments::{Choices, Input};
@@ -18,6 +18,7 @@ pub struct Job {
     /// Each with the name of its entry point.
     pub companions: Vec<(String, Model)>,
     pub drafter: Option<Model>,
+    pub projector: Option<Projector>,
     pub options: Options,
     /// They are part of `main` only once it is [`adapted`](Self::adapted).
     adapters: Vec<Adapter>,
@@ -40,13 +41,23 @@ impl Job {
             !choices.embeddings || options.pooling.is_some() || sinter_compiler::import::embeds(&main),
             "--embeddings needs --pooling mean, cls or last here, since the file is that of a model which generates"
         );
+        let projector = open_projector(input, choices, &options, &main)?;
         let drafter = choices.drafter().map(|path| input.hub.open(path)).transpose()?;
-        Ok(Self { main, companions: Vec::new(), drafter, options, adapters, keys: choices.keys.clone() })
+        Ok(Self {
+            main,
+            companions: Vec::new(),
+            drafter,
+            projector,
+            options,
+            adapters,
+            keys: choices.keys.clone(),
+        })
     }
 
-    /// Reads the adapters into the main model, which must be done before it is compiled.
+    /// Reads the adapters into the main model and rewrites the projector, which must be done before compiling.
     pub fn adapted(mut self) -> Result<Self> {
         warn(&add_adapters(&mut self.main, &self.adapters)?);
+        self.projector.as_mut().map(Projector::rewrite).transpose()?;
         Ok(self)
     }
 
@@ -70,6 +81,38 @@ impl Job {
     pub fn with_models<T>(&self, work: impl FnOnce(Models) -> T) -> T {
         let companions: Vec<Companion> =
             self.companions.iter().map(|(name, model)| Companion { name, model }).collect();
-        work(Models { main: &self.main, companions: &companions, drafter: self.drafter.as_ref() })
+        work(Models {
+            main: &self.main,
+            companions: &companions,
+            drafter: self.drafter.as_ref(),
+            projector: self.projector.as_ref().map(Projector::model),
+        })
     }
+}
+
+/// The model's text is of use without a projector that was only found beside it.
+fn open_projector(
+    input: &Input,
+    choices: &Choices,
+    options: &Options,
+    main: &Model,
+) -> Result<Option<Projector>> {
+    if choices.images.no_mmproj {
+        return Ok(None);
+    }
+    if let Some(name) = &choices.images.mmproj {
+        let path = input.hub.fetch_projector(name)?.unwrap_or_else(|| name.clone());
+        return Ok(Some(Projector::open(path)?));
+    }
+    let open = || {
+        let Some(path) = input.hub.fetch_projector(&input.path()?)? else { return Ok(None) };
+        ensure!(options.weights != Weights::External, "it does not go with --weights external");
+        let embeds = options.pooling.is_some() || sinter_compiler::import::embeds(main);
+        ensure!(!embeds, "images cannot be embedded");
+        Ok(Some(Projector::open(path)?))
+    };
+    Ok(open().unwrap_or_else(|error| {
+        warn(&[format!("leaving out the image encoder: {error}")]);
+        None
+    }))
 }

@@ -108,6 +108,9 @@ impl Attention {
         {
             self = self.in_both_directions();
         }
+        if model.images.is_some_and(|images| images.sees_ahead[usize::from(self.window.is_none())]) {
+            self.sight = Sight::Image;
+        }
         let layer = Layer::read(self, model)?;
         let Layer { heads, key_size, value_size, .. } = layer;
         let (mut to_queries, to_caches) = layer.projections(model, caches.is_none())?;

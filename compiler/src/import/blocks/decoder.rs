@@ -1,6 +1,6 @@
 //! The frame of a transformer: embedding, residual layers and output.
 
-use sinter_ir::{EmbedIndex, Op, Unary, ValueId};
+use sinter_ir::{EmbedIndex, ImageRows, Op, Unary, ValueId};
 
 use super::pooling::Head;
 use super::primitives::{Norm, add_bias, apply_scale, scaled};
@@ -107,7 +107,10 @@ impl Decoder {
             return add_layer(model, stream, model.layers);
         }
         let (stream, embedding) = self.embed(model)?;
-        let stream = (0..model.layers).try_fold(stream, |stream, layer| add_layer(model, stream, layer))?;
+        let stream = (0..model.layers).try_fold(stream, |stream, layer| {
+            let stream = add_layer(model, stream, layer)?;
+            add_deepstack(model, stream, layer)
+        })?;
         self.logits(model, stream, embedding)
     }
 
@@ -122,6 +125,9 @@ impl Decoder {
         model.taps.embedded = Some(stream);
         if self.scaled_embedding {
             stream = model.unary("token_embd.scaled", Unary::Scale((model.width as f32).sqrt()), stream)?;
+        }
+        if let Some(rows) = image_rows(model, 0) {
+            stream = model.op("token_embd.with_images", rows, &[stream])?;
         }
         stream = scaled(model, "token_embd.scaled", self.scales.embedding, stream)?;
         if self.normalized_embedding {
@@ -239,4 +245,20 @@ impl Decoder {
         let update = scaled(model, &format!("{sum}.update"), self.scales.residual, update)?;
         model.add(sum, update, stream)
     }
+}
+
+/// The part of each image row at `index`, if rows have that many parts.
+fn image_rows(model: &Importer, index: u32) -> Option<Op> {
+    let (images, first) = (model.images?, index * model.width);
+    let rows = ImageRows { first, count: model.width, rows: images.rows, width: images.width };
+    (first < images.width).then_some(Op::ImageRows(rows))
+}
+
+/// DeepStack: an encoder may also give what is added to an image's tokens after each of the first layers.
+fn add_deepstack(model: &mut Importer, stream: ValueId, layer: u32) -> Result<ValueId> {
+    let Some(rows) = image_rows(model, layer + 1) else { return Ok(stream) };
+    model.within(Some(layer), |model| {
+        let rows = model.op("deepstack", rows, &[])?;
+        model.add("deepstack_residual", stream, rows)
+    })
 }

@@ -3,7 +3,7 @@
 use std::f32::consts::TAU;
 
 use sinter_gguf::{FromValue, Value};
-use sinter_ir::{Angles, Op, Pairing, ValueId};
+use sinter_ir::{Angles, Op, Pairing, Sections, ValueId};
 
 use crate::import::hyperparameters::limits;
 use crate::import::{ImportError, Importer, Result};
@@ -58,6 +58,7 @@ impl Rope {
         let rotated = keys.count("rope.dimension_count", head_size)?.unwrap_or(head_size);
         let base = base.or(keys.number("rope.freq_base")?).unwrap_or(10_000.0);
         let mut angles = plain_angles(rotated, base)?;
+        angles.sections = sections(model)?;
         let original = original_context(model)?;
         let factor = match keys.number("rope.scaling.factor")? {
             Some(_) => keys.factor("rope.scaling.factor")?,
@@ -146,6 +147,17 @@ pub fn temper(model: &mut Importer, queries: ValueId) -> Result<ValueId> {
         model.temperature.map_or_else(|| model.within(None, |model| model.op("temperature", op, &[])), Ok)?;
     model.temperature = Some(factors);
     model.mul("attn_q.tempered", queries, factors)
+}
+
+/// Only a model that is given images needs them.
+fn sections(model: &Importer) -> Result<Option<Sections>> {
+    let key = "rope.dimension_sections";
+    if model.images.is_none() || model.keys.value(key).is_none() {
+        return Ok(None);
+    }
+    let interleaved = model.keys.architecture.starts_with("qwen3");
+    let pairs = model.keys.indexes(key, limits::HEAD_SIZE)?.first_chunk().copied();
+    Ok(pairs.filter(|[_, height, _]| *height > 0).map(|pairs| Sections { pairs, interleaved }))
 }
 
 fn original_context(model: &Importer) -> Result<u32> {

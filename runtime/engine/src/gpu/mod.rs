@@ -76,7 +76,7 @@ impl Gpu {
         let mut sizes = vec![0; Region::Cache(0).index()];
         sizes[Region::Weights.index()] = device.weights_bytes;
         sizes[Region::Scratch.index()] = device.scratch_bytes;
-        sizes[Region::Step.index()] = 4 * u64::from(manifest.step.words);
+        sizes[Region::Step.index()] = 4 * u64::from(manifest.step_words());
         sizes[Region::Counters.index()] = device.counters_bytes;
         sizes.extend(loading.cache_bytes(device));
         sizes.iter_mut().for_each(|size| *size = size.saturating_add(SLACK_BYTES));

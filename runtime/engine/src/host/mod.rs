@@ -101,7 +101,7 @@ impl Host {
         let sizes = CallSizes {
             threads: if launches.is_some() { loading.threads } else { 1 },
             launches: launches.unwrap_or(0),
-            step_words: manifest.step.words as usize,
+            step_words: manifest.step_words() as usize,
         };
         let local_bytes = device.kernels.iter().map(|kernel| kernel.local_bytes).max().unwrap_or(0);
         let pool = Pool::new(sizes, local_bytes, &regions, &loading.arrangement)

@@ -96,6 +96,7 @@ impl Toy {
             entry_points: vec![EntryPoint::of_model(sinter_plan::LOGITS, VOCABULARY, programs)],
             speculation: None,
             embedding: None,
+            vision: None,
             external: self.external.then(|| self.write_gguf(folder.path())),
             text: None,
             inspection: None,

@@ -323,10 +323,11 @@ impl Scheduler {
         Ok(())
     }
 
-    /// An end token is never run, so the drafts stop before one.
+    /// An end token is never run, so the drafts stop before one, and before an image that n-grams found.
     fn begin_round(&mut self, Order { index, source, .. }: Order, drafts: &[u32]) {
         let tokenizer = self.inbox.codec.tokenizer();
-        let count = drafts.iter().take_while(|&&draft| !tokenizer.is_end_of_generation(draft)).count();
+        let can_run = |draft: u32| draft < self.bounds.vocabulary && !tokenizer.is_end_of_generation(draft);
+        let count = drafts.iter().take_while(|&&draft| can_run(draft)).count();
         let Sequence { round, lease, mailbox, .. } = &mut self.running[index];
         round.begin(source, lease.tokens[lease.cached()], &drafts[..count]);
         mailbox.report(|progress| progress.drafts += count);

@@ -2,6 +2,7 @@
 
 mod admission;
 mod drafts;
+mod images;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ mod tokens;
 use std::task::Waker;
 use std::time::Duration;
 
+use sinter_image::Encoder;
 use sinter_plan::serving::{SAMPLING_THREADS, spare_draft_rows};
 use sinter_runtime::Result;
 use sinter_text::Workspace;
@@ -48,6 +50,9 @@ pub struct Scheduler {
 
     pool: KvPool,
     states: Option<StateSlots>,
+    encoder: Encoder,
+    /// The encoder ran in the latest step.
+    has_encoded: bool,
     pace: Pace,
     steps: u64,
     last_step_time: Duration,
@@ -102,6 +107,8 @@ impl Scheduler {
             waiting: Vec::new(),
             pool: KvPool::new(bounds.capacity.kv_pages, keeps_branches),
             states: states.transpose()?,
+            encoder: Encoder::default(),
+            has_encoded: false,
             pace: Pace::new(),
             steps: 0,
             last_step_time: Duration::ZERO,

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use sinter_image::Room;
 use sinter_runtime::{Batch, Result};
 
 use super::Scheduler;
@@ -13,9 +14,10 @@ impl Scheduler {
     /// Returns whether the step changed anything.
     pub(super) fn run_batch(&mut self, backend: &mut dyn Backend) -> Result<bool> {
         self.reuse_prefixes(backend)?;
+        self.encode_images(backend)?;
         self.choose_shares();
         if self.running.iter().all(|sequence| sequence.share == 0) {
-            return Ok(false);
+            return Ok(self.has_encoded);
         }
         self.reserve_pages();
         if let Some((states, engine)) = self.states.as_mut().zip(backend.with_state_slots()) {
@@ -32,8 +34,9 @@ impl Scheduler {
             return Ok(true);
         }
 
+        let (image_rows, axes) = self.image_inputs();
         let started = Instant::now();
-        backend.start(Batch::new(&spans).with_drafts(&drafts))?;
+        backend.start(Batch::new(&spans).with_drafts(&drafts).with_images(&image_rows, &axes))?;
         let (sequences, drafts) = (spans.len(), drafts.iter().sum::<u32>() as usize);
         self.wake_readers();
         let outputs: Vec<usize> =
@@ -86,12 +89,28 @@ impl Scheduler {
             sequence.share = usize::from(sequence.can_run() && !sequence.is_prefilling());
         }
         let decoding = self.running.iter().map(|sequence| sequence.share).sum();
+        if self.has_encoded && decoding > 0 {
+            // The answers have had their pause.
+            return;
+        }
         let budget = self.pace.budget(self.bounds.capacity.limits.step_tokens as usize, decoding);
         let prefilling: Vec<usize> =
             (0..self.running.len()).filter(|&index| self.may_prefill(index)).collect();
+        let whole = |&index: &usize| match self.room(index) {
+            Room::Exactly(tokens) => Some((index, tokens)),
+            _ => None,
+        };
+        if let Some((index, tokens)) = prefilling.iter().find_map(whole) {
+            (self.running[index].share, self.running[index].served_in) = (tokens, self.steps);
+            return;
+        }
         let describe = |&index: &usize| {
             let Sequence { lease, stops, served_in, .. } = &self.running[index];
-            Prompt { remaining: lease.pending(), most: stops.room(lease), served_in: *served_in }
+            let most = match self.room(index) {
+                Room::Text(tokens) | Room::Mixed(tokens) => tokens.min(stops.room(lease)),
+                Room::Exactly(_) | Room::Wants(_) => 0,
+            };
+            Prompt { remaining: lease.pending(), most, served_in: *served_in }
         };
         let prompts: Vec<Prompt> = prefilling.iter().map(describe).collect();
         for (index, chunk) in prefilling.into_iter().zip(chunks::divide(budget, &prompts)) {
@@ -104,7 +123,7 @@ impl Scheduler {
     }
 
     /// A prompt waits for the pages that an earlier one is about to compute, so that each is computed once.
-    fn may_prefill(&self, index: usize) -> bool {
+    pub(super) fn may_prefill(&self, index: usize) -> bool {
         let sequence = &self.running[index];
         let leads = |earlier: &Sequence| match self.states {
             _ if !earlier.can_run() => false,

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::{Checked, fits, has_kernel};
 use crate::{
     Command, DRAFT_LOGITS, DRAFT_SELECTOR, Device, DeviceKind, Drafter, DrafterKind, EMBED, Element,
-    EntryPoint, LOGITS, Launch, Location, MOST_DRAFTS, Manifest, POOLED, Port, Program, Region, Retention,
-    RowCount, Source, Speculation, StepCounts, limits, sampling,
+    EntryPoint, IMAGE, LOGITS, Launch, Location, MOST_DRAFTS, Manifest, POOLED, Port, Program, Region,
+    Retention, RowCount, Source, Speculation, StepCounts, limits, sampling,
 };
 
 /// Of a grid under CUDA, and under MUSA, which follows it.
@@ -45,8 +45,10 @@ impl Manifest {
                     || has_ports(entry_point, &sampling::inputs(LOGITS, vocabulary), &sampling::outputs()),
                 "the entry point {name} lacks a sampler's ports"
             );
-            self.validate_entry_point(entry_point, earlier)
-                .map_err(|reason| format!("entry point {name}: {reason}"))?;
+            if name != IMAGE {
+                self.validate_entry_point(entry_point, earlier)
+                    .map_err(|reason| format!("entry point {name}: {reason}"))?;
+            }
         }
         self.speculation.map_or(Ok(()), |speculation| self.validate_speculation(speculation))
     }
@@ -88,7 +90,7 @@ impl Manifest {
         if is_sampled { find(sampling::ENTRY_POINT).map(drop) } else { Ok(()) }
     }
 
-    fn validate_entry_point(&self, entry_point: &EntryPoint, earlier: &[EntryPoint]) -> Checked {
+    pub(super) fn validate_entry_point(&self, entry_point: &EntryPoint, earlier: &[EntryPoint]) -> Checked {
         let programs = &entry_point.programs;
         require!(entry_point.ports().count() <= limits::PORTS, "it has too many ports");
         let names: BTreeSet<_> = entry_point.ports().map(|port| &port.name).collect();

@@ -16,6 +16,7 @@ macro_rules! require {
 
 mod entry_points;
 mod offload;
+mod vision;
 
 impl Manifest {
     /// `blobs` are those of the file.
@@ -43,6 +44,7 @@ impl Manifest {
         }
 
         self.validate_entry_points()?;
+        self.validate_vision().map_err(|reason| format!("its image encoder: {reason}"))?;
 
         if let Some(external) = &self.external {
             require!(external.files.len() <= limits::SHARDS, "it has more than {} shards", limits::SHARDS);

@@ -69,6 +69,7 @@ pub fn write(path: &Path, weights: &[u8], edit: impl FnOnce(&mut Manifest)) -> R
         external: None,
         speculation: None,
         embedding: None,
+        vision: None,
         text: Some(writer.blob(b"text")?),
         inspection: Some(writer.blob(b"graphs")?),
     };

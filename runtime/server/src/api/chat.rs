@@ -5,7 +5,7 @@ use sinter_chat::Conversation;
 
 use super::choices::Choices;
 use super::options::{self, MOST_LOGPROBS};
-use super::{Fields, Prepared, conversation, tools};
+use super::{Fields, Prepared, conversation, images, tools};
 use crate::error::{ApiError, ApiResult};
 use crate::shared::Shared;
 
@@ -51,8 +51,9 @@ pub fn apply_template(mut fields: Fields, shared: &Shared) -> ApiResult<String> 
 }
 
 fn read_conversation(fields: &mut Fields, shared: &Shared) -> ApiResult<Conversation> {
-    let (messages, effort) = (fields.required("messages")?, read_effort(fields)?);
-    let mut conversation = conversation::start(messages, effort, fields, shared)?;
+    let (mut messages, effort): (Vec<Value>, _) = (fields.required("messages")?, read_effort(fields)?);
+    let images = images::take(&mut messages, "messages", shared)?;
+    let mut conversation = conversation::start(messages, images, effort, fields, shared)?;
     conversation.tools = tools::read(fields)?;
     conversation.add_generation_prompt = fields.or("add_generation_prompt", true)?;
     conversation.continue_final_message = fields.or("continue_final_message", false)?;

@@ -3,16 +3,18 @@
 use serde_json::{Map, Value, json};
 use sinter_chat::{CallIds, Conversation, Effort, Parser};
 use sinter_generation::Request;
+use sinter_image::Attachments;
 
 use super::cutoff::Cutoff;
 use super::fields::{count_values, limit_values};
 use super::{Fields, Rules, Work, options};
-use crate::error::ApiResult;
+use crate::error::{ApiError, ApiResult};
 use crate::shared::Shared;
 
 /// A conversation with the template's variables. `effort` is a word of OpenAI's API.
 pub fn start(
     messages: Vec<Value>,
+    images: Attachments,
     effort: Option<String>,
     fields: &mut Fields,
     shared: &Shared,
@@ -21,7 +23,7 @@ pub fn start(
     let arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
     limit_values("the arguments of calls have", arguments.map(count_values).sum(), 0)?;
 
-    let mut conversation = Conversation::new(messages);
+    let mut conversation = Conversation { images, ..Conversation::new(messages) };
     let own_variables: Map<String, Value> = fields.or("chat_template_kwargs", Map::new())?;
     conversation.variables.clone_from(&shared.config.template_variables);
     // A request that sets the template's switch itself has the last word.
@@ -49,7 +51,8 @@ pub fn work(
 ) -> ApiResult<(Work, CallIds)> {
     let model = &shared.model;
     let prompt = conversation.render(&model.codec, &model.dialect, shared.engine()?.has_checkpoints)?;
-    options::check_prompt(&prompt.tokens, "messages", shared)?;
+    let checked = shared.engine()?.bounds.check_with_images(&prompt.tokens, &prompt.images);
+    checked.map_err(|error| ApiError { param: Some("messages"), ..error.into() })?;
     let (rules, parser) = match options::gbnf(fields, &request, prompt.needs_grammar(), shared)? {
         Some(source) => (Some(Rules::Gbnf(source)), Parser::plain()),
         None if prompt.needs_grammar() => {

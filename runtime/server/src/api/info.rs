@@ -9,13 +9,14 @@ use crate::error::{ApiError, ApiResult};
 use crate::shared::Shared;
 
 pub fn model(shared: &Shared) -> Value {
+    let multimodal = shared.model.preparer.as_ref().map(|_| "multimodal");
     json!({
         "id": shared.model.name,
         "aliases": shared.model.names().cloned().collect::<Value>(),
         "object": "model",
         "created": unix_seconds(shared.loaded_at),
         "owned_by": "sinter",
-        "capabilities": [shared.model.ability().name()],
+        "capabilities": Vec::from_iter([shared.model.ability().name()].into_iter().chain(multimodal)),
         "meta": {"n_ctx": shared.model.limits.context, "n_vocab": shared.model.vocabulary},
     })
 }
@@ -36,7 +37,7 @@ pub fn properties(shared: &Shared) -> Value {
         "chat_template": model.codec.template().ok().map(|template| template.source(false)),
         "bos_token": spelling(model.tokenizer().bos()),
         "eos_token": spelling(model.tokenizer().eos()),
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": model.preparer.is_some(), "audio": false},
         "limits": {
             "kv_tokens": shared.engine.get().filter(|_| model.output.is_none()).map(|engine| engine.bounds.capacity.kv_tokens()),
             "max_body_bytes": config.max_body_bytes,

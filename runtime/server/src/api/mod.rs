@@ -8,6 +8,7 @@ mod conversation;
 mod cutoff;
 mod delta;
 mod fields;
+mod images;
 pub mod info;
 pub mod llama;
 pub mod messages;

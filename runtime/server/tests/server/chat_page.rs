@@ -300,3 +300,29 @@ fn a_models_text_never_runs_as_markup() {
     assert_eq!(browser.evaluate(&streamed), true);
     browser.assert_quiet(&address(&server));
 }
+
+#[test]
+fn a_pasted_image_is_sent_before_the_text_and_comes_back_if_it_is_refused() {
+    let server = setup().start();
+    let mut browser = Browser::open(&address(&server));
+    browser.wait_for("document.querySelector('#model').value");
+    assert_eq!(browser.with("#attach", "it.hidden"), true);
+    record_requests(&mut browser);
+    browser.evaluate(
+        "{ seeing = ['parrot'];
+           offerImages();
+           const clipboardData = new DataTransfer();
+           ['a', 'b'].forEach((bytes) => clipboardData.items.add(new File([bytes], 'x', { type: 'image/png' })));
+           byId('prompt').dispatchEvent(new ClipboardEvent('paste', { clipboardData })) }",
+    );
+    browser.wait_for("document.querySelectorAll('#images img').length === 2");
+    browser.with("#images button", "it.click()");
+    ask(&mut browser, "What?");
+    let image = json!({"type": "image_url", "image_url": {"url": "data:image/png;base64,Yg=="}});
+    assert_eq!(
+        browser.evaluate("sent.messages[0].content"),
+        json!([image, {"type": "text", "text": "What?"}])
+    );
+    assert!(browser.text("#error").contains("only text is supported"));
+    assert_eq!((browser.count("#images img"), draft(&mut browser)), (1, json!("What?")));
+}

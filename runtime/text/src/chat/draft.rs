@@ -40,6 +40,21 @@ impl Draft {
         self.0 = pieces.collect();
     }
 
+    /// The parts between each `word` and the next.
+    pub fn split(&self, word: &str) -> impl Iterator<Item = Self> {
+        self.0.split(word).map(|part| Self(part.into()))
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        self.0 += &other.0;
+    }
+
+    /// For a part that does not start its prompt.
+    pub fn encode_into(&self, tokenizer: &Tokenizer, tokens: &mut Vec<u32>) {
+        let guarded = GuardedText::from_marked(&self.0);
+        tokenizer.encode_into(guarded.text.as_bytes(), |bytes, _| guarded.is_markup(bytes), tokens);
+    }
+
     pub fn encode(&self, tokenizer: &Tokenizer) -> ChatPrompt {
         let guarded = GuardedText::from_marked(&self.0);
         let text = guarded.text.as_bytes();

@@ -1,6 +1,6 @@
 //! Brings messages from OpenAI's forms into those that templates are written for.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::ChatError;
 use super::jinja::WIDE_INTEGER;
@@ -13,6 +13,8 @@ pub struct Dialect {
     wants_null_content: bool,
     /// Mistral's find reasoning in a part of the content.
     takes_thinking_parts: bool,
+    /// SmolVLM's would write nothing for content that is a string.
+    takes_only_parts: bool,
     /// FireFunction's has no `tools`, but fails without `functions` and `datetime`.
     pub takes_functions_as_text: bool,
 }
@@ -36,6 +38,7 @@ impl Dialect {
                 ".content is none",
             ]),
             takes_thinking_parts: has_any(&["== 'thinking'", "== \"thinking\""]),
+            takes_only_parts: has_any(&["['content'][0]['type']"]) && !has_any(&["is string"]),
             takes_functions_as_text: has_any(&["+ functions"]) && has_any(&["+ datetime"]),
         }
     }
@@ -88,7 +91,11 @@ impl Dialect {
             _ => return Err("must have content that is a string, a list of text parts or null".into()),
         };
         let is_null = content == "" && spelling.null_content && message.contains_key("tool_calls");
-        message["content"] = if is_null { Value::Null } else { content };
+        message["content"] = match content {
+            _ if is_null => Value::Null,
+            text @ Value::String(_) if self.takes_only_parts => json!([{"type": "text", "text": text}]),
+            content => content,
+        };
         let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
             respell_arguments(arguments, spelling.text_arguments);

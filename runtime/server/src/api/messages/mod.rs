@@ -8,7 +8,7 @@ use sinter_chat::{Conversation, Effort, ToolChoice, Tools};
 
 use self::reply::Reply;
 use super::fields::convert;
-use super::{Fields, Prepared, conversation, options, transcript};
+use super::{Fields, Prepared, conversation, images, options, transcript};
 use crate::error::{ApiError, ApiResult};
 use crate::shared::Shared;
 
@@ -57,7 +57,9 @@ fn read_conversation(fields: &mut Fields, shared: &Shared) -> ApiResult<Conversa
         }
     }
     let system = fields.value("system").unwrap_or_default();
-    let messages = blocks::read(&system, &fields.required::<Vec<Value>>("messages")?)?;
+    let mut messages: Vec<Value> = fields.required("messages")?;
+    let images = images::take(&mut messages, "messages", shared)?;
+    let messages = blocks::read(&system, &messages)?;
     let is_prefilled =
         messages.last().is_some_and(|last| last["role"] == "assistant" && last["tool_calls"].is_null());
 
@@ -65,7 +67,7 @@ fn read_conversation(fields: &mut Fields, shared: &Shared) -> ApiResult<Conversa
     let thinks = thinks(fields)?;
     let level: Option<String> = convert("output_config", output["effort"].clone())?;
     let level = if thinks == Some(false) { Some("none".into()) } else { level };
-    let mut conversation = conversation::start(messages, level, fields, shared)?;
+    let mut conversation = conversation::start(messages, images, level, fields, shared)?;
     if thinks == Some(true) && !matches!(conversation.effort, Effort::Level(_)) {
         conversation.effort = Effort::On;
     }

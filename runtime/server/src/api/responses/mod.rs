@@ -16,7 +16,7 @@ use super::fields::convert;
 use super::options::{self, MOST_LOGPROBS};
 use super::sampling::decimal;
 use super::writer::{new_id, unix_seconds};
-use super::{Fields, Prepared, conversation};
+use super::{Fields, Prepared, conversation, images};
 use crate::error::{ApiError, ApiResult};
 use crate::shared::Shared;
 
@@ -103,9 +103,11 @@ fn read_conversation(fields: &mut Fields, shared: &Shared) -> ApiResult<(Convers
             return Err(ApiError::invalid(name, message).with_code("unsupported_parameter"));
         }
     }
-    let messages = input::read(fields.get("instructions")?, fields.required("input")?)?;
+    let (instructions, mut input): (_, Value) = (fields.get("instructions")?, fields.required("input")?);
+    let images = images::take(input.as_array_mut().unwrap_or(&mut Vec::new()), "input", shared)?;
+    let messages = input::read(instructions, input)?;
     let effort = convert("reasoning", fields.object("reasoning")?["effort"].clone())?;
-    let mut conversation = conversation::start(messages, effort, fields, shared)?;
+    let mut conversation = conversation::start(messages, images, effort, fields, shared)?;
     let catalog;
     (conversation.tools, catalog) = tools::read(fields)?;
     conversation.schema = schema(&fields.object("text")?["format"])?;

@@ -53,9 +53,10 @@ function askForKey() {
   });
 }
 
+/** Only those that can chat. */
 async function listModels(signal) {
   const { data } = await (await request("v1/models", { signal })).json();
-  return data.map(({ id }) => id);
+  return data.filter(({ capabilities }) => capabilities.includes("completion"));
 }
 
 /** Yields the chunks of a streamed answer. A stream that fails or is cut short throws. */

@@ -3,29 +3,37 @@
 /** What is said of an answer that did not end by itself. */
 const ENDINGS = { length: "cut off at the limit on tokens or context", stopped: "stopped", failed: "interrupted" };
 
-/** Each is `{ question, model, reasoning, answer, ending, timings }`. */
+/** Each is `{ question, images, model, reasoning, answer, ending, timings }`. */
 let turns = tab.load("turns") ?? [];
 /** The `turn` whose answer is being written, and the `stop` of its request. */
 let running = null;
+/** The data URLs of the next message's images, and the names of the models that take any. */
+let attached = [];
+let seeing = [];
 
 const hasOutput = (turn) => turn.answer !== "" || turn.reasoning !== "";
 
 function send() {
   const question = byId("prompt").value;
-  if (running || question.trim() === "") return;
+  const images = attached;
+  if (running || (question.trim() === "" && images.length === 0)) return;
   setDraft("");
-  answer(question, () => setDraft([question, byId("prompt").value].filter(Boolean).join("\n\n")));
+  setAttached([]);
+  answer(question, images, () => {
+    setDraft([question, byId("prompt").value].filter(Boolean).join("\n\n"));
+    setAttached([...images, ...attached]);
+  });
 }
 
 function retry() {
   const earlier = turns.pop();
-  answer(earlier.question, () => turns.push(earlier));
+  answer(earlier.question, earlier.images, () => turns.push(earlier));
 }
 
 /** Adds a turn. If that ends early with nothing written, it is taken back, and `undo` restores what it replaced. */
-async function answer(question, undo) {
-  const messages = [...turns.flatMap(messagesOf), { role: "user", content: question }];
-  const turn = { question, model: "", reasoning: "", answer: "", ending: "failed", timings: null };
+async function answer(question, images, undo) {
+  const messages = [...turns.flatMap(messagesOf), userMessage(question, images)];
+  const turn = { question, images, model: "", reasoning: "", answer: "", ending: "failed", timings: null };
   const stop = new AbortController();
   running = { turn, stop };
   turns.push(turn);
@@ -58,18 +66,53 @@ async function answer(question, undo) {
   save();
 }
 
-function messagesOf({ question, reasoning, answer }) {
+function userMessage(text, images = []) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text }] : text };
+}
+
+function messagesOf({ question, images, reasoning, answer }) {
   return [
-    { role: "user", content: question },
+    userMessage(question, images),
     { role: "assistant", content: answer, ...(reasoning && { reasoning_content: reasoning }) },
   ];
 }
 
 async function loadModels(signal) {
-  const names = await listModels(signal);
+  const models = await listModels(signal);
+  const names = models.map(({ id }) => id);
+  seeing = models.filter(({ capabilities }) => capabilities.includes("multimodal")).map(({ id }) => id);
   const chosen = byId("model").value || tab.load("model");
   byId("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  offerImages();
 }
+
+function offerImages() {
+  byId("attach").hidden = !seeing.includes(byId("model").value);
+}
+
+async function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    reader.readAsDataURL(file);
+    await new Promise((resolve) => (reader.onloadend = resolve));
+    if (reader.error) showError(reader.error);
+    else setAttached([...attached, reader.result]);
+  }
+}
+
+function setAttached(images) {
+  attached = images;
+  const buttons = images.map((url, index) => {
+    const button = Object.assign(document.createElement("button"), { title: "Remove this image" });
+    button.onclick = () => setAttached(attached.filter((_, other) => other !== index));
+    button.append(thumbnail(url));
+    return button;
+  });
+  followingTheEnd(() => byId("images").replaceChildren(...buttons));
+}
+
+const thumbnail = (src) => Object.assign(new Image(), { src, alt: "An attached image" });
 
 /** A question that has no answer yet is kept as part of the draft. */
 function save() {
@@ -138,6 +181,8 @@ function showTurn(section, turn) {
   const isRunning = turn === running?.turn;
   section.ariaBusy = isRunning;
   setText(part(".question"), turn.question);
+  if (section.shownImages !== turn.images) part(".images").replaceChildren(...(turn.images ?? []).map(thumbnail));
+  section.shownImages = turn.images;
   part(".reasoning").hidden = turn.reasoning.trim() === "";
   setText(part("summary"), isRunning && turn.answer === "" ? "Thinking…" : "Reasoning");
   setMarkdown(part(".reasoning .markdown"), turn.reasoning);
@@ -172,6 +217,12 @@ function watchControls() {
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
     send();
+  };
+  byId("model").onchange = offerImages;
+  byId("attach").onclick = () => byId("files").click();
+  byId("files").onchange = ({ target }) => attach([...target.files]).then(() => (target.value = ""));
+  byId("prompt").onpaste = ({ clipboardData }) => {
+    if (!byId("attach").hidden) attach([...clipboardData.files].filter(({ type }) => type.startsWith("image/")));
   };
   byId("prompt").oninput = fitDraft;
   byId("prompt").onkeydown = (event) => {
