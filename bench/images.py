@@ -30,14 +30,14 @@ QUESTION = b"What is this?<end_of_utterance>\nAssistant:"
 ANSWER = b" The picture shows a page with a few printed words, and some shapes in bright colours below them."
 
 
-def judge(model: Path, projector: Path, image: Path, plan: Path) -> bool:
-    exact = Seer(model, projector, CONTEXT, exact=True)
+def judge(model: Path, projector: Path, image: Path, plan: Path, threads: int) -> bool:
+    exact = Seer(model, projector, CONTEXT, threads, exact=True)
     before, after = exact.tokenize(BEFORE), exact.tokenize(QUESTION + ANSWER)
     prompt = before, image, after, len(after)
-    expected, theirs = exact.see(*prompt)[1], Seer(model, projector, CONTEXT).see(*prompt)[1]
+    expected, theirs = exact.see(*prompt)[1], Seer(model, projector, CONTEXT, threads).see(*prompt)[1]
     ids, output = plan.with_suffix(".ids"), plan.with_suffix(".npy")
     ids.write_text(str([*before, -1, *after]))
-    flags = f"--ids {ids} --image {image} --last {len(after)} -o {output}"
+    flags = f"--ids {ids} --image {image} --last {len(after)} -o {output} -t {threads}"
     subprocess.run([BIN / "sinter-run", "logits", plan, *flags.split()], check=True)
     mine, theirs = divergence(expected, np.load(output)), divergence(expected, theirs)
     print(
@@ -101,7 +101,7 @@ def main() -> None:
             command = [BIN / "sinter", "compile", a.model, "--mmproj", a.projector, "-np", "2", "-o", plan]
             subprocess.run(command, check=True, capture_output=True)
         if a.verb == "judge":
-            sys.exit(not judge(a.model, a.projector, a.image, plan))
+            sys.exit(not judge(a.model, a.projector, a.image, plan, a.t))
         speed(a.model, a.projector, a.image, plan, a.t, a.verb == "pauses")
 
 
