@@ -42,8 +42,8 @@ impl Link {
         for _ in 0..3 {
             let start = Instant::now();
             gpu.on_weights_queue(|gpu| {
-                // SAFETY: the caller's promise.
                 gpu.call(|driver| {
+                    // SAFETY: the caller's promise.
                     unsafe { driver.upload_weights(staging, weights, bytes) }.and(driver.synchronize())
                 })
             })?;
