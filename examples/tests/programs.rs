@@ -82,7 +82,8 @@ fn the_c_library_embeds_and_reranks() {
     let folder = tempfile::tempdir().unwrap();
     for name in ["bert", "bert-rank"] {
         let model = sinter_tests::embedding::named(name).file().write(folder.path());
-        run(Command::new(CURRENT.compile).arg(model).arg(name), &folder);
+        let model = sinter_compiler::Model::open(model).unwrap();
+        sinter_compiler::compile(&model, &Default::default(), folder.path().join(name)).unwrap();
     }
     let (lines, _) =
         run(c_program("c/embed.c", HEADERS, &folder).args(["bert", "one", "two", "ONE"]), &folder);
