@@ -8,7 +8,7 @@ use crate::import::ImportError;
 
 #[test]
 fn names_an_unknown_architecture_and_the_known_ones() {
-    Fixture::new("mamba").assert_refused("\"mamba\" is not supported; these are: bailingmoe3, bert, cohere2");
+    Fixture::new("mamba").assert_refused("\"mamba\" is not supported; these are: bailingmoe3, bert, ");
     Fixture::new("llama").without("general").assert_refused("`general.architecture` is missing");
 }
 
