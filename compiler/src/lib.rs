@@ -50,14 +50,14 @@ pub use import::ImportError;
 #[doc(hidden)]
 pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
 #[doc(hidden)]
-pub use local::{FoundGpu, add_every_gpu, resolve_vendors};
+pub use local::{add_every_gpu, resolve_vendors};
 #[doc(hidden)]
 pub use lora::{Adapter, add_adapters};
 #[doc(hidden)]
 pub use models::{Companion, Models};
-#[doc(hidden)]
-pub use options::parse_bytes;
 pub use options::{CacheType, Constraints, Options, Override, TargetSpec, Weights};
+#[doc(hidden)]
+pub use options::{FoundGpu, parse_bytes};
 pub use passes::OPTIONAL_RULES;
 pub use projector::Projector;
 pub use report::{

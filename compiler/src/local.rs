@@ -4,6 +4,7 @@ use indicatif::HumanBytes;
 use sinter_codegen::Machine;
 use sinter_runtime::{GpuVendor, LocalGpu};
 
+use crate::options::FoundGpu;
 use crate::{Error, Options, Result, TargetSpec};
 
 /// A GPU with less free memory is another program's.
@@ -11,15 +12,6 @@ const LEAST_FREE_BYTES: u64 = 1 << 30;
 
 /// Of its memory's peak, what an H100's kernels read.
 const REACHED_SHARE: f64 = 0.925;
-
-/// What the targets cannot say about a GPU that was found on this machine.
-#[derive(Clone, Debug, PartialEq)]
-pub struct FoundGpu {
-    pub(crate) name: String,
-    pub(crate) is_integrated: bool,
-    /// Its budget was measured with a context on it.
-    pub(crate) has_free_memory_as_budget: bool,
-}
 
 /// A GPU, and its budget or why it cannot be used.
 struct Candidate {

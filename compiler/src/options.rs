@@ -16,6 +16,15 @@ const MOST_KV_TOKENS: u32 = 1 << 30;
 /// A step that embeds has room for so many texts that those of this length fill it.
 const TOKENS_PER_TEXT: u32 = 8;
 
+/// What the targets cannot say about a GPU that was found on this machine.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FoundGpu {
+    pub(crate) name: String,
+    pub(crate) is_integrated: bool,
+    /// Its budget was measured with a context on it.
+    pub(crate) has_free_memory_as_budget: bool,
+}
+
 /// The flags of `sinter compile`. Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Options {
@@ -56,7 +65,7 @@ pub struct Options {
     pub max_outputs: Option<u32>,
     /// The targets' GPUs that were found on this machine.
     #[doc(hidden)]
-    pub found_gpus: Vec<crate::FoundGpu>,
+    pub found_gpus: Vec<FoundGpu>,
     /// The names of those whose targets only keep the others' numbers.
     #[doc(hidden)]
     pub unusable_gpus: Vec<String>,

@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Type;
-
 /// What a token chooses among the rows that it sees of a cache with this `stride`: the `count` most relevant,
 /// or all if there are no more. Among equals, the earlier row wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -13,20 +11,6 @@ pub struct Selection {
     /// A row brings all the positions that it stands for, and those after the last row come too. Otherwise
     /// it brings only its last position.
     pub whole_blocks: bool,
-}
-
-/// How many of an attention's operands come before its *reach*, which narrows or widens what a token sees:
-///
-/// | Reach | A token sees |
-/// |---|---|
-/// | `()` | Every row of the caches, up to its position |
-/// | `(positions)` | The rows at its chosen positions |
-/// | `(recent)`, `(positions, recent)` | Also the rows of a cache with a window, as if they were of the one other cache |
-///
-/// The first operand of each pair is no cache.
-pub fn paired_operands<'a>(operands: impl IntoIterator<Item = &'a Type>) -> usize {
-    let firsts = operands.into_iter().step_by(2);
-    2 * firsts.take_while(|ty| matches!(ty, Type::Activation(_) | Type::Scores { .. })).count()
 }
 
 /// A row is `inputs` equal slices, and the result `outputs` such. Result `o` is the sum of each slice `i` times

@@ -217,3 +217,17 @@ pub(crate) fn is_one(number: &u32) -> bool {
 pub(crate) fn is_zero(number: &u32) -> bool {
     *number == 0
 }
+
+/// How many of an attention's operands come before its *reach*, which narrows or widens what a token sees:
+///
+/// | Reach | A token sees |
+/// |---|---|
+/// | `()` | Every row of the caches, up to its position |
+/// | `(positions)` | The rows at its chosen positions |
+/// | `(recent)`, `(positions, recent)` | Also the rows of a cache with a window, as if they were of the one other cache |
+///
+/// The first operand of each pair is no cache.
+pub fn paired_operands<'a>(operands: impl IntoIterator<Item = &'a Type>) -> usize {
+    let firsts = operands.into_iter().step_by(2);
+    2 * firsts.take_while(|ty| matches!(ty, Type::Activation(_) | Type::Scores { .. })).count()
+}

@@ -6,11 +6,6 @@ use sinter_kernels::Target;
 use crate::cost::weight_uses;
 use crate::placement::{HOST, Speed, is_routed};
 
-/// What a layer with a cache adds to a token: its copies and its table, and if any expert is missed, the
-/// GPU's wait until the host has started and ended.
-const CACHED_LAYER_SECONDS: f64 = 12e-6;
-const MISSED_LAYER_SECONDS: f64 = 30e-6;
-
 /// Within one prompt, a layer's busiest expert is taken to get e to this power times the rows of its idlest.
 const SKEW: f64 = 4.0;
 
@@ -19,18 +14,6 @@ const STREAM_SECONDS: f64 = 30e-6;
 
 /// Streaming starts where it saves this much of the time, since both bandwidths are guesses.
 const LEAST_GAIN: f64 = 0.2;
-
-/// The share of a token's experts that a cache lacks, if it holds `share` of them. It is fitted to the
-/// routing of trained models; docs/performance.md has the figures.
-pub fn miss_rate(share: f64, experts: u32, used: u32) -> f64 {
-    let tokens_held = share * f64::from(experts) / f64::from(used);
-    ((1.0 - share) / (1.0 + 0.7 * tokens_held)).max(0.0)
-}
-
-/// For one token, besides the experts themselves.
-pub fn cached_layer_seconds(miss_rate: f64, used: u32) -> f64 {
-    CACHED_LAYER_SECONDS + MISSED_LAYER_SECONDS * (1.0 - (1.0 - miss_rate).powf(used.into()))
-}
 
 /// Routed experts on the host: one matrix of each, or several.
 #[derive(Clone, Copy)]

@@ -12,7 +12,7 @@ mod rewrite;
 use sinter_ir::Graph;
 use sinter_plan::Capacity;
 
-pub use cost::{HostExperts, cached_layer_seconds, miss_rate};
+pub use cost::HostExperts;
 pub use groups::{Group, Groups};
 pub use rewrite::{defer_inputs, rewrite};
 

@@ -10,13 +10,29 @@ use sinter_plan::Capacity;
 use super::demand::{Demand, Load, Unit};
 use super::solver::Layout;
 use super::{Device, Site};
-use crate::offload::{cached_layer_seconds, miss_rate};
 
 /// The copies to and from the host of a layer that has experts there.
 const HOST_LAYER_SECONDS: f64 = 36e-6;
 
+/// What a layer with a cache adds to a token: its copies and its table, and if any expert is missed, the
+/// GPU's wait until the host has started and ended.
+const CACHED_LAYER_SECONDS: f64 = 12e-6;
+const MISSED_LAYER_SECONDS: f64 = 30e-6;
+
 /// A cache must save this much of the experts' time, since the hit rate is only a guess.
 const LEAST_GAIN: f64 = 0.1;
+
+/// The share of a token's experts that a cache lacks, if it holds `share` of them. It is fitted to the
+/// routing of trained models; docs/performance.md has the figures.
+pub fn miss_rate(share: f64, experts: u32, used: u32) -> f64 {
+    let tokens_held = share * f64::from(experts) / f64::from(used);
+    ((1.0 - share) / (1.0 + 0.7 * tokens_held)).max(0.0)
+}
+
+/// For one token, besides the experts themselves.
+pub fn cached_layer_seconds(miss_rate: f64, used: u32) -> f64 {
+    CACHED_LAYER_SECONDS + MISSED_LAYER_SECONDS * (1.0 - (1.0 - miss_rate).powf(used.into()))
+}
 
 pub struct Divider<'a> {
     pub demand: &'a Demand,

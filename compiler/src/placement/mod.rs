@@ -36,6 +36,7 @@ use crate::family::Family;
 use crate::{Constraints, Error, Options, Result};
 use demand::Demand;
 use expert_cache::Divider;
+pub use expert_cache::{cached_layer_seconds, miss_rate};
 use pins::Pins;
 use solver::{Layout, Solver};
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::prediction::step_seconds;
 use crate::blueprint::Blueprint;
-use crate::offload::miss_rate;
+use crate::placement::miss_rate;
 use crate::schedule::{Action, Program};
 
 /// Large steps take the host's weights through a GPU.

@@ -3,8 +3,8 @@
 use sinter_ir::{Graph, NodeId, Op, Rows, Type, WeightShape};
 
 use crate::cost::weight_uses;
-use crate::offload::{HostExperts, cached_layer_seconds, miss_rate};
-use crate::placement::HOST;
+use crate::offload::HostExperts;
+use crate::placement::{HOST, cached_layer_seconds, miss_rate};
 use crate::schedule::{Action, DeviceContents, NodeDispatch, NodeLaunch, Program, row_bytes};
 
 /// Starting a step on a GPU, and fetching its logits.

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::offload::Dispatch;
 use crate::{Grid, RowCount};
 
 /// A range of one device's memory. Each starts at a multiple of 256 bytes.
@@ -85,4 +84,42 @@ pub struct Launch {
     pub kernel: u32,
     pub grid: Grid,
     pub arguments: Vec<Address>,
+}
+
+/// Divides the experts of a routing between a GPU and the host, and runs the GPU's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dispatch {
+    pub device: u32,
+    pub group: u32,
+    /// In the host's scratch: for each row, `used` experts and then as many factors.
+    pub routing: u64,
+    pub rows: RowCount,
+    pub used: u32,
+    /// Where the expert tables go in each scratch. Without one on the host, the GPU takes every expert.
+    pub host_table: Option<u64>,
+    pub table: u64,
+    /// These run once for each table that the GPU gets.
+    pub wave: Vec<Launch>,
+    /// Present if the host's next command does nothing but sum its experts.
+    pub host_sum: Option<HostSum>,
+    pub host_input: Option<HostInput>,
+}
+
+/// Rows that the host's experts read, in the GPU's scratch and in the host's. They stay intact on the GPU
+/// through the waves, so they can travel while the first one's weights come the other way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostInput {
+    pub from_offset: u64,
+    pub to_offset: u64,
+    pub row_bytes: u64,
+}
+
+/// Rows in the host's scratch. When it has no experts, zeros there replace its command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostSum {
+    pub offset: u64,
+    pub row_bytes: u64,
 }
