@@ -6,7 +6,8 @@ embeddings.py tokens [MODEL...]        ids against the tokenizers package, over 
 embeddings.py speed [-t 2]             all-MiniLM-L6-v2 against llama.cpp and ONNX Runtime
 embeddings.py texts OUT [-n 1000]      write the texts of that benchmark
 
-The commands come from $SINTER_BIN, or target/release. Each verb imports only its own peers.
+The commands come from $SINTER_BIN, or target/release. Each verb imports only its own peers;
+`tokens` needs a version of tokenizers below 1.0.
 """
 
 import argparse
