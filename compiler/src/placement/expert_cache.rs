@@ -22,8 +22,8 @@ const MISSED_LAYER_SECONDS: f64 = 30e-6;
 /// A cache must save this much of the experts' time, since the hit rate is only a guess.
 const LEAST_GAIN: f64 = 0.1;
 
-/// The share of a token's experts that a cache lacks, if it holds `share` of them. It is fitted to the
-/// routing of trained models; docs/performance.md has the figures.
+/// The share of a token's experts that a cache lacks, if it holds `share` of them. It is a rough fit,
+/// a few points too hopeful for the trained model whose hit rates docs/performance.md gives.
 pub fn miss_rate(share: f64, experts: u32, used: u32) -> f64 {
     let tokens_held = share * f64::from(experts) / f64::from(used);
     ((1.0 - share) / (1.0 + 0.7 * tokens_held)).max(0.0)

@@ -3,8 +3,8 @@
 use sinter_ir::{Gating, Unary, ValueId};
 
 use crate::import::blocks::{
-    Decoder, DeltaAttention, Experts, Gate, LatentAttention, RopeLayout, has_attention, hidden_width, is_dense_layer,
-    latent_attention,
+    Decoder, DeltaAttention, Experts, Gate, LatentAttention, RopeLayout, has_attention, hidden_width,
+    is_dense_layer, latent_attention,
 };
 use crate::import::{ImportError, Importer, Result};
 

@@ -14,7 +14,11 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     // Early files of GLM 4.7 Flash name no gating, and only their sizes tell them from DeepSeek V2.
     let is_glm_flash = model.vocabulary == 154_880 && matches!(model.layers, 47 | 48);
     let gating = if is_glm_flash { Gating::Sigmoid } else { Gating::Softmax };
-    Decoder::RMS.build(model, |model, x| latent_attention(model, ATTENTION, x), |model, x, _| feed_forward(model, gating, x))
+    Decoder::RMS.build(
+        model,
+        |model, x| latent_attention(model, ATTENTION, x),
+        |model, x, _| feed_forward(model, gating, x),
+    )
 }
 
 /// `gating` holds where the file names none.

@@ -3,7 +3,9 @@
 use sinter_ir::{Gating, ValueId};
 
 use super::deepseek2;
-use crate::import::blocks::{Cues, Decoder, Indexer, LatentAttention, RopeLayout, ignore_indexer, latent_attention};
+use crate::import::blocks::{
+    Cues, Decoder, Indexer, LatentAttention, RopeLayout, ignore_indexer, latent_attention,
+};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
@@ -11,7 +13,10 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 }
 
 /// As in llama.cpp, an MTP block attends to every position.
-pub fn build_with(model: &mut Importer, indexer: fn(&mut Importer, Cues) -> Result<ValueId>) -> Result<ValueId> {
+pub fn build_with(
+    model: &mut Importer,
+    indexer: fn(&mut Importer, Cues) -> Result<ValueId>,
+) -> Result<ValueId> {
     let attention = |model: &mut Importer, x| {
         let indexer = (model.keys.layer < model.layers).then_some(indexer);
         if indexer.is_none() {

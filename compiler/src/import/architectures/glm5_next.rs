@@ -16,7 +16,11 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 
 fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if has_attention(model)? {
-        return latent_attention(model, LatentAttention { indexer: Some(positions), ..Default::default() }, x);
+        return latent_attention(
+            model,
+            LatentAttention { indexer: Some(positions), ..Default::default() },
+            x,
+        );
     }
     let floor = model.keys.get::<f32>("kda.gate_lower_bound")?.filter(|floor| floor.is_finite());
     DeltaAttention { floor, has_full_rank: false, epsilon: Some(1e-6) }.build(model, x)

@@ -16,5 +16,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 fn positions(model: &mut Importer, cues: Cues) -> Result<ValueId> {
     let layer = model.keys.layer;
     let usually_chooses = model.trained_context < SHARING_CONTEXT || layer < 2 || layer % 4 == 2;
-    own_or_shared(model, usually_chooses, |model| Indexer::read(model)?.by_position(model, cues, RopeLayout::Adjacent))
+    own_or_shared(model, usually_chooses, |model| {
+        Indexer::read(model)?.by_position(model, cues, RopeLayout::Adjacent)
+    })
 }

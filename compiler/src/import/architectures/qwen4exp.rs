@@ -4,8 +4,8 @@ use sinter_ir::{Unary, ValueId};
 
 use super::{qwen2moe, qwen3, qwen35};
 use crate::import::blocks::{
-    Attention, Decoder, Indexer, Mixer, Rope, Streams, add_ngrams, compression,
-    gated_delta_net, ignore_indexer,
+    Attention, Decoder, Indexer, Mixer, Rope, Streams, add_ngrams, compression, gated_delta_net,
+    ignore_indexer,
 };
 use crate::import::{Importer, Result};
 
