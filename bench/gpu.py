@@ -1,9 +1,11 @@
 #!/usr/bin/env python3
 """Measure Sinter on this machine's NVIDIA GPU, beside llama.cpp's recorded figures for an H100.
 
-    gpu.py                      every row; the models take 47 GiB of disk
-    gpu.py llama-3.1-8b         the rows of one model
-    gpu.py --sweep              batch sizes from 1 to 2,048, on three kinds of model
+    gpu.py                          the main tables of docs/performance.md
+    gpu.py llama-3.1-8b             their rows for one model
+    gpu.py --table architectures    models that llama.cpp was not measured on
+    gpu.py --table sparse           sparse attention, near the start of a context and deep in it
+    gpu.py --sweep                  batch sizes from 1 to 2,048, on three kinds of model
 
 The sweep fails unless every batch gives at least 95% of the total tokens per second of any smaller
 one, and on a dense model a step of up to 8 tokens costs at most 1.35 single steps.
@@ -22,48 +24,10 @@ from pathlib import Path
 
 from batch_sweep import MOST_SEQUENCES, SIZES, Sweep, plot
 from compare import HERE, Command, run
-
-CUT_MODELS = {"kimi-k2": ["--layers", 4]}
-
-
-@dataclass(frozen=True)
-class Row:
-    model: str
-    recorded: int
-    prefill: int = 0
-    depth: int = 0
-    sequences: int = 1
-
-    def label(self) -> str:
-        words = [f"prefill {self.prefill}" if self.prefill else "decode"]
-        words += [f"at depth {self.depth}"] if self.depth else []
-        words += [f"of {self.sequences} sequences"] if self.sequences > 1 else []
-        return " ".join(words)
-
-
-ROWS = [
-    Row("llama-3.1-8b", 267),
-    Row("llama-3.1-8b", 233, depth=8192),
-    Row("llama-3.1-8b", 3339, sequences=32),
-    Row("llama-3.1-8b", 10318, prefill=512),
-    Row("llama-3.1-8b", 10378, prefill=2048),
-    Row("llama-3.1-8b", 8426, prefill=512, depth=8192),
-    Row("r1-distill-qwen-7b", 267),
-    Row("r1-distill-qwen-7b", 10811, prefill=512),
-    Row("llama-3.2-1b", 901),
-    Row("llama-3.2-1b", 42910, prefill=512),
-    Row("qwen3-30b-a3b", 296),
-    Row("qwen3-30b-a3b", 9693, prefill=512),
-    Row("qwen3-30b-a3b", 12666, prefill=2048),
-    Row("kimi-k2", 701),
-    Row("kimi-k2", 16138, prefill=512),
-]
-
+from gpu_rows import MAIN, TABLES, Plan, Row
 
 # Whether each is dense. The others have routed experts, and recurrent layers.
 SWEPT_MODELS = {"llama-3.1-8b": True, "qwen3-30b-a3b": False, "qwen3.5-9b": False}
-# llama.cpp's decode of several sequences, besides the rows.
-RECORDED_SEQUENCES = {"llama-3.1-8b": {2: 441, 4: 954, 8: 1838, 64: 4353, 128: 4988}}
 
 
 @dataclass(frozen=True)
@@ -72,63 +36,68 @@ class Bench:
     models: Path
     plans: Path
 
-    def prepare(self, name: str, sequence_limits: set[int]) -> None:
-        """Writes a model unless it is there, and compiles its plans."""
-        model = self.models / (f"{name}-cut.gguf" if name in CUT_MODELS else f"{name}.gguf")
+    def prepare(self, plans: set[Plan]) -> None:
+        """Writes the models that are missing, and compiles the plans."""
+        for plan in plans:
+            self.write_model(plan)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.compile, plans))
+
+    def write_model(self, plan: Plan) -> None:
+        model = self.models / plan.model_file()
         if not model.exists():
             partial = model.with_suffix(".partial")
-            cut = CUT_MODELS.get(name, [])
-            run([sys.executable, HERE / "make_model.py", name, partial, "--shards", 1, *cut])
+            weight_type = ["--type", plan.weight_type] if plan.weight_type else []
+            run([sys.executable, HERE / "timing_model.py", plan.model, partial, *weight_type])
             partial.rename(model)
-        (self.plans / model.name).symlink_to(model.resolve())
-        for sequences in sequence_limits:
-            limits = ["-ub", 2048, "-np", sequences, "-c", 9216 if sequences == 1 else 2048]
-            options = ["-o", self.plan(name, sequences), "--target", "cuda", "--weights", "external"]
-            run([self.commands / "sinter", "compile", model, *options, *limits])
 
-    def plan(self, name: str, sequence_limit: int) -> Path:
-        return self.plans / f"{name}-{sequence_limit}.plan"
+    def compile(self, plan: Plan) -> None:
+        model = self.models / plan.model_file()
+        run([self.commands / "sinter", "compile", model, "-o", self.plans / plan.file(), *plan.flags()])
 
-    def measure(self, plan: Path, work: Command) -> dict[str, float]:
-        result = json.loads(run([self.commands / "sinter-run", "bench", plan, "--json", *work]))
+    def measure(self, plan: Plan, work: Command) -> dict[str, float]:
+        files = [self.plans / plan.file(), "--gguf", self.models / plan.model_file()]
+        result = json.loads(run([self.commands / "sinter-run", "bench", *files, "--json", *work]))
         return {kind: float(result[f"{kind}_tps"]) for kind in ("prefill", "decode")}
 
-    def row(self, row: Row) -> float:
+    def row(self, row: Row) -> str:
         work = ["-p", row.prefill, "-n", 0 if row.prefill else 128, "-d", row.depth, "-np", row.sequences]
-        return self.measure(self.plan(row.model, row.sequences), work)["prefill" if row.prefill else "decode"]
+        rate = self.measure(row.plan(), work)["prefill" if row.prefill else "decode"]
+        comparison = f"{row.recorded:>11}{rate / row.recorded:>7.2f}" if row.recorded else ""
+        return f"{row.model:<30}{row.label():<36}{rate:>10.0f}{comparison}"
 
     def sweep(self, name: str, sizes: list[int]) -> Sweep:
         sweep = Sweep(name, is_dense=SWEPT_MODELS[name])
         for size in sizes:
             decodes = size <= MOST_SEQUENCES
             work = ["-p", size, "-n", 16 if decodes else 0, "-np", size if decodes else 1, "-r", 5]
-            rates = self.measure(self.plan(name, MOST_SEQUENCES), work)
+            rates = self.measure(swept_plan(name), work)
             sweep.prefill[size] = rates["prefill"]
             if decodes:
                 sweep.decode[size] = rates["decode"]
-        rows = [row for row in ROWS if row.model == name and not row.depth]
-        sweep.recorded_prefill = {row.prefill: row.recorded for row in rows if row.prefill}
-        sweep.recorded_decode = {row.sequences: row.recorded for row in rows if not row.prefill}
-        sweep.recorded_decode |= RECORDED_SEQUENCES.get(name, {})
+        for row in MAIN:
+            if row.model != name or not row.recorded or row.depth or row.weight_type:
+                continue
+            if row.prefill:
+                sweep.recorded_prefill[row.prefill] = row.recorded
+            else:
+                sweep.recorded_decode[row.sequences] = row.recorded
         return sweep
 
 
-def print_rows(bench: Bench, names: list[str]) -> None:
-    with ThreadPoolExecutor() as pool:
-        list(
-            pool.map(
-                lambda name: bench.prepare(name, {row.sequences for row in ROWS if row.model == name}), names
-            )
-        )
-    print(f"{'tokens/s':<48}{'Sinter':>10}{'llama.cpp':>11}{'ratio':>7}")
-    for row in (row for row in ROWS if row.model in names):
-        rate = bench.row(row)
-        print(f"{row.model:<20}{row.label():<28}{rate:>10.0f}{row.recorded:>11}{rate / row.recorded:>7.2f}")
+def swept_plan(name: str) -> Plan:
+    return Plan(name, sequences=MOST_SEQUENCES)
+
+
+def print_rows(bench: Bench, rows: list[Row]) -> None:
+    bench.prepare({row.plan() for row in rows})
+    print(f"{'tokens/s':<66}{'Sinter':>10}{'llama.cpp':>11}{'ratio':>7}")
+    for row in rows:
+        print(bench.row(row), flush=True)
 
 
 def print_sweeps(bench: Bench, names: list[str], sizes: list[int]) -> list[Sweep]:
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda name: bench.prepare(name, {MOST_SEQUENCES}), names))
+    bench.prepare({swept_plan(name) for name in names})
     sweeps = []
     for name in names:
         sweeps.append(bench.sweep(name, sizes))
@@ -140,7 +109,9 @@ def main() -> None:
     target = HERE.parent / "target"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="MODEL", help="the models to measure [default: all]")
-    parser.add_argument("--sweep", action="store_true", help="sweep batch sizes, and check the rule")
+    work = parser.add_mutually_exclusive_group()
+    work.add_argument("--table", choices=TABLES, default="main", help="the rows to measure [default: main]")
+    work.add_argument("--sweep", action="store_true", help="sweep batch sizes, and check the rule")
     parser.add_argument(
         "--sizes", type=int, nargs="+", default=SIZES, metavar="N", help="the sweep's batch sizes"
     )
@@ -148,7 +119,8 @@ def main() -> None:
     parser.add_argument("--commands", type=Path, default=target / "release", help="the folder of sinter-run")
     parser.add_argument("--models", type=Path, default=target / "models", help="where to keep the models")
     arguments = parser.parse_args()
-    known = list(SWEPT_MODELS if arguments.sweep else dict.fromkeys(row.model for row in ROWS))
+    rows = TABLES[arguments.table]
+    known = list(SWEPT_MODELS if arguments.sweep else dict.fromkeys(row.model for row in rows))
     if unknown := set(arguments.names) - set(known):
         parser.error(f"{', '.join(sorted(unknown))} is not among {', '.join(known)}")
     if not all(1 <= size <= SIZES[-1] for size in arguments.sizes):
@@ -159,7 +131,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(arguments.commands, arguments.models, Path(folder))
         if not arguments.sweep:
-            print_rows(bench, names)
+            print_rows(bench, [row for row in rows if row.model in names])
             return
         sweeps = print_sweeps(bench, names, sorted(set(arguments.sizes)))
     if arguments.plot:
