@@ -9,6 +9,9 @@ use crate::lang::*;
 /// The weights that a decoder yields at once.
 pub(crate) const GROUP: u32 = 32;
 
+/// The bias of six-bit weights.
+pub(crate) const CENTRE: u32 = 32;
+
 /// The columns that [`Encoding::F16`] reorders among themselves.
 pub(crate) const CHUNK: u32 = 128;
 
@@ -77,14 +80,14 @@ pub(crate) fn column_bytes(encoding: Encoding, columns: u32) -> u32 {
 ///
 /// ```text
 ///  32: bytes | scale | -sum of 32     | sum of 32 as float       | -sum of the first 16
-/// 256: bytes | scale | -sums of 32 x8 | sums of 32 as floats x8  | -sums of 16 x16 | as floats x16
+/// 256: bytes | scale | -sums of 32 x8 | sums of 32 as floats x8  | -sums of 16 x16 | as floats x16 | centring x16
 /// ```
 #[derive(Clone, Copy)]
 pub(crate) struct Int8Block(pub u32);
 
 impl Int8Block {
     pub fn bytes(self) -> u32 {
-        if self.0 == GROUP { 48 } else { 4 * (self.float_sums(16) + self.0 / 16) }
+        if self.0 == GROUP { 48 } else { 4 * (self.centring() + self.0 / 16) }
     }
 
     pub fn scale(self) -> u32 {
@@ -97,6 +100,12 @@ impl Int8Block {
 
     pub fn float_sums(self, span: u32) -> u32 {
         self.negated_sums(span) + self.0 / span
+    }
+
+    /// For each span of 16, its dot products of pairs with weights of minus [`CENTRE`]: the low half of the word
+    /// has those of each quad's first two bytes. Only a processor with [`Dot::Pairs`](crate::Dot::Pairs) stores them.
+    pub fn centring(self) -> u32 {
+        self.float_sums(16) + self.0 / 16
     }
 }
 

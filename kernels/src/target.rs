@@ -27,6 +27,8 @@ pub struct Cpu {
 pub struct Memory {
     /// The streams that a core reads fastest side by side.
     pub streams: u32,
+    /// The units of weights by which it prefetches each of several streams further than the least.
+    pub spare_units: u32,
     /// The decoded weights that a core can read as fast as it multiplies them.
     pub staging_bytes: u32,
 }

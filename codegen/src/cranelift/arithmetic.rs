@@ -223,10 +223,22 @@ impl Emitter<'_> {
         })
     }
 
-    pub fn add_halves(&mut self, sums: Value) -> Value {
-        self.on_vectors([sums], |e, [sums]| {
-            let halves = e.cast(I16X8, sums);
-            e.add_in_pairs(halves)
+    pub fn apply_signs(&mut self, bytes: Value, signs: Value) -> Value {
+        self.on_vectors([bytes, signs], |e, words| {
+            let [bytes, signs] = words.map(|word| e.cast(I8X16, word));
+            let zero = e.ins().iconst(I8, 0);
+            let zero = e.ins().splat(I8X16, zero);
+            let negative = e.ins().icmp(IntCC::SignedLessThan, signs, zero);
+            let flipped = e.ins().bxor(bytes, negative);
+            let result = e.ins().isub(flipped, negative);
+            e.cast(I32X4, result)
+        })
+    }
+
+    pub fn dot_halves(&mut self, a: Value, b: Value) -> Value {
+        self.on_vectors([a, b], |e, words| {
+            let [a, b] = words.map(|word| e.cast(I16X8, word));
+            e.add_products_in_pairs(a, b)
         })
     }
 

@@ -231,7 +231,10 @@ impl<'a> Lowering<'a, '_> {
             (Op::Cpu(CpuOp::DotPairs), &[sums, unsigned, signed], Runner::Cpu { .. }) => {
                 Some(e.dot_pairs(sums, unsigned, signed))
             }
-            (Op::Cpu(CpuOp::AddHalves), &[sums], Runner::Cpu { .. }) => Some(e.add_halves(sums)),
+            (Op::Cpu(CpuOp::ApplySigns), &[bytes, signs], Runner::Cpu { .. }) => {
+                Some(e.apply_signs(bytes, signs))
+            }
+            (Op::Cpu(CpuOp::DotHalves), &[a, b], Runner::Cpu { .. }) => Some(e.dot_halves(a, b)),
             (Op::Cpu(CpuOp::AtomicAdd), &[pointer, value], Runner::Cpu { .. }) => {
                 Some(e.ins().atomic_rmw(I32, MEMORY, AtomicRmwOp::Add, pointer, value))
             }

@@ -1,7 +1,7 @@
 //! The primitives of x86-64, from SSE4.2 to AVX-512.
 
 use inkwell::targets::FileType;
-use inkwell::values::InstructionOpcode::{AShr, Add, And, LShr, Shl};
+use inkwell::values::InstructionOpcode::{AShr, Add, And, LShr, Shl, Sub};
 use inkwell::{AddressSpace, FloatPredicate, IntPredicate};
 use sinter_kernels::lang::ir::{CpuOp, Kernel, Op, Space};
 use sinter_plan::HostCode;
@@ -62,7 +62,10 @@ impl Primitives for X86 {
     }
 
     fn begin<'c>(&self, b: &Builder<'c>, kernel: &Kernel) -> Result<Frame<'c>, Refusal> {
-        Ok(cpu::begin(b, kernel, &[("prefer-vector-width", "512"), ("min-legal-vector-width", "512")]))
+        // Without a frame pointer LLVM does not align the stack, and spilled vectors straddle cache lines.
+        let attributes =
+            [("prefer-vector-width", "512"), ("min-legal-vector-width", "512"), ("frame-pointer", "all")];
+        Ok(cpu::begin(b, kernel, &attributes))
     }
 
     fn special<'c>(&self, b: &Builder<'c>, op: &Op, x: &[Value<'c>]) -> Result<Vec<Value<'c>>, Refusal> {
@@ -99,9 +102,20 @@ impl Primitives for X86 {
                 byte_operation(b, "llvm.x86.avx512.pmultishift.qb.512", &[control, x[0]])
             }
             CpuOp::ByteTable => byte_operation(b, "llvm.x86.avx512.vpermi2var.qi.512", &[x[1], x[0], x[2]]),
-            CpuOp::AddHalves => in_registers(b, [x[0]], |[sums]| {
-                let ones = b.constant(Lane::Short, 2 * lanes(sums), 1);
-                packed(b, PMADDWD, Lane::Word, &[b.view(sums, Lane::Short), ones])
+            // AVX-512 has no such instruction.
+            CpuOp::ApplySigns if lanes(x[0]) == 16 => {
+                let ([bytes, signs], zero) =
+                    ([x[0], x[1]].map(|word| b.view(word, Lane::Byte)), b.constant(Lane::Byte, 64, 0));
+                let is_negative = b.compare_integers(IntPredicate::SLT, signs, zero);
+                b.view(b.select(is_negative, b.binary(Sub, zero, bytes), bytes), Lane::Word)
+            }
+            CpuOp::ApplySigns => in_registers(b, [x[0], x[1]], |words| {
+                let name =
+                    if lanes(words[0]) == 4 { "llvm.x86.ssse3.psign.b.128" } else { "llvm.x86.avx2.psign.b" };
+                byte_operation(b, name, &words)
+            }),
+            CpuOp::DotHalves => in_registers(b, [x[0], x[1]], |words| {
+                packed(b, PMADDWD, Lane::Word, &words.map(|word| b.view(word, Lane::Short)))
             }),
         }])
     }

@@ -14,7 +14,7 @@ use sinter_plan::{DeviceKind, HostCode};
 use crate::{Error, Result};
 use nvidia::Architecture;
 
-const USUAL_MEMORY: Memory = Memory { streams: 1, staging_bytes: 160 << 10 };
+const USUAL_MEMORY: Memory = Memory { streams: 1, spare_units: 0, staging_bytes: 160 << 10 };
 const MOST_PROCESSORS: u32 = 1024;
 
 /// One device's processor, and the code generator that serves it.

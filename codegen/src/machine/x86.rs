@@ -63,10 +63,10 @@ impl Features {
 
 /// An Intel core has few requests to memory in flight unless several of its stream prefetchers run,
 /// and its second cache level is slower than its multipliers. Of AMD's, Zen 3 reads a tenth more through
-/// four streams, and Zen 4 needs only one.
+/// four streams, if their prefetches stay within its first cache level, and Zen 4 needs only one.
 pub(super) fn memory(host: &HostCode) -> Memory {
     match host.tuned_for.as_deref() {
-        Some(INTEL) => Memory { streams: 8, staging_bytes: 24 << 10 },
+        Some(INTEL) => Memory { streams: 8, spare_units: 1, staging_bytes: 24 << 10 },
         _ if Features::of(host).avx2 && !Features::of(host).avx512 => {
             Memory { streams: 4, ..super::USUAL_MEMORY }
         }

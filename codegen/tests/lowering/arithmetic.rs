@@ -169,22 +169,36 @@ fn products_of_bytes() {
         |[sum, unsigned, signed]| sum.wrapping_add_signed(byte_products(unsigned, signed).iter().sum()),
     );
     let halves = case(
-        "add halves",
-        |[a, ..]| a.add_halves(),
-        |[a, ..]| (i32::from(a as i16) + (a as i32 >> 16)) as u32,
+        "dot halves",
+        |[a, b, _]| a.dot_halves(b),
+        |[a, b, _]| {
+            (i32::from(a as i16) * i32::from(b as i16)).wrapping_add((a as i32 >> 16) * (b as i32 >> 16))
+                as u32
+        },
     );
     check_everywhere(&words(), &[quads, halves]);
 
-    let pairs = [case(
-        "dot pairs",
-        |[sums, unsigned, signed]| (sums & 0x3fff_3fff).dot_pairs(unsigned & 0x3f3f_3f3f, signed),
-        |[sums, unsigned, signed]| {
-            let products = byte_products(unsigned & 0x3f3f_3f3f, signed);
-            let half =
-                |i: usize| (sums >> (8 * i) & 0x3fff).wrapping_add_signed(products[i] + products[i + 1]);
-            half(0) & 0xffff | half(2) << 16
-        },
-    )];
+    let pairs = [
+        case(
+            "dot pairs",
+            |[sums, unsigned, signed]| sums.dot_pairs(unsigned & 0x3f3f_3f3f, signed),
+            |[sums, unsigned, signed]| {
+                let products = byte_products(unsigned & 0x3f3f_3f3f, signed);
+                let half = |i: usize| (sums >> (8 * i)).wrapping_add_signed(products[i] + products[i + 1]);
+                half(0) & 0xffff | half(2) << 16
+            },
+        ),
+        case(
+            "apply signs",
+            |[bytes, signs, _]| bytes.apply_signs(signs | 0x0101_0101),
+            |[bytes, signs, _]| {
+                let [bytes, signs] = [bytes, signs].map(u32::to_le_bytes);
+                u32::from_le_bytes(std::array::from_fn(|i| {
+                    if signs[i] < 128 { bytes[i] } else { bytes[i].wrapping_neg() }
+                }))
+            },
+        ),
+    ];
     for runner in runners().iter().filter(|runner| runner.cpu.dot == Dot::Pairs) {
         check(runner, &[1, runner.cpu.lanes], &words(), &pairs);
     }

@@ -20,8 +20,10 @@ fn processors_have_their_width_and_dot_product() {
         ("emeraldrapids", 16, 32, Dot::Quads),
     ] {
         let memory = match name.starts_with("x86-64") {
-            true => Memory { streams: if lanes == 8 { 4 } else { 1 }, staging_bytes: 160 << 10 },
-            false => Memory { streams: 8, staging_bytes: 24 << 10 },
+            true => {
+                Memory { streams: if lanes == 8 { 4 } else { 1 }, spare_units: 0, staging_bytes: 160 << 10 }
+            }
+            false => Memory { streams: 8, spare_units: 1, staging_bytes: 24 << 10 },
         };
         let narrow = Target::Cpu(Cpu {
             lanes: 4,

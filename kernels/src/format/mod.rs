@@ -46,9 +46,37 @@ pub(crate) struct Integers {
     pub bias: u32,
     /// 16 or 32.
     pub span: u32,
-    /// These take the index of a span in the group.
-    pub scale: fn(&Group, u32) -> Val,
+    pub scale: Scale,
+    /// Takes the index of a span in the group.
     pub offset: Option<fn(&Group, u32) -> Val>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scale {
+    /// Takes the index of a span in the group.
+    Float(fn(&Group, u32) -> Val),
+    Stepped(Steps),
+}
+
+/// `scale = unit * (count - zero)`, with a float `unit` for a block of 256 and an integer `count` for each span.
+/// The difference fits a signed byte.
+#[derive(Clone, Copy)]
+pub(crate) struct Steps {
+    pub unit: fn(&Group) -> Val,
+    pub count: fn(&Group, u32) -> Val,
+    pub zero: u32,
+}
+
+impl Scale {
+    pub fn of(self, group: &Group, span: u32) -> Val {
+        match self {
+            Self::Float(scale) => scale(group, span),
+            Self::Stepped(Steps { unit, count, zero }) => {
+                let (unit, count) = (unit(group), count(group, span).to_float());
+                unit * if zero == 0 { count } else { count - zero as f32 }
+            }
+        }
+    }
 }
 
 /// A block has one entry of `bits` bits for every `per` weights.
@@ -98,7 +126,7 @@ impl Format {
         let quads = (integers.quads)(group);
         let mut weights = Vec::new();
         for span in 0..GROUP / integers.span {
-            let scale = (integers.scale)(group, span);
+            let scale = integers.scale.of(group, span);
             let offset = integers.offset.map(|offset| offset(group, span));
             weights.extend((span * integers.span..(span + 1) * integers.span).map(|index| {
                 let integer = quads[index as usize / 4].bits(index % 4 * 8, 8) - integers.bias;

@@ -216,11 +216,14 @@ pub enum CpuOp {
     FirstBlock,
     /// `(global pointer, value)`: gives the earlier integer. Acquires and releases.
     AtomicAdd,
-    /// `(sums, unsigned, signed)`: adds two products of bytes to each 16-bit half. Nothing
-    /// overflows. Only for [`Dot::Pairs`](crate::Dot::Pairs).
+    /// `(sums, unsigned, signed)`: adds two products of bytes to each 16-bit half, which wraps. The two
+    /// products' own sum must fit. Only for [`Dot::Pairs`](crate::Dot::Pairs).
     DotPairs,
-    /// `(sums)`: the sum of the two signed halves.
-    AddHalves,
+    /// `(a, b)`: the sum of the two products of signed 16-bit halves.
+    DotHalves,
+    /// `(bytes, signs)`: negates each byte whose sign is negative. Where that is zero, the byte may become zero.
+    /// Only for [`Dot::Pairs`](crate::Dot::Pairs).
+    ApplySigns,
     /// `(sums, a, b)`, of four lanes: `a` and `b` are two *octets* of signed bytes each, and lane `2i + j` adds the
     /// dot product of `a`'s octet `i` with `b`'s octet `j`. Only with [`Cpu::octets`](crate::Cpu::octets).
     DotOctets,

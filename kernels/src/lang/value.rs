@@ -268,9 +268,21 @@ impl Val {
         emit(Op::Cpu(CpuOp::DotOctets), &operands, operands[0].ty)
     }
 
-    /// See [`CpuOp::AddHalves`].
+    /// See [`CpuOp::DotHalves`].
+    pub fn dot_halves(self, other: Val) -> Val {
+        let operands = matched([self, other]);
+        emit(Op::Cpu(CpuOp::DotHalves), &operands, operands[0].ty)
+    }
+
+    /// The sum of the two signed halves.
     pub fn add_halves(self) -> Val {
-        emit(Op::Cpu(CpuOp::AddHalves), &[self], self.ty)
+        self.dot_halves(int(0x1_0001))
+    }
+
+    /// See [`CpuOp::ApplySigns`].
+    pub fn apply_signs(self, signs: Val) -> Val {
+        let operands = matched([self, signs]);
+        emit(Op::Cpu(CpuOp::ApplySigns), &operands, operands[0].ty)
     }
 
     /// See [`CpuOp::ByteTable`].

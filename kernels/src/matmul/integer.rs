@@ -1,7 +1,7 @@
 //! The dot product of a group of integer weights with a group of 8-bit activations.
 //!
-//! Every kernel that multiplies integers does so here, which is why a CPU's results do not depend
-//! on the kernel that a batch size selects.
+//! Every kernel that multiplies integers does so here or, by its format and processor alone, in `cpu/stepped.rs`.
+//! That is why a CPU's results do not depend on the kernel that a batch size selects.
 
 use crate::Dot;
 use crate::format::{GROUP, Group, Integers};
@@ -15,20 +15,16 @@ pub(super) trait Weights {
     fn scale(&self, span: u32) -> Val;
     fn offset(&self, span: u32) -> Val;
 
-    /// Whether it keeps each quad as its [`halves`](Self::halves), and not whole.
-    fn has_halves(&self) -> bool {
-        false
-    }
-
-    fn halves(&self, index: u32) -> [Val; 2] {
-        halves_of(self.quad(index))
+    /// A quad less its bias, as signed bytes. Only for a format that [goes by its signs](goes_by_signs).
+    fn signed_quad(&self, integers: &Integers, index: u32) -> Val {
+        less_bias(integers, self.quad(index))
     }
 }
 
 /// Weights straight from their decoder.
 pub(super) struct Decoded<'a> {
-    integers: &'a Integers,
-    group: Group<'a>,
+    pub integers: &'a Integers,
+    pub group: Group<'a>,
     quads: [Val; 8],
 }
 
@@ -69,7 +65,7 @@ impl Weights for Decoded<'_> {
     }
 
     fn scale(&self, span: u32) -> Val {
-        (self.integers.scale)(&self.group, span)
+        self.integers.scale.of(&self.group, span)
     }
 
     fn offset(&self, span: u32) -> Val {
@@ -83,7 +79,7 @@ impl Prepared {
         let (flip, spans) = (flipped_bit(integers, dot), 0..GROUP / integers.span);
         let prepare = |group: &Group| Self {
             quads: (integers.quads)(group).map(|quad| quad ^ (flip * 0x0101_0101)),
-            scales: spans.clone().map(|span| (integers.scale)(group, span)).collect(),
+            scales: spans.clone().map(|span| integers.scale.of(group, span)).collect(),
             offsets: spans.clone().filter_map(|span| Some(integers.offset?(group, span))).collect(),
         };
         let format =
@@ -115,7 +111,7 @@ impl Activations<'_> {
         (self.word)(self.block.scale()).bits_to_float()
     }
 
-    fn quad(&self, index: u32) -> Val {
+    pub fn quad(&self, index: u32) -> Val {
         (self.word)(self.group * GROUP / 4 + index)
     }
 
@@ -126,7 +122,12 @@ impl Activations<'_> {
         (self.word)(self.block.negated_sums(span) + self.group * GROUP / span + index)
     }
 
-    fn float_sum(&self, span: u32, index: u32) -> Val {
+    /// See [`Int8Block::centring`].
+    pub fn centring(&self, index: u32) -> Val {
+        (self.word)(self.block.centring() + 2 * self.group + index)
+    }
+
+    pub fn float_sum(&self, span: u32, index: u32) -> Val {
         if self.block.0 == GROUP && span < GROUP {
             return (-self.negated_sum(span, index)).to_float();
         }
@@ -194,9 +195,14 @@ impl<'a> Unscaled<'a> {
     fn dots(&self, weights: &[impl Weights], activations: &[Activations], index: u32) -> Vec<Vec<Val>> {
         let Integers { span, bias, max, .. } = *self.integers;
         let quads: Vec<u32> = (index * span / 4..(index + 1) * span / 4).collect();
-        let sweep = |quads: &[u32], sums: &mut Vec<Vec<Val>>, part: &dyn Fn(Val) -> Val| {
+        if goes_by_signs(self.integers, self.dot) {
+            return self.dots_by_signs(weights, activations, &quads);
+        }
+        let flip = flipped_bit(self.integers, self.dot);
+        let sweep = |quads: &[u32], sums: &mut Vec<Vec<Val>>| {
             for &quad in quads {
-                let unsigned: Vec<Val> = weights.iter().map(|weights| part(weights.quad(quad))).collect();
+                let unsigned: Vec<Val> =
+                    weights.iter().map(|weights| weights.quad(quad) ^ (flip * 0x0101_0101)).collect();
                 for (column, activations) in activations.iter().enumerate() {
                     let signed = activations.quad(quad);
                     for (sums, &unsigned) in sums.iter_mut().zip(&unsigned) {
@@ -210,38 +216,23 @@ impl<'a> Unscaled<'a> {
             }
         };
         let lanes = weights[0].lanes();
-        let flip = flipped_bit(self.integers, self.dot);
         let bias = bias.wrapping_sub(flip);
         let start = |activations: &Activations| {
             if bias == 0 { int(0) } else { activations.negated_sum(span, index).splat(lanes) * bias }
         };
         if self.dot != Dot::Pairs {
             let mut sums = vec![activations.iter().map(start).collect(); weights.len()];
-            sweep(&quads, &mut sums, &|quad| quad ^ (flip * 0x0101_0101));
+            sweep(&quads, &mut sums);
             return sums;
         }
 
-        if weights[0].has_halves() {
-            let starts: Vec<Val> = activations.iter().map(start).collect();
-            return weights
-                .iter()
-                .map(|weights| dots_of_halves(weights, &quads, activations, &starts))
-                .collect();
-        }
-        // 16-bit sums take as many quads as cannot overflow. Bytes too large for even one go by
-        // their halves.
-        let (shifts, run): (&[u32], _) =
-            if fitting(max) == 0 { (&[0, 4], fitting(15)) } else { (&[0], fitting(max)) };
+        // 16-bit sums take as many quads as cannot overflow.
         let mut sums = vec![vec![int(0); activations.len()]; weights.len()];
-        for &shift in shifts {
-            for quads in quads.chunks(run) {
-                let mut pairs = vec![vec![int(0); activations.len()]; weights.len()];
-                sweep(quads, &mut pairs, &|quad| {
-                    if shifts.len() == 1 { quad } else { (quad >> shift) & 0x0f0f_0f0f }
-                });
-                for (sum, pairs) in sums.iter_mut().flatten().zip(pairs.into_iter().flatten()) {
-                    *sum = *sum + (pairs.add_halves() << shift);
-                }
+        for quads in quads.chunks(fitting(max)) {
+            let mut pairs = vec![vec![int(0); activations.len()]; weights.len()];
+            sweep(quads, &mut pairs);
+            for (sum, pairs) in sums.iter_mut().flatten().zip(pairs.into_iter().flatten()) {
+                *sum = *sum + pairs.add_halves();
             }
         }
         let starts: Vec<Val> = activations.iter().map(start).collect();
@@ -249,43 +240,47 @@ impl<'a> Unscaled<'a> {
             .map(|sums| sums.into_iter().zip(&starts).map(|(sum, &start)| sum + start).collect())
             .collect()
     }
+
+    /// The activations take the weights' signs, which leaves magnitudes small enough for a pair of products.
+    fn dots_by_signs(
+        &self,
+        weights: &[impl Weights],
+        activations: &[Activations],
+        quads: &[u32],
+    ) -> Vec<Vec<Val>> {
+        let mut sums = vec![vec![int(0); activations.len()]; weights.len()];
+        for &quad in quads {
+            let with_magnitudes = |signed: Val| (signed, signed.apply_signs(signed));
+            let weights: Vec<_> = weights
+                .iter()
+                .map(|weights| with_magnitudes(weights.signed_quad(self.integers, quad)))
+                .collect();
+            for (column, activations) in activations.iter().enumerate() {
+                let bytes = activations.quad(quad);
+                for (sums, &(signs, magnitudes)) in sums.iter_mut().zip(&weights) {
+                    sums[column] =
+                        sums[column] + int(0).dot_pairs(magnitudes, bytes.apply_signs(signs)).add_halves();
+                }
+            }
+        }
+        sums
+    }
 }
 
-/// Whether the weights are too large for [`Dot::Pairs`] to multiply whole.
-pub(super) fn goes_by_halves(integers: &Integers, dot: Dot) -> bool {
+/// Whether the weights are too large for [`Dot::Pairs`] to multiply as unsigned bytes.
+pub(super) fn goes_by_signs(integers: &Integers, dot: Dot) -> bool {
     dot == Dot::Pairs && fitting(integers.max) == 0
 }
 
 /// The quads of weights up to `max` whose products a 16-bit sum holds.
-fn fitting(max: u32) -> usize {
+pub(super) fn fitting(max: u32) -> usize {
     (i16::MAX as u32 / (2 * 127 * max)) as usize
 }
 
-/// The low and the high four bits of each byte.
-pub(super) fn halves_of(quad: Val) -> [Val; 2] {
-    [quad & 0x0f0f_0f0f, (quad >> 4) & 0x0f0f_0f0f]
-}
-
-/// Both halves meet each quad of activations while it is in a register.
-fn dots_of_halves(
-    weights: &impl Weights,
-    quads: &[u32],
-    activations: &[Activations],
-    starts: &[Val],
-) -> Vec<Val> {
-    let mut pairs = vec![[int(0); 2]; activations.len()];
-    for &quad in quads {
-        let halves = weights.halves(quad);
-        for (pairs, activations) in pairs.iter_mut().zip(activations) {
-            let signed = activations.quad(quad);
-            *pairs = [0, 1].map(|half| pairs[half].dot_pairs(halves[half], signed));
-        }
-    }
-    pairs
-        .iter()
-        .zip(starts)
-        .map(|([low, high], &start)| low.add_halves() + (high.add_halves() << 4) + start)
-        .collect()
+/// With its top bit flipped, a byte that is 128 too large is the signed byte.
+pub(super) fn less_bias(&Integers { bias, max, .. }: &Integers, bytes: Val) -> Val {
+    assert!(bias <= 128 && max - bias < 128, "a weight fits a signed byte");
+    if bias == 0 { bytes } else { (bytes + (128 - bias) * 0x0101_0101) ^ 0x8080_8080_u32 }
 }
 
 /// Flipping the top bit of an unsigned byte gives the signed byte that is 128 less.

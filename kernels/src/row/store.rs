@@ -6,7 +6,8 @@ use sinter_plan::PAGE_POSITIONS;
 use crate::format::GROUP;
 use crate::frame::Frame;
 use crate::lang::*;
-use crate::storage::{CHUNK, CacheRows, Int8Block, column_bytes};
+use crate::storage::{CENTRE, CHUNK, CacheRows, Int8Block, column_bytes};
+use crate::{Dot, Target};
 
 const LARGEST_HALF: f32 = 65504.0;
 
@@ -83,6 +84,15 @@ impl Bundle<'_> {
         if self.frame.is_gpu() { gpu::reduce(own, 8, combine) } else { own }
     }
 
+    /// On a CPU, the sums of the first two columns of every four, and of the other two.
+    fn sums_of_pairs(&self) -> [Val; 2] {
+        let own = self.vectors.iter().copied().reduce(|a, b| a + b).expect("a block has columns");
+        let distances =
+            (0..own.lanes().ilog2()).rev().map(|level| 1 << level).filter(|&distance| distance != 2);
+        let sums = distances.fold(own, |sums, distance| sums + sums.shuffle(|lane| lane ^ distance));
+        [sums.lane(0), sums.lane(2)]
+    }
+
     /// Whether this thread stores what a block has once.
     fn leads(&self) -> Val {
         if self.frame.is_gpu() { self.live & (self.column % GROUP).equals(0) } else { self.live }
@@ -116,7 +126,18 @@ impl Bundle<'_> {
             start.plus(i * self.apart()).store(I8, vector);
         }
         start.plus(4 * layout.scale()).store(F32, scale);
-        let mut sums: Vec<Val> = integers.blocks(16).map(|span| span.reduce(|a, b| a + b)).collect();
+        let centres =
+            block > GROUP && matches!(self.frame.context.target, Target::Cpu(cpu) if cpu.dot == Dot::Pairs);
+        let sum = |(index, span): (u32, Self)| {
+            if !centres {
+                return span.reduce(add);
+            }
+            let [first, second] = span.sums_of_pairs();
+            let [low, high] = [first, second].map(|sum| -sum * CENTRE);
+            start.plus(4 * (layout.centring() + index)).store(I32, (low & 0xffff) | (high << 16));
+            first + second
+        };
+        let mut sums: Vec<Val> = (0..).zip(integers.blocks(16)).map(sum).collect();
         if block == GROUP {
             start.plus(4 * layout.negated_sums(16)).store(I32, -sums[0]);
         }

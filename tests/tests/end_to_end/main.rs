@@ -48,6 +48,7 @@ mod generation;
 mod image_routes;
 mod images;
 mod judge;
+mod largest_sums;
 #[cfg(all(feature = "llvm", target_arch = "x86_64"))]
 mod local_gpus;
 mod lora;

@@ -19,7 +19,9 @@ pub static FORMAT: Format = Format {
         max: 18,
         bias: 9,
         span: 16,
-        scale: |group, span| group.half(SCALE, 0) * group.float(SCALES, span).mul_add(2.0, 1.0) * 0.125,
+        scale: Float(|group, span| {
+            group.half(SCALE, 0) * group.float(SCALES, span).mul_add(2.0, 1.0) * 0.125
+        }),
         offset: None,
     }),
 };

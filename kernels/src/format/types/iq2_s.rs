@@ -26,7 +26,7 @@ pub static FORMAT: Format = Format {
         max: BIAS + 43,
         bias: BIAS,
         span: 16,
-        scale: |group, span| group.half(SCALE, 0) * (group.float(SCALES, span) + 0.5) * 0.25,
+        scale: Float(|group, span| group.half(SCALE, 0) * (group.float(SCALES, span) + 0.5) * 0.25),
         offset: None,
     }),
 };

@@ -26,7 +26,7 @@ pub static FORMAT: Format = Format {
         max: BIAS + 15,
         bias: BIAS,
         span: 32,
-        scale: |group, span| group.half(SCALE, 0) * group.float(SCALES, span).mul_add(2.0, 1.0),
+        scale: Float(|group, span| group.half(SCALE, 0) * group.float(SCALES, span).mul_add(2.0, 1.0)),
         offset: None,
     }),
 };

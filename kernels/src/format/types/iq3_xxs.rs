@@ -25,7 +25,7 @@ pub static FORMAT: Format = Format {
         max: BIAS + 62,
         bias: BIAS,
         span: 32,
-        scale: |group, span| group.half(SCALE, 0) * (group.float(SCALES, span) + 0.5) * 0.5,
+        scale: Float(|group, span| group.half(SCALE, 0) * (group.float(SCALES, span) + 0.5) * 0.5),
         offset: None,
     }),
 };

@@ -21,7 +21,7 @@ pub static FORMAT: Format = Format {
         max: 241,
         bias: 128,
         span: 32,
-        scale: |group, _| group.half(SCALE, 0),
+        scale: Float(|group, _| group.half(SCALE, 0)),
         offset: None,
     }),
 };

@@ -24,7 +24,7 @@ pub static FORMAT: Format = Format {
         max: 241,
         bias: 128,
         span: 32,
-        scale: |group, span| group.half(SCALE, 0) * (group.float(SCALES, span) - 32.0),
+        scale: Float(|group, span| group.half(SCALE, 0) * (group.float(SCALES, span) - 32.0)),
         offset: None,
     }),
 };

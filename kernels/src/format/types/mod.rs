@@ -1,9 +1,10 @@
 //! The weight formats. Each is one file, and one name in the list below.
 
+use super::Scale::{Float, Stepped};
 use super::Source::{Computed, Packed, Placed};
 use super::codebook::{BIAS, Codebook, SIGN_BIT, even_signs, signed_levels};
 use super::places::{six_bit_pairs, stacked, strided};
-use super::{Decoder, Field, Format, Group, Integers};
+use super::{Decoder, Field, Format, Group, Integers, Steps};
 use crate::lang::{Ptr, U8, Val};
 
 pub mod i32;

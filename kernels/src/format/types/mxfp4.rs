@@ -18,7 +18,7 @@ pub static FORMAT: Format = Format {
         max: 24,
         bias: 12,
         span: 32,
-        scale: |group, _| (group.get(EXPONENT, 0) << 23).max(1 << 22).bits_to_float() * 0.5,
+        scale: Float(|group, _| (group.get(EXPONENT, 0) << 23).max(1 << 22).bits_to_float() * 0.5),
         offset: None,
     }),
 };

@@ -18,10 +18,10 @@ pub static FORMAT: Format = Format {
         max: 24,
         bias: 12,
         span: 16,
-        scale: |group, span| {
+        scale: Float(|group, span| {
             let bits = group.get(SCALES, span);
             bits.equals(UNUSED_SCALE).select(0.0, f8_e4m3::decode(bits & 0x7f) * 0.5)
-        },
+        }),
         offset: None,
     }),
 };

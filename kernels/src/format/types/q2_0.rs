@@ -16,7 +16,7 @@ pub static FORMAT: Format = Format {
         max: 3,
         bias: 1,
         span: 32,
-        scale: |group, _| group.half(SCALE, 0),
+        scale: Float(|group, _| group.half(SCALE, 0)),
         offset: None,
     }),
 };

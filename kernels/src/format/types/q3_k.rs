@@ -25,7 +25,11 @@ pub static FORMAT: Format = Format {
         max: 7,
         bias: 4,
         span: 16,
-        scale: |group, span| group.half(SCALE, 0) * (group.float(SCALES, span) - 32.0),
+        scale: Stepped(Steps {
+            unit: |group| group.half(SCALE, 0),
+            count: |group, span| group.get(SCALES, span),
+            zero: 32,
+        }),
         offset: None,
     }),
 };

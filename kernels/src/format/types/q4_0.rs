@@ -15,7 +15,7 @@ pub static FORMAT: Format = Format {
         max: 15,
         bias: 8,
         span: 32,
-        scale: |group, _| group.half(SCALE, 0),
+        scale: Float(|group, _| group.half(SCALE, 0)),
         offset: None,
     }),
 };

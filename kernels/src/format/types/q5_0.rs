@@ -16,7 +16,7 @@ pub static FORMAT: Format = Format {
         max: 31,
         bias: 16,
         span: 32,
-        scale: |group, _| group.half(SCALE, 0),
+        scale: Float(|group, _| group.half(SCALE, 0)),
         offset: None,
     }),
 };

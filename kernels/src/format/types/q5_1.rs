@@ -17,7 +17,7 @@ pub static FORMAT: Format = Format {
         max: 31,
         bias: 0,
         span: 32,
-        scale: |group, _| group.half(SCALE, 0),
+        scale: Float(|group, _| group.half(SCALE, 0)),
         offset: Some(|group, _| group.half(MINIMUM, 0)),
     }),
 };

@@ -19,7 +19,11 @@ pub static FORMAT: Format = Format {
         max: 31,
         bias: 0,
         span: 32,
-        scale: |group, span| group.half(SCALE, 0) * group.float(SCALES, span),
+        scale: Stepped(Steps {
+            unit: |group| group.half(SCALE, 0),
+            count: |group, span| group.get(SCALES, span),
+            zero: 0,
+        }),
         offset: Some(|group, span| -group.half(MINIMUM, 0) * group.float(MINIMUMS, span)),
     }),
 };

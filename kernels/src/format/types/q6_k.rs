@@ -17,7 +17,11 @@ pub static FORMAT: Format = Format {
         max: 63,
         bias: 32,
         span: 16,
-        scale: |group, span| group.half(SCALE, 0) * group.get(SCALES, span).signed(8).to_float(),
+        scale: Stepped(Steps {
+            unit: |group| group.half(SCALE, 0),
+            count: |group, span| group.get(SCALES, span).signed(8),
+            zero: 0,
+        }),
         offset: None,
     }),
 };

@@ -49,7 +49,7 @@ fn lacking_on_cpu(op: &Op, cpu: &Cpu) -> Option<&'static str> {
     match op {
         Op::Gpu(_) => Some("GPU operations"),
         Op::SignedDot4 => unless(cpu.dot == Dot::SignedQuads, "dot product of signed bytes"),
-        Op::Cpu(CpuOp::DotPairs) => unless(cpu.dot == Dot::Pairs, "dot product of pairs"),
+        Op::Cpu(CpuOp::DotPairs | CpuOp::ApplySigns) => unless(cpu.dot == Dot::Pairs, "dot product of pairs"),
         Op::Cpu(CpuOp::ByteTable | CpuOp::SelectBytes { .. } | CpuOp::SpreadBits { .. }) => {
             unless(cpu.byte_tables, "byte tables")
         }

@@ -128,7 +128,7 @@ fn on_cpu(op: CpuOp, ints: Type, pointer: Type, found: &Signature) -> Result<Sig
         CpuOp::AtomicAdd => signature(&[GLOBAL, INT], &[INT]),
         CpuOp::DotPairs => uniform(ints, 3),
         CpuOp::DotOctets => uniform(INT.with_lanes(4), 3),
-        CpuOp::AddHalves => uniform(ints, 1),
+        CpuOp::DotHalves | CpuOp::ApplySigns => uniform(ints, 2),
         CpuOp::ByteTable | CpuOp::SelectBytes { .. } => uniform(sixteen, 3),
         CpuOp::SpreadBits { .. } => uniform(sixteen, 1),
         CpuOp::Matrix(MatrixOp::Open { .. } | MatrixOp::Close) => signature(&[], &[]),

@@ -10,7 +10,7 @@ const CPU: Target = Target::Cpu(Cpu {
     byte_tables: false,
     matrix_unit: false,
     octets: false,
-    memory: Memory { streams: 1, staging_bytes: 1 << 16 },
+    memory: Memory { streams: 1, spare_units: 0, staging_bytes: 1 << 16 },
 });
 
 /// With every capability, or with none.

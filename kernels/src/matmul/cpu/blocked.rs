@@ -3,7 +3,8 @@
 //! Each [`PackedBlock`] is decoded once, and tiles of activations then sweep over it. A block's strips
 //! take turns at the same columns, so that it brings those of its activations into cache once.
 
-use super::packed_block::{PackedBlock, Staged, group_bytes, stages_halves};
+use super::packed_block::{PackedBlock, Staged, group_bytes};
+use super::stepped::Stepped;
 use super::tile::Tile;
 use super::{Strips, matrix_unit, octets};
 use crate::Cpu;
@@ -22,10 +23,9 @@ pub(super) fn tile_shape(cpu: Cpu) -> (u32, u32) {
     if cpu.registers >= 32 && !cpu.octets { (4, 3) } else { (2, 4) }
 }
 
-/// That of one format. Two halves take the registers of two vectors, and floats need none for integer sums.
+/// That of one format. Floats need no registers for integer sums.
 pub(super) fn tile_shape_of(layout: Layout, cpu: Cpu) -> (u32, u32) {
     match tile_shape(cpu) {
-        (2, rows) if stages_halves(layout, cpu) => (1, rows),
         (2, _) if layout.format.integers().is_none() => (2, 6),
         shape => shape,
     }
@@ -114,9 +114,15 @@ fn multiply_tile(packed: &PackedBlock, row: Val, rows: u32, prefetch_weights: &i
                 tile.add_column(&weights, blocks.iter().map(|block| block.plus(4 * column)));
             });
         };
-        tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
+        let prefetch = |group: Val| {
             prefetch_weights();
             upcoming.step(first_group + group, packed.columns / GROUP);
+        };
+        if let Some(stepped) = Stepped::of(integers, strip.cpu.dot) {
+            return tile.add_stepped_block_in_loop(strip, stepped, &blocks, staged, prefetch);
+        }
+        tile.add_block_in_loop(strip, integers, &blocks, |sums, group, activations| {
+            prefetch(group);
             if !strip.cpu.octets {
                 return sums.add(0, &staged(group), activations);
             }

@@ -8,6 +8,7 @@ mod blocked;
 mod matrix_unit;
 mod octets;
 mod packed_block;
+mod stepped;
 mod streaming;
 mod strip;
 mod tile;

@@ -1,10 +1,11 @@
 //! A packed K block: some columns of a strip, decoded to bytes and scales that fit a core's caches.
 
+use super::stepped::{Stepped, SteppedWeights};
 use super::{Strip, octets};
 use crate::Cpu;
 use crate::format::{Decoder, GROUP, Integers, Layout, PANEL_ROWS};
 use crate::lang::*;
-use crate::matmul::integer::{Decoded, Weights, goes_by_halves, halves_of};
+use crate::matmul::integer::{Decoded, Weights, goes_by_signs, less_bias};
 use crate::storage::column_bytes;
 
 pub(super) struct PackedBlock<'a> {
@@ -17,30 +18,29 @@ pub(super) struct PackedBlock<'a> {
 }
 
 /// The decoded weights of one vector in one group. Each of the group's *entries* has a vector for
-/// each of the strip's: eight quads, then scales, then offsets; or 32 floats. Where quads go by
-/// their halves, the eight high ones come last.
+/// each of the strip's: eight quads, then scales, then offsets; or 32 floats.
+/// [`Stepped`] weights have counts for scales, and their unit last.
 #[derive(Clone, Copy)]
 pub(super) struct Staged {
     start: Ptr,
     lanes: u32,
     vectors: u32,
     spans: u32,
-    /// The entry of the first high half.
-    high: Option<u32>,
+    /// The entry of stepped weights' unit.
+    unit: u32,
 }
 
 /// The size of one group of `rows` rows, once decoded.
 pub(super) fn group_bytes(layout: Layout, cpu: Cpu, rows: u32) -> u32 {
-    4 * rows * (plain_entries(layout) + if stages_halves(layout, cpu) { 8 } else { 0 })
+    4 * rows * entries(layout, cpu)
 }
 
-pub(super) fn stages_halves(layout: Layout, cpu: Cpu) -> bool {
-    !cpu.octets && layout.format.integers().is_some_and(|integers| goes_by_halves(integers, cpu.dot))
-}
-
-fn plain_entries(layout: Layout) -> u32 {
-    let entries =
-        |integers: &Integers| 8 + GROUP / integers.span * (1 + u32::from(integers.offset.is_some()));
+fn entries(layout: Layout, cpu: Cpu) -> u32 {
+    let entries = |integers: &Integers| {
+        let stepped = Stepped::of(integers, cpu.dot);
+        let has_offsets = stepped.map_or(integers.offset.is_some(), Stepped::has_offsets);
+        8 + GROUP / integers.span * (1 + u32::from(has_offsets)) + u32::from(stepped.is_some())
+    };
     layout.format.integers().map_or(GROUP, entries)
 }
 
@@ -56,7 +56,7 @@ impl PackedBlock<'_> {
             lanes: cpu.lanes,
             vectors,
             spans: layout.format.integers().map_or(0, |integers| GROUP / integers.span),
-            high: stages_halves(layout, cpu).then(|| plain_entries(layout)),
+            unit: entries(layout, cpu) - 1,
         }
     }
 
@@ -66,7 +66,7 @@ impl PackedBlock<'_> {
         row.at(self.first / block, column_bytes(self.strip.matmul.encoding, block))
     }
 
-    /// With `signed`, the bytes are staged less their bias.
+    /// With `signed`, and for a format that goes by its signs, the bytes are staged less their bias.
     pub fn decode(&self, signed: bool) {
         let Self { strip, .. } = *self;
         let (layout, lanes) = (strip.layout, strip.cpu.lanes);
@@ -83,7 +83,16 @@ impl PackedBlock<'_> {
                     let (staged, group) = (self.later(first, int(index), 0), words.group(0, index));
                     match &layout.format.decoder {
                         Decoder::Integers(integers) => {
-                            staged.store(integers, &Decoded::new(integers, group), signed, strip.cpu.octets)
+                            let weights = Decoded::new(integers, group);
+                            match Stepped::of(integers, strip.cpu.dot) {
+                                Some(stepped) => staged.store_stepped(stepped, &weights, index == 0),
+                                None => staged.store(
+                                    integers,
+                                    &weights,
+                                    signed || goes_by_signs(integers, strip.cpu.dot),
+                                    strip.cpu.octets,
+                                ),
+                            }
                         }
                         Decoder::Floats(weight) => {
                             (0..GROUP).for_each(|i| staged.entry(i).store(F32, weight(&group, i)))
@@ -124,16 +133,24 @@ impl Staged {
         self.vectors * 4 * self.lanes
     }
 
+    /// Only a block's first group needs the unit.
+    fn store_stepped(&self, stepped: Stepped, weights: &Decoded, is_first: bool) {
+        (0..8).for_each(|quad| self.entry(quad).store(I32, weights.quad(quad)));
+        for span in 0..self.spans {
+            self.entry(8 + span).store(I32, weights.counts(span));
+            if stepped.has_offsets() {
+                self.entry(8 + self.spans + span).store(F32, weights.whole_offset(span));
+            }
+        }
+        if is_first {
+            self.entry(self.unit).store(F32, weights.unit());
+        }
+    }
+
     fn store(&self, integers: &Integers, weights: &Decoded, signed: bool, as_octets: bool) {
         let quads = std::array::from_fn(|quad| weights.quad(quad as u32));
         for (entry, bytes) in (0..).zip(if as_octets { octets::from_quads(quads) } else { quads }) {
-            match self.high {
-                Some(high) => [0, high]
-                    .into_iter()
-                    .zip(halves_of(bytes))
-                    .for_each(|(first, half)| self.entry(first + entry).store(I32, half)),
-                None => self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes }),
-            }
+            self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
         }
         for span in 0..self.spans {
             self.entry(8 + span).store(F32, weights.scale(span));
@@ -142,12 +159,6 @@ impl Staged {
             }
         }
     }
-}
-
-/// With its top bit flipped, a byte that is 128 too large is the signed byte.
-fn less_bias(&Integers { bias, max, .. }: &Integers, bytes: Val) -> Val {
-    assert!(bias <= 128 && max - bias < 128, "a weight fits a signed byte");
-    if bias == 0 { bytes } else { (bytes + (128 - bias) * 0x0101_0101) ^ 0x8080_8080_u32 }
 }
 
 impl Weights for Staged {
@@ -159,12 +170,8 @@ impl Weights for Staged {
         self.entry(index).load(I32, self.lanes)
     }
 
-    fn has_halves(&self) -> bool {
-        self.high.is_some()
-    }
-
-    fn halves(&self, index: u32) -> [Val; 2] {
-        [0, self.high.expect("it has halves")].map(|first| self.quad(first + index))
+    fn signed_quad(&self, _: &Integers, index: u32) -> Val {
+        self.quad(index)
     }
 
     fn scale(&self, span: u32) -> Val {
@@ -173,5 +180,19 @@ impl Weights for Staged {
 
     fn offset(&self, span: u32) -> Val {
         self.entry(8 + self.spans + span).load(F32, self.lanes)
+    }
+}
+
+impl SteppedWeights for Staged {
+    fn unit(&self) -> Val {
+        self.entry(self.unit).load(F32, self.lanes)
+    }
+
+    fn counts(&self, span: u32) -> Val {
+        self.entry(8 + span).load(I32, self.lanes)
+    }
+
+    fn whole_offset(&self, span: u32) -> Val {
+        self.offset(span)
     }
 }

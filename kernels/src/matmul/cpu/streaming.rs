@@ -4,6 +4,7 @@
 //! several streams to fill its share of the bandwidth, that many panels take turns. Otherwise a
 //! thread's panels follow each other in memory as one long stream.
 
+use super::stepped::Stepped;
 use super::tile::Tile;
 use super::{Strip, Strips};
 use crate::Cpu;
@@ -14,7 +15,7 @@ use crate::storage::column_bytes;
 
 /// How far a single stream is prefetched.
 const LONE_LEAD_BYTES: u32 = 4096;
-/// The least that each of several streams is prefetched.
+/// How far each of several streams is prefetched, besides the processor's spare units.
 const SHARED_LEAD_BYTES: u32 = 2048;
 
 const NARROW_BLOCK: u32 = 64;
@@ -61,7 +62,7 @@ fn several_streams(strips: &Strips, first: Val, streams: u32, rows: u32) {
     let (leader, turns) = (strips.at(first), streams * PANEL_ROWS / strips.width());
     let (layout, inputs) = (leader.layout, leader.inputs(int(0), rows));
     let (units, unit_bytes) = (layout.units(leader.matmul.columns), layout.unit_bytes());
-    let lead = (1 + SHARED_LEAD_BYTES.div_ceil(unit_bytes)).min(units);
+    let lead = (strips.cpu.memory.spare_units + SHARED_LEAD_BYTES.div_ceil(unit_bytes)).min(units);
     let strip = |turn: Val| strips.at(first + turn * strips.width());
     // Panels of one matrix lie back to back. Past its panel's end, a stream goes on in the next one's.
     let adjacent = streams.min(strips.columns / PANEL_ROWS);
@@ -121,6 +122,14 @@ fn add_unit(strip: &Strip, tile: &Tile, inputs: &[Ptr], (unit, groups): (Val, u3
         Decoder::Integers(integers) => {
             for first in (0..groups).step_by((layout.format.activation_block() / GROUP) as usize) {
                 let blocks: Vec<Ptr> = inputs(first * GROUP).collect();
+                if let Some(stepped) = Stepped::of(integers, strip.cpu.dot) {
+                    let weights =
+                        |group, vector: usize| Decoded::new(integers, words[vector].group(0, first + group));
+                    tile.add_stepped_block(strip, stepped, &blocks, weights, |group, vector| {
+                        prefetch(vector, first + group, groups)
+                    });
+                    continue;
+                }
                 tile.add_block(strip, integers, &blocks, |sums, group, activations| {
                     for (vector, words) in words.iter().enumerate() {
                         prefetch(vector, first + group, groups);

@@ -3,6 +3,7 @@
 use sinter_ir::Encoding;
 
 use super::Strip;
+use super::stepped::{Stepped, SteppedWeights};
 use crate::format::{GROUP, Integers};
 use crate::lang::*;
 use crate::matmul::integer::{Activations, Unscaled};
@@ -45,17 +46,9 @@ impl Tile {
         add_group: impl Fn(&mut Unscaled, u32, &[Activations]),
     ) {
         let block = Int8Block(strip.layout.format.activation_block());
-        let activations = |group: u32| -> Vec<Activations> {
-            let read = |&start: &Ptr| Activations {
-                block,
-                group,
-                word: Box::new(move |word| start.plus(4 * word).load_int()),
-            };
-            blocks.iter().map(read).collect()
-        };
         let mut unscaled = Unscaled::new(integers, strip.cpu.dot, self.places.len(), blocks.len());
         for group in 0..block.0 / GROUP {
-            add_group(&mut unscaled, group, &activations(group));
+            add_group(&mut unscaled, group, &activations(block, blocks, group));
         }
         self.add_scaled(block, blocks, |vector, row| unscaled.get(vector, row));
     }
@@ -78,20 +71,63 @@ impl Tile {
         let zeros = || blocks.iter().map(|_| Var::new(float(0.0).splat(self.lanes))).collect();
         let sums: Vec<Vec<Var>> = self.places.iter().map(|_| zeros()).collect();
         repeat(block.0 / GROUP, |group| {
-            let read = |&start: &Ptr| {
-                // From one group to the next, its bytes are further apart than its sums.
-                let stride =
-                    move |word: u32| if word < block.scale() { GROUP } else { 4 * GROUP / integers.span };
-                let word = Box::new(move |word| start.at(group, stride(word)).plus(4 * word).load_int());
-                Activations { block, group: 0, word }
-            };
             let mut unscaled = Unscaled::resume(integers, strip.cpu.dot, &sums);
-            add_group(&mut unscaled, group, &blocks.iter().map(read).collect::<Vec<_>>());
+            add_group(&mut unscaled, group, &activations_in_loop(block, blocks, integers.span, group));
             for (vector, sums) in sums.iter().enumerate() {
                 sums.iter().enumerate().for_each(|(row, sum)| sum.set(unscaled.get(vector, row)));
             }
         });
         self.add_scaled(block, blocks, |vector, row| sums[vector][row].get());
+    }
+
+    /// As [`Self::add_block`], for stepped weights. `weights` gives those of a group and a vector, and
+    /// `meanwhile` runs once for each of those.
+    pub fn add_stepped_block<W: SteppedWeights>(
+        &self,
+        strip: &Strip,
+        stepped: Stepped,
+        blocks: &[Ptr],
+        weights: impl Fn(u32, usize) -> W,
+        meanwhile: impl Fn(u32, usize),
+    ) {
+        let block = Int8Block(strip.layout.format.activation_block());
+        let mut dots = vec![vec![int(0); blocks.len()]; self.places.len()];
+        let all =
+            |group: u32| -> Vec<W> { (0..self.places.len()).map(|vector| weights(group, vector)).collect() };
+        for group in 0..block.0 / GROUP {
+            (0..self.places.len()).for_each(|vector| meanwhile(group, vector));
+            stepped.add_dots(&mut dots, &all(group), &activations(block, blocks, group));
+        }
+        let sums =
+            stepped.finish(&dots, block.0 / GROUP, |group| (all(group), activations(block, blocks, group)));
+        self.add_scaled(block, blocks, |vector, row| sums[vector][row]);
+    }
+
+    /// The same with a loop over the groups. `weights` gives a group's for all vectors.
+    pub fn add_stepped_block_in_loop<W: SteppedWeights>(
+        &self,
+        strip: &Strip,
+        stepped: Stepped,
+        blocks: &[Ptr],
+        weights: impl Fn(Val) -> Vec<W>,
+        meanwhile: impl Fn(Val),
+    ) {
+        let block = Int8Block(strip.layout.format.activation_block());
+        let zeros = || blocks.iter().map(|_| Var::new(int(0).splat(self.lanes))).collect();
+        let dots: Vec<Vec<Var>> = self.places.iter().map(|_| zeros()).collect();
+        let values = || -> Vec<Vec<Val>> {
+            dots.iter().map(|dots| dots.iter().map(|dot| dot.get()).collect()).collect()
+        };
+        repeat(block.0 / GROUP, |group| {
+            meanwhile(group);
+            let mut later = values();
+            stepped.add_dots(&mut later, &weights(group), &activations_in_loop(block, blocks, 16, group));
+            dots.iter().flatten().zip(later.into_iter().flatten()).for_each(|(dot, later)| dot.set(later));
+        });
+        let sums = stepped.finish(&values(), block.0 / GROUP, |group| {
+            (weights(int(group)), activations(block, blocks, group))
+        });
+        self.add_scaled(block, blocks, |vector, row| sums[vector][row]);
     }
 
     /// Adds one column: a vector of float weights times a float from each input.
@@ -117,4 +153,25 @@ impl Tile {
             None => place.store(F32, a.mul_add(b, place.load(F32, self.lanes))),
         }
     }
+}
+
+/// One group of each of `blocks`.
+fn activations(block: Int8Block, blocks: &[Ptr], group: u32) -> Vec<Activations<'static>> {
+    let read = |&start: &Ptr| Activations {
+        block,
+        group,
+        word: Box::new(move |word| start.plus(4 * word).load_int()),
+    };
+    blocks.iter().map(read).collect()
+}
+
+/// The same for a group that a loop picks, whose sums are of `span` columns.
+fn activations_in_loop(block: Int8Block, blocks: &[Ptr], span: u32, group: Val) -> Vec<Activations<'static>> {
+    let read = |&start: &Ptr| {
+        // From one group to the next, its bytes are further apart than its sums.
+        let stride = move |word: u32| if word < block.scale() { GROUP } else { 4 * GROUP / span };
+        let word = Box::new(move |word| start.at(group, stride(word)).plus(4 * word).load_int());
+        Activations { block, group: 0, word }
+    };
+    blocks.iter().map(read).collect()
 }

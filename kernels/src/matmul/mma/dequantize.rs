@@ -36,11 +36,12 @@ fn half_group(layout: &Layout, group: &Group, half: u32) -> [[Val; 2]; 4] {
             return [0, 4, 8, 12].map(|quad| [pair(first + quad), pair(first + quad + 2)]);
         }
     };
-    let twice = |factor: fn(&Group, u32) -> Val| {
+    let twice = |factor: &dyn Fn(&Group, u32) -> Val| {
         let value = factor(group, first / integers.span) * gain(layout);
         gpu::pack_halves(value, value)
     };
-    let (scale, offset) = (twice(integers.scale), integers.offset.map_or(int(0), twice));
+    let scale = twice(&|group, span| integers.scale.of(group, span));
+    let offset = integers.offset.map_or(int(0), |offset| twice(&offset));
     // The half float with bits 0x6400 + n is 1024 + n.
     let zero = int((0x6400 + integers.bias) * 0x1_0001);
     let quads = (integers.quads)(group);
