@@ -529,11 +529,17 @@ def main() -> None:
     p.add_argument("--type", choices=TYPES, help="store every matrix in this type")
     p.add_argument("--layers", type=int)
     p.add_argument("--shards", type=int)
+    p.add_argument("--width", type=int, help="with --hidden, for timing a Llama's matmuls at other sizes")
+    p.add_argument("--hidden", type=int)
     p.add_argument("--seed", type=int, default=0)
     a = p.parse_args()
     m = PRESETS[a.model]
     if a.tiny:
         m = m.shrunk() if isinstance(m, Family) else shrink(m)
+    if a.width or a.hidden:
+        if not (a.width and a.hidden and isinstance(m, Model) and m.arch == "llama"):
+            p.error("--width and --hidden go together, and with a model of the llama architecture")
+        m = replace(m, width=a.width, ff=a.hidden, heads=a.width // 128, kv_heads=2, head_dim=128, vocab=4096)
     m = replace(m, mix=a.type or m.mix, layers=a.layers or m.layers, shards=a.shards or m.shards)
     print(write(a.model, m, a.out, a.sparse, a.seed))
 
