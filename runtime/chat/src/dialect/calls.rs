@@ -134,6 +134,10 @@ fn openings(
         }
         openings.push(Opening { is_usual: true, ..Opening::new(typed, Place::LineStart, Hold::OnceNamed) });
     }
+    if let Some(rest) = first.strip_start(&pattern("<|tool_call|>")) {
+        // Granite 3's models also spell their marker without its bars.
+        openings.push(Opening::new(pattern("<tool_call>").then(&rest), Place::Anywhere, Hold::After(1)));
+    }
 
     let mut distinct: Vec<Opening> = Vec::new();
     for opening in openings {

@@ -79,6 +79,19 @@ fn a_call_without_its_opening_tag_is_a_call() {
 }
 
 #[test]
+fn granites_marker_opens_a_call_without_its_bars() {
+    let model = Model::new(
+        "{{ tools | tojson }} Call with <|tool_call|>.{% for message in messages %}<|start_of_role|>{{ message.role }}\
+         <|end_of_role|>{{ message.content }}<eos>{% endfor %}\
+         {% if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}",
+    );
+    let prompt = model.ask(&tools());
+    let read = model.hear(&prompt, r#"<tool_call>[{"name": "read", "arguments": {"path": "a"}}]"#);
+    assert_eq!((read.content.as_str(), read.calls()), ("", the_call()));
+    assert_eq!(model.masks(&prompt, r#"<tool_call>[{"arguments": {}}]"#).unwrap(), "<tool_call>[{\"");
+}
+
+#[test]
 fn markup_that_prose_quotes_is_text() {
     for family in &FAMILIES {
         let model = Model::new(&family.source());
