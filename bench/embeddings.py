@@ -6,30 +6,25 @@ embeddings.py tokens [MODEL...]        ids against the tokenizers package, over 
 embeddings.py speed [-t 2]             all-MiniLM-L6-v2 against llama.cpp and ONNX Runtime
 embeddings.py texts OUT [-n 1000]      write the texts of that benchmark
 
-The commands come from $SINTER_BIN, or target/release. Each verb imports only its own peers;
-`tokens` needs a version of tokenizers below 1.0.
+The commands come from $SINTER_BIN, or target/release. Each verb imports only its own peers:
+
+    pip install 'tokenizers<1' sentence-transformers onnxruntime
 """
 
 import argparse
-import json
-import os
 import random
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from serving import BIN, ROOT, compile_plan, post, serving
 
-ROOT = Path(__file__).resolve().parent.parent
-BIN = Path(os.environ.get("SINTER_BIN", ROOT / "target" / "release"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -56,28 +51,6 @@ def mixed_texts(count: int) -> list[str]:
     return [" ".join(words[rng.randrange(len(words) - length) :][:length]) for length in lengths]
 
 
-def compile_plan(model: str, plan: Path, *flags: str) -> Path:
-    subprocess.run([BIN / "sinter", "compile", model, "-o", plan, *flags], check=True, capture_output=True)
-    return plan
-
-
-@contextmanager
-def serving(*arguments: Path | str) -> Iterator[str]:
-    """The address of a server for these plans and flags."""
-    command = [BIN / "sinter-run", "serve", *arguments, "--port", "0", "--log-disable"]
-    with subprocess.Popen([str(word) for word in command], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            lines = iter(server.stderr or [])
-            yield next(found[0] for line in lines if (found := re.search(r"http://\S+", line)))
-        finally:
-            server.terminate()
-
-
-def post(url: str, **fields: object) -> Any:
-    with urllib.request.urlopen(url, json.dumps(fields).encode()) as reply:
-        return json.load(reply)
-
-
 def accuracy(name: str, url: str) -> bool:
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -100,12 +73,21 @@ def accuracy(name: str, url: str) -> bool:
     return bool(least >= LEAST_COSINE)
 
 
-def tokens(name: str, url: str) -> bool:
-    from tokenizers import Tokenizer
+def reference_tokenizer(name: str) -> Any:
+    """It neither cuts nor pads."""
+    import tokenizers
 
-    reference, rng = Tokenizer.from_pretrained(name), random.Random(0)
-    reference.no_truncation()
-    reference.no_padding()
+    if not tokenizers.__version__.startswith("0."):
+        # It classes some 140 punctuation marks otherwise.
+        sys.exit("error: tokenizers 1.0 has newer Unicode tables than the models; pip install 'tokenizers<1'")
+    tokenizer = tokenizers.Tokenizer.from_pretrained(name)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def tokens(name: str, url: str) -> bool:
+    reference, rng = reference_tokenizer(name), random.Random(0)
     characters = [chr(code) for code in [*range(0xD800), *range(0xE000, 0x32000), *range(0xE0000, 0xE0200)]]
     alphabet = "".join(ODD_TEXTS) + "▁#\r\n\0\u0301\u200b\ufffd"
     texts = ODD_TEXTS + mixed_texts(200) + ["a" * 100, "a" * 101]
@@ -146,14 +128,10 @@ def speed(folder: Path, count: int, threads: int, rounds: int) -> None:
     """Sinter's time includes tokenizing. The others get token ids, and their best setting counts."""
     from huggingface_hub.constants import HF_HUB_CACHE
     from peer_embedder import Embedder
-    from tokenizers import Tokenizer
 
     texts, plan = mixed_texts(count), compile_plan(f"hf:{MINILM}:Q8_0", folder / "q8.plan")
     (folder / "texts").write_text("\n".join(texts))
-    tokenizer = Tokenizer.from_pretrained(MINILM)
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    ids = [each.ids for each in tokenizer.encode_batch(texts)]
+    ids = [each.ids for each in reference_tokenizer(MINILM).encode_batch(texts)]
     converted = max(Path(HF_HUB_CACHE).glob("*all-MiniLM-L6-v2/sinter-*/*/*Q8_0.gguf"))
     peers: dict[str, Callable[[list[list[int]]], object]] = {
         "llama.cpp Q8_0, flash attention": Embedder(converted, threads).run,

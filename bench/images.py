@@ -21,8 +21,8 @@ from pathlib import Path
 
 import numpy as np
 from accuracy import divergence, is_as_accurate
-from embeddings import BIN, post, serving
 from peer_vision import Seer
+from serving import BIN, post, serving
 
 CONTEXT = 4096
 BEFORE = b"<|im_start|>User:"

@@ -3,9 +3,11 @@
 import argparse
 import http.client
 import json
+import os
 import re
 import subprocess
 import sys
+import urllib.request
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+BIN = Path(os.environ.get("SINTER_BIN", ROOT / "target" / "release"))
 PATIENCE_SECONDS = 600
 
 Json = dict[str, Any]
@@ -43,9 +46,12 @@ class Server:
 
 
 def add_commands_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--commands", type=Path, default=ROOT / "target" / "release", help="the folder of sinter-run"
-    )
+    parser.add_argument("--commands", type=Path, default=BIN, help="the folder of sinter-run")
+
+
+def compile_plan(model: str, plan: Path, *flags: str) -> Path:
+    subprocess.run([BIN / "sinter", "compile", model, "-o", plan, *flags], check=True, capture_output=True)
+    return plan
 
 
 @contextmanager
@@ -62,6 +68,18 @@ def serve(commands: Path, plan: Path, *flags: object) -> Iterator[Server]:
             sys.exit("error: the server did not start")
         finally:
             process.kill()
+
+
+@contextmanager
+def serving(plan: Path, *flags: object) -> Iterator[str]:
+    """The URL of a server without a log."""
+    with serve(BIN, plan, *flags, "--log-disable") as server:
+        yield f"http://127.0.0.1:{server.port}"
+
+
+def post(url: str, **fields: object) -> Any:
+    with urllib.request.urlopen(url, json.dumps(fields).encode()) as reply:
+        return json.load(reply)
 
 
 def connect(port: int) -> http.client.HTTPConnection:

@@ -14,8 +14,8 @@ import urllib.request
 import anthropic
 import openai
 import pytest
-from embeddings import BIN, compile_plan, serving
 from PIL import Image, ImageDraw, ImageFont
+from serving import BIN, compile_plan, serving
 
 COLOUR, WORD = "What colour is the circle?", "What word is written in the image?"
 CASES = [(COLOUR, "red", "png"), (COLOUR, "blue", "jpeg"), (WORD, "HELLO", "png"), (WORD, "GARDEN", "jpeg")]

@@ -9,10 +9,11 @@ It downloads all-MiniLM-L6-v2 and ms-marco-MiniLM-L6-v2.
 import numpy as np
 import openai
 import pytest
-from embeddings import MINILM, RERANKER, compile_plan, serving
+from embeddings import MINILM, RERANKER
 from llama_index.core import Document, VectorStoreIndex
 from llama_index.embeddings.openai_like import OpenAILikeEmbedding
 from llama_index.postprocessor.tei_rerank import TextEmbeddingInference
+from serving import compile_plan, serving
 
 CORPUS = {
     "Which animal purrs?": "Cats make a low rumbling sound when they are content.",
