@@ -20,7 +20,7 @@ Json = dict[str, Any]
 # Where an item is defined: its crate, its modules and its name.
 Home = tuple[str, ...]
 
-PUBLIC_CRATES = ["compiler", "gguf", "hub", "plan", "runtime", "server", "session", "text"]
+PUBLIC_CRATES = ["compiler", "embedding", "gguf", "hub", "plan", "runtime", "server", "session", "text"]
 STANDARD_CRATES = {"std", "core", "alloc"}
 SERDE_CRATES = {"serde_core": "serde", "serde": "serde", "serde_json": "serde_json"}
 # No program can name the first three as bounds, and the others follow from what a type happens to hold.

@@ -11,6 +11,11 @@ mod api_of_0_1_0 {
     include!("../../tests/released/0.1.0/api.rs");
 }
 
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
+mod api_of_0_2_0 {
+    include!("../../tests/released/0.2.0/api.rs");
+}
+
 const HEADERS: &str = "../runtime/capi/include";
 
 /// The programs of one version. Paths of sources start from this crate's folder.
@@ -85,11 +90,17 @@ fn the_c_library_embeds_and_reranks() {
         let model = sinter_compiler::Model::open(model).unwrap();
         sinter_compiler::compile(&model, &Default::default(), folder.path().join(name)).unwrap();
     }
-    let (lines, _) =
-        run(c_program("c/embed.c", HEADERS, &folder).args(["bert", "one", "two", "ONE"]), &folder);
-    let is_the_first = Vec::from_iter(lines.lines().map(|line| line.starts_with("1.0000 ")));
-    assert_eq!(is_the_first, [true, false, true], "{lines}");
-    run(c_program("tests/reranking.c", HEADERS, &folder).arg("bert-rank"), &folder);
+    let of_0_2_0 = ["../tests/released/0.2.0/c/embed.c", "../tests/released/0.2.0/c/reranking.c"];
+    for ([embed, reranking], headers) in [
+        (["c/embed.c", "tests/reranking.c"], HEADERS),
+        (of_0_2_0, HEADERS),
+        (of_0_2_0, "../tests/released/0.2.0/c/include"),
+    ] {
+        let (lines, _) = run(c_program(embed, headers, &folder).args(["bert", "one", "two", "ONE"]), &folder);
+        let is_the_first = Vec::from_iter(lines.lines().map(|line| line.starts_with("1.0000 ")));
+        assert_eq!(is_the_first, [true, false, true], "{lines}");
+        run(c_program(reranking, headers, &folder).arg("bert-rank"), &folder);
+    }
 }
 
 /// With their own header, the C programs stand for binaries that were built back then.
@@ -99,12 +110,13 @@ fn the_programs_of_0_1_0_build_and_run_unchanged() {
 }
 
 #[test]
-fn the_header_keeps_the_types_and_layouts_of_0_1_0() {
+fn the_header_keeps_the_types_and_layouts_of_each_release() {
     let folder = tempfile::tempdir().unwrap();
     let examples = Path::new(env!("CARGO_MANIFEST_DIR"));
     let mut compiler = Command::new("cc");
     compiler.args(["-std=c11", "-fsyntax-only", "-I"]).arg(examples.join(HEADERS));
-    run(compiler.arg(examples.join("../tests/released/0.1.0/c/interface.c")), &folder);
+    let releases = examples.join("../tests/released").read_dir().unwrap();
+    run(compiler.args(releases.map(|release| release.unwrap().path().join("c/interface.c"))), &folder);
 }
 
 fn check(programs: &Programs, folders_of_headers: &[&str]) {

@@ -22,7 +22,7 @@ const SMALL: Shape = Shape {
 const ALPHA: f32 = 6.0;
 
 /// An adapter of every matrix of a float32 model. Adds its effect at `scale` to `merged`.
-fn adapter(merged: &mut File, rank: usize, scale: f32) -> File {
+pub fn adapter(merged: &mut File, rank: usize, scale: f32) -> File {
     let (mut file, mut random) = (File::default(), Random::new(rank as u64));
     file.metadata.insert("general.type", "adapter");
     file.metadata

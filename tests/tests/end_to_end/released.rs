@@ -1,8 +1,8 @@
 //! The command lines and the routes of each release, in `tests/released/VERSION`.
 //!
-//! `examples/tests/released.rs` has its Rust and C programs.
+//! Each has only what is new in it. `examples/tests/programs.rs` has its Rust and C programs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io::Write;
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
@@ -32,7 +32,12 @@ fn every_released_command_line_is_still_accepted() {
     let folder = Folder::empty();
     let complaint = |line: &String| {
         let mut command = folder.command(line);
-        let output = command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", "hub").output().unwrap();
+        let output = command
+            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HUB_CACHE", "hub")
+            .env("XDG_CACHE_HOME", folder.path("cache"))
+            .output()
+            .unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         let got_to_its_files = output.status.code() == Some(1) && message.contains("missing");
         (!got_to_its_files).then(|| format!("{line}\n{message}"))
@@ -75,19 +80,36 @@ fn record_replies() {
 
 /// For each of a release's requests, a block with a line for each fact of the reply.
 fn replies(release: &Path) -> String {
-    let folder = Folder::with(&sinter_tests::talking_model());
-    folder.succeeds("sinter compile model.gguf -o model.plan --cpu-codegen cranelift -c 1024 -np 2 -ub 2");
-    let server =
-        Server::start(&mut folder.command("sinter-run serve model.plan --port 0 -t 1 -a name --log-disable"));
+    let (folder, mut servers) = (Folder::empty(), HashMap::new());
     let block = |(number, request): (u32, &str)| {
         let words: Vec<&str> = request.splitn(3, ' ').collect();
         let (route, body) = (words[..2].join(" "), words.get(2).unwrap_or(&""));
+        let model = [("embedding", "bert"), ("rerank", "bert-rank")]
+            .into_iter()
+            .find(|(part, _)| route.contains(part));
+        let model = model.map_or("talking", |(_, model)| model);
+        let server = servers.entry(model).or_insert_with(|| serve(&folder, model));
         let mut stream = TcpStream::connect(&server.address).unwrap();
         write!(stream, "{route} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}", body.len()).unwrap();
         let facts: String = facts(&response(stream)).iter().map(|fact| format!("{fact}\n")).collect();
         format!("# {number}: {route}\n{facts}")
     };
     (1..).zip(read(release, "requests").lines()).map(block).collect::<Vec<_>>().join("\n")
+}
+
+fn serve(folder: &Folder, model: &str) -> Server {
+    let (mut file, limits) = match model {
+        "talking" => (sinter_tests::talking_model(), "-c 1024 -np 2 -ub 2"),
+        _ => (sinter_tests::embedding::named(model).file(), "-c 16 -ub 16"),
+    };
+    for (token, part) in (0u32..).zip(["pre", "suf", "mid"]) {
+        file.metadata.insert(format!("tokenizer.ggml.fim_{part}_token_id"), token);
+    }
+    folder.write("model.gguf", file.bytes());
+    folder.succeeds(&format!("sinter compile model.gguf -o {model}.plan --cpu-codegen cranelift {limits}"));
+    Server::start(
+        &mut folder.command(&format!("sinter-run serve {model}.plan --port 0 -t 1 -a name --log-disable")),
+    )
 }
 
 /// What a client may rely on: the status, the kind of body, and its fields or metrics with their types.
