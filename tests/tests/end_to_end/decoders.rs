@@ -1,6 +1,6 @@
 //! Each weight type decodes to the bits that `gguf.dequantize` gives, from both repacked layouts.
 
-use sinter_compiler::Options;
+use sinter_compiler::{Constraints, CpuCodegen, Options};
 use sinter_runtime::Span;
 use sinter_tests::cases::{TABLE_ROWS, transparent};
 use sinter_tests::{checksum, type_names};
@@ -11,12 +11,17 @@ const RECORDED: &str = include_str!("../../recorded/tables.txt");
 
 #[test]
 fn in_the_layout_of_cpus() {
-    assert_eq!(wrong_types(BackEnd::Cranelift), [""; 0]);
+    assert_eq!(wrong_types(BackEnd::Cranelift.options(1)), [""; 0]);
 }
 
 #[test]
 fn in_the_layout_of_gpus() {
-    assert_eq!(wrong_types(BackEnd::SM_90), [""; 0]);
+    // The rest of the model only passes the table's rows on, which the host does much sooner.
+    let overrides = vec!["token_embd=SIM0".parse().unwrap()];
+    let constraints =
+        Constraints { gpu_layers: Some(0), op_offload: Some(false), overrides, ..Default::default() };
+    let options = Options { constraints, cpu_codegen: CpuCodegen::Cranelift, ..BackEnd::SM_90.options(1) };
+    assert_eq!(wrong_types(options), [""; 0]);
 }
 
 #[test]
@@ -27,11 +32,13 @@ fn every_type_of_the_kernels_is_tested() {
     assert_eq!(tested, supported);
 }
 
-fn wrong_types(back_end: BackEnd) -> Vec<&'static str> {
-    // Single steps multiply in float32, even on a GPU.
-    let options = Options { step_tokens: 1, ..back_end.options(1) };
+fn wrong_types(options: Options) -> Vec<&'static str> {
+    let options = Options { step_tokens: 1, ..options };
     let is_wrong = |name: &&str| {
-        let mut engine = Plan::new(&transparent(name), &options).engine();
+        let plan = Plan::new(&transparent(name), &options);
+        let last_device = plan.file.manifest().devices.last().unwrap();
+        assert!(last_device.kernels.iter().any(|kernel| kernel.name.starts_with("embed_")));
+        let mut engine = plan.engine();
         let row = |id| {
             run_step(&mut engine, &[Span { tokens: &[id], position: 0, pages: &[0], seat: None, outputs: 1 }])
         };

@@ -1,14 +1,12 @@
 //! The server reuses prefixes of models whose state lies outside the KV cache pages.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
-use std::process::{Child, Stdio};
 use std::thread;
 
-use serde_json::{Value, json};
+use serde_json::json;
 use sinter_tests::{Random, cases};
 
 use crate::commands::Folder;
+use crate::serving::{Server, body};
 
 const NEW_TOKENS: usize = 6;
 
@@ -23,7 +21,7 @@ fn with_recurrent_state() {
 }
 
 fn reuses_prefixes(name: &str) {
-    let server = Server::start(name);
+    let server = Served::start(name);
     let noise =
         |seed, count| -> Vec<u32> { Random::new(seed).tokens(count, 61).iter().map(|id| id + 3).collect() };
     let skipped = |parts: &[&[u32]]| {
@@ -49,13 +47,12 @@ fn reuses_prefixes(name: &str) {
     assert_eq!(together, prompts.iter().map(|prompt| server.complete(prompt, false).0).collect::<Vec<_>>());
 }
 
-struct Server {
-    process: Child,
-    address: String,
+struct Served {
+    server: Server,
     _folder: Folder,
 }
 
-impl Server {
+impl Served {
     /// Each token is spelled as its id and a comma.
     fn start(name: &str) -> Self {
         let mut file = cases::named(name).file();
@@ -65,38 +62,20 @@ impl Server {
         folder
             .succeeds("sinter compile model.gguf -o model.plan --cpu-codegen cranelift -c 320 -ub 64 -np 3");
 
-        let mut command = folder.command("sinter-run serve model.plan --port 0 -t 1 --log-disable");
-        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(process.stderr.as_mut().unwrap()).lines().map(Result::unwrap);
-        let address =
-            lines.find_map(|line| Some(line.split_once("http://")?.1.split(' ').next()?.to_owned()));
-        Self { process, address: address.expect("the server starts"), _folder: folder }
+        let server =
+            Server::start(&mut folder.command("sinter-run serve model.plan --port 0 -t 1 --log-disable"));
+        Self { server, _folder: folder }
     }
 
     /// The greedy answer, and how many tokens of the prompt were skipped.
     fn complete(&self, prompt: &[u32], reuses_cache: bool) -> (Vec<u32>, u64) {
-        let body = json!({
+        let request = json!({
             "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0, "cache_prompt": reuses_cache,
             "logit_bias": {"0": -100, "1": -100, "2": -100},
         });
-        let (body, address) = (body.to_string(), &self.address);
-        let head =
-            format!("Host: {address}\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
-        let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-        stream
-            .write_all(format!("POST /v1/completions HTTP/1.0\r\n{head}\r\n\r\n{body}").as_bytes())
-            .unwrap();
-        stream.read_to_string(&mut reply).unwrap();
-        let reply: Value = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
+        let reply = body(self.server.post(&request, ""));
         let text = reply["choices"][0]["text"].as_str().unwrap_or_else(|| panic!("{reply}"));
         let answer = text.split_terminator(',').map(|id| id.parse().unwrap()).collect();
         (answer, reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.process.kill().ok();
-        self.process.wait().ok();
     }
 }
