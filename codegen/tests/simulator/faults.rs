@@ -183,8 +183,8 @@ fn misused_wgmma() {
     assert_fault!(STRICT, (0, Problem::Unpublished { address: 0, other: 0 }), || {
         start(prepare(&[Barrier, WgmmaFence]));
     });
-    assert_fault!(FAST, (0, Problem::WideUnfenced), || drop(start(prepare(&[WidePublish, Barrier]))));
-    assert_fault!(FAST, (0, Problem::WideUnfinished), || drop(wgmma_wait(0, &start(prepare(&ready)))));
+    assert_fault!(FAST, (0, Problem::WgmmaUnfenced), || drop(start(prepare(&[WidePublish, Barrier]))));
+    assert_fault!(FAST, (0, Problem::WgmmaUnfinished), || drop(wgmma_wait(0, &start(prepare(&ready)))));
     assert_fault!(FAST, (0, Problem::Misaligned { address: 16, .. }), || drop(start(
         prepare(&ready).plus(16)
     )));

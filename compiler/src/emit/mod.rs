@@ -9,8 +9,9 @@ mod work;
 use std::rc::Rc;
 
 use sinter_gguf::Model;
-use sinter_plan::offload::Dispatch;
-use sinter_plan::{Capacity, Command, EntryPoint, IMAGE, Launch, Manifest, PlanWriter, StepLayout, sampling};
+use sinter_plan::{
+    Capacity, Command, Dispatch, EntryPoint, IMAGE, Launch, Manifest, PlanWriter, StepLayout, sampling,
+};
 
 use crate::blueprint::{Blueprint, ModelGraph};
 use crate::placement::{Device, HOST};

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use sinter_ir::{Graph, NodeId, Op, Operation, Rows, Type, ValueId};
 use sinter_kernels::{Argument, Context, Target};
-use sinter_plan::offload::{Dispatch, HostInput, HostSum};
 use sinter_plan::{
-    Address, Cache, Element, IMAGE_ROWS, LOGITS, Launch, Location, Port, Region, Retention, RowCount,
+    Address, Cache, Dispatch, Element, HostInput, HostSum, IMAGE_ROWS, LOGITS, Launch, Location, Port,
+    Region, Retention, RowCount,
 };
 
 use super::borrowed::Borrowed;

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use sinter_ir::{Graph, NodeId, Op, Type, ValueId};
-use sinter_plan::offload::Dispatch;
-use sinter_plan::{Launch, Location, Port, RowCount};
+use sinter_plan::{Dispatch, Launch, Location, Port, RowCount};
 
 use super::DeviceContents;
 use crate::passes::NearMiss;

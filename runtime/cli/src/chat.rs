@@ -20,7 +20,7 @@ use crate::load::PlanArguments;
 use crate::note;
 use crate::sampling::SamplingArguments;
 use crate::template::TemplateArguments;
-use crate::terminal::{Printer, SystemArguments};
+use crate::terminal::{Printer, SystemArguments, check_start};
 
 const HELP: &str = "\
 /clear   start a new conversation
@@ -75,8 +75,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let opened = arguments.plan.open()?;
     let mut settings = Settings::default();
     settings.max_tokens = arguments.n_predict.try_into().ok();
-    let system = arguments.system.text()?;
     let codec = arguments.template.codec(&opened.plan, true)?;
+    let system = arguments.system.text(codec.tokenizer(), opened.limits.context)?;
     settings.sampling = arguments.sampling.settings(&codec, opened.limits.context)?;
     let mut chat = Chat {
         dialect: Dialect::detect(Some(codec.template()?), codec.tokenizer()),
@@ -103,6 +103,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 
     while let Some(line) = read_message(&mut editor, is_interactive)? {
+        if !is_interactive {
+            check_start("the message", &line, chat.session.codec().tokenizer(), chat.session.context())?;
+        }
         editor.add_history_entry(&line)?;
         if let Some(file) = &arguments.history {
             crate::history::append(file, &config, &line)?;

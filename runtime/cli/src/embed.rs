@@ -76,8 +76,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         note(format_args!("{:9.1} ms  {}", kernel.total.as_secs_f64() * 1e3, kernel.kernel));
     }
     let (lines, tokens) = (texts.len(), texts.iter().map(|text| text.tokens.len()).sum::<usize>());
+    let unit = if lines == 1 { "line" } else { "lines" };
     note(format_args!(
-        "{lines} lines, {tokens} tokens in {seconds:.3} s: {:.1} lines/s",
+        "{lines} {unit}, {tokens} tokens in {seconds:.3} s: {:.1} lines/s",
         lines as f64 / seconds
     ));
     Ok(())

@@ -9,7 +9,7 @@ use sinter_generation::Request;
 use sinter_image::{MEDIA_MARKER, Placements};
 use sinter_plan::PlanFile;
 use sinter_session::{Answer, Ending, Session, Settings};
-use sinter_text::{Codec, Draft, EncodeOptions, Tokenizer};
+use sinter_text::{Codec, Draft, EncodeOptions};
 
 use crate::images::ImageArguments;
 use crate::load::{PlanArguments, Progress};
@@ -17,7 +17,7 @@ use crate::note;
 use crate::sampling::SamplingArguments;
 use crate::schema::SchemaArguments;
 use crate::template::TemplateArguments;
-use crate::terminal::{Printer, SystemArguments, read_prompt};
+use crate::terminal::{Printer, SystemArguments, check_start, read_prompt};
 
 #[derive(clap::Args)]
 #[command(mut_group("system", |group| group.requires("chat")))]
@@ -112,24 +112,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if answer.ending == Ending::ContextFull {
         note(format_args!("warning: the text ends here because the context of {context} tokens is full"));
     } else if answer.ending == Ending::MaxTokens && has_schema {
-        note("warning: -n ended the text, so its JSON may be incomplete");
+        note("warning: -n ended the text, so it may not fit its schema or grammar");
     }
     if answer.new_tokens > 0 {
         note(speeds(&answer, prompt.len()));
     }
-    Ok(())
-}
-
-/// Refuses a huge prompt by its start, since tokenizing all of it takes seconds.
-fn check_start(text: &str, tokenizer: &Tokenizer, context: u32) -> Result<()> {
-    let bytes = (32 * context as usize).max(1 << 20);
-    let Some(start) = text.as_bytes().get(..bytes) else { return Ok(()) };
-    let tokens = tokenizer.encode(start, EncodeOptions::default()).len();
-    // The margin is for the word at the cut, which may take fewer tokens when it is whole.
-    ensure!(
-        tokens <= 2 * context as usize,
-        "the first {bytes} bytes of the prompt have {tokens} tokens, and the context holds {context}"
-    );
     Ok(())
 }
 
@@ -168,7 +155,7 @@ impl Arguments {
     fn prompt(&self, plan: &PlanFile, codec: &Codec, context: u32) -> Result<(Vec<u32>, Placements)> {
         let text =
             self.file.as_deref().map(read_prompt).transpose()?.or(self.prompt.clone()).unwrap_or_default();
-        check_start(&text, codec.tokenizer(), context)?;
+        check_start("the prompt", &text, codec.tokenizer(), context)?;
         let (images, stand_ins) = self.images.attach(plan, context)?;
         let text = with_images(&text, &stand_ins)?;
         if !self.chats() && stand_ins.is_empty() {
@@ -179,7 +166,8 @@ impl Arguments {
             let (tokens, placements, _) = images.encode(&draft, codec.tokenizer());
             return Ok((tokens, placements));
         }
-        let system = self.system.text()?.into_iter().map(|text| json!({"role": "system", "content": text}));
+        let system = self.system.text(codec.tokenizer(), context)?;
+        let system = system.into_iter().map(|text| json!({"role": "system", "content": text}));
         let messages = system.chain([json!({"role": "user", "content": text})]).collect();
         let dialect = Dialect::detect(Some(codec.template()?), codec.tokenizer());
         let prompt =

@@ -9,6 +9,7 @@ use std::{env, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use sinter_plan::serving::IMAGE_BODY_BYTES;
+use sinter_runtime::Limits;
 use sinter_server::{Config, Listener, Model, Worker};
 use sinter_text::read_text_file;
 
@@ -60,8 +61,9 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = Config::default().max_queue)]
     max_queue: u32,
     /// Copies of sliding or recurrent state to keep for each slot, in host memory, for prefix reuse
-    #[arg(long, value_name = "N", default_value_t = Config::default().checkpoints, value_parser = clap::value_parser!(u32).range(..=64))]
-    ctx_checkpoints: u32,
+    /// [default: 3, within 8 GiB in all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=64))]
+    ctx_checkpoints: Option<u32>,
     /// Close a connection that sends no request, or takes none of its reply, for this long
     #[arg(long, alias = "timeout", value_name = "SECONDS", default_value_t = Config::default().idle_timeout.as_secs(), value_parser = clap::value_parser!(u64).range(1..=86_400))]
     idle_timeout: u64,
@@ -99,7 +101,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     check_memory(&plans, &config)?;
     let models = plans.iter().enumerate().map(|(index, opened)| arguments.model(index, opened));
     let models = models.collect::<Result<Vec<_>>>()?;
-    let names: Vec<(String, u32)> = models.iter().map(|model| (model.name.clone(), model.slots())).collect();
+    let names: Vec<String> = models.iter().map(|model| model.name.clone()).collect();
 
     let signals = supervisor::signals()?;
     let (listener, workers) = Listener::open(arguments.address(), models, config.clone())?;
@@ -109,11 +111,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 
     let start_one = |(index, (opened, worker)): (usize, (Opened, Worker))| {
-        let ((name, slots), context) = (&names[index], opened.limits.context);
+        let name = &names[index];
         let started = start(&mut supervisor, index, opened, worker);
-        let threads =
+        let settings =
             if paths.len() > 1 { started.with_context(|| format!("cannot serve {name}")) } else { started }?;
-        Ok(format!("serving {name} on http://{} (-c {context} -np {slots} -t {threads})", listener.address()))
+        Ok(format!("serving {name} on http://{} {settings}", listener.address()))
     };
     match plans.into_iter().zip(workers).enumerate().map(start_one).collect::<Result<Vec<_>>>() {
         Ok(lines) => {
@@ -130,11 +132,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             let opened = arguments.plan.open_for_every_sequence(paths[index])?;
             check_memory(std::slice::from_ref(&opened), &config)?;
             let model = arguments.model(index, &opened)?;
-            let (context, slots) = (opened.limits.context, model.slots());
-            let threads = start(supervisor, index, opened, listener.successor(model))?;
-            Ok(format!("(-c {context} -np {slots} -t {threads})"))
+            start(supervisor, index, opened, listener.successor(model))
         };
-        let (outcome, name) = (reload(), &names[index].0);
+        let (outcome, name) = (reload(), &names[index]);
         supervisor.log(match outcome {
             Ok(settings) => format!("reloaded {name} {settings}"),
             Err(error) => format!("error: cannot reload {name}, so its old plan keeps serving: {error:#}"),
@@ -147,14 +147,16 @@ fn check_memory(plans: &[Opened], config: &Config) -> Result<()> {
     Ok(sinter_server::check_memory(&capacities.collect::<Result<Vec<_>>>()?, config)?)
 }
 
-fn start(supervisor: &mut Supervisor, index: usize, opened: Opened, worker: Worker) -> Result<u32> {
-    let (batch_size, sequences) = (opened.limits.step_tokens, opened.limits.sequences);
+/// Gives the settings that it runs with, for the log.
+fn start(supervisor: &mut Supervisor, index: usize, opened: Opened, worker: Worker) -> Result<String> {
+    let Limits { context, sequences, step_tokens: batch_size } = opened.limits;
     if sequences > batch_size {
         note(format_args!(
             "warning: only {batch_size} of the {sequences} sequences (-np) fit in a batch; compile with a larger -ub"
         ));
     }
-    supervisor.start(index, opened, worker)
+    let threads = supervisor.start(index, opened, worker)?;
+    Ok(format!("(-c {context} -np {} -t {threads})", sequences.min(batch_size)))
 }
 
 /// With `Type=notify`, `systemctl start` returns once requests are taken.
@@ -177,7 +179,9 @@ impl Arguments {
         let usual_body_bytes = if takes_images { IMAGE_BODY_BYTES } else { config.max_body_bytes };
         config.max_body_bytes = self.max_body_bytes.unwrap_or(usual_body_bytes);
         config.max_queue = self.max_queue;
-        config.checkpoints = self.ctx_checkpoints;
+        if let Some(count) = self.ctx_checkpoints {
+            (config.checkpoints, config.checkpoint_budget_bytes) = (count, u64::MAX);
+        }
         config.idle_timeout = Duration::from_secs(self.idle_timeout);
         config.max_tokens = self.n_predict.try_into().ok();
         config.template_variables = self.template.variables();

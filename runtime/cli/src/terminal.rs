@@ -1,11 +1,11 @@
-//! What `generate` and `chat` share: the system message on the way in, and the answer on the way out.
+//! What `generate` and `chat` share: the user's texts on the way in, and the answer on the way out.
 
 use std::io::{self, IsTerminal, StdoutLock, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use sinter_text::read_text_file;
+use anyhow::{Result, ensure};
+use sinter_text::{EncodeOptions, Tokenizer, read_text_file};
 
 #[derive(clap::Args)]
 #[group(id = "system", multiple = false)]
@@ -19,9 +19,25 @@ pub struct SystemArguments {
 }
 
 impl SystemArguments {
-    pub fn text(&self) -> Result<Option<String>> {
-        Ok(self.system_prompt_file.as_deref().map(read_prompt).transpose()?.or(self.system_prompt.clone()))
+    pub fn text(&self, tokenizer: &Tokenizer, context: u32) -> Result<Option<String>> {
+        let text =
+            self.system_prompt_file.as_deref().map(read_prompt).transpose()?.or(self.system_prompt.clone());
+        check_start("the system message", text.as_deref().unwrap_or_default(), tokenizer, context)?;
+        Ok(text)
     }
+}
+
+/// Refuses a huge text by its start, since tokenizing all of it takes seconds.
+pub fn check_start(what: &str, text: &str, tokenizer: &Tokenizer, context: u32) -> Result<()> {
+    let bytes = (32 * context as usize).max(1 << 20);
+    let Some(start) = text.as_bytes().get(..bytes) else { return Ok(()) };
+    let tokens = tokenizer.encode(start, EncodeOptions::default()).len();
+    // The margin is for the word at the cut, which may take fewer tokens when it is whole.
+    ensure!(
+        tokens <= 2 * context as usize,
+        "the first {bytes} bytes of {what} have {tokens} tokens, and the context holds {context}"
+    );
+    Ok(())
 }
 
 /// Editors end a file with a line break, which llama.cpp drops too.

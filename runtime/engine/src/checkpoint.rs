@@ -14,7 +14,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Takes all the memory that it will need. It starts as the state of an empty sequence.
     pub fn new(engine: &Engine) -> Result<Self> {
-        let size = engine.slotted_state().checkpoint_bytes as usize;
+        let size = engine.checkpoint_bytes() as usize;
         let mut bytes = Vec::new();
         let failure = Error::system(format!("allocate a checkpoint of {size} bytes"));
         bytes.try_reserve_exact(size).map_err(|error| failure(error.into()))?;
@@ -75,7 +75,7 @@ impl Checkpoint {
     }
 
     fn check(&self, engine: &Engine, seat: Option<u32>) -> Result<(), InputError> {
-        let size = engine.slotted_state().checkpoint_bytes;
+        let size = engine.checkpoint_bytes();
         assert_eq!(self.bytes.len() as u64, size, "a checkpoint serves the plan that it was made for");
         match engine.seats() {
             seats if seat.is_some_and(|seat| seat >= seats) => {

@@ -136,6 +136,12 @@ impl Engine {
         self.profile.take().map_or_else(Vec::new, |profile| profile.finish(&self.machine.devices))
     }
 
+    /// The size of a [`Checkpoint`](crate::Checkpoint).
+    #[doc(hidden)]
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.slotted_state().checkpoint_bytes
+    }
+
     pub(crate) fn slotted_state(&self) -> &SlottedState {
         &self.state
     }

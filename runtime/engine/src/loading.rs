@@ -85,7 +85,7 @@ impl<'a> Loading<'a> {
         result.map_err(std::io::Error::other).map_err(Error::system("start the threads that load weights"))?
     }
 
-    pub fn loader_threads(&self) -> u32 {
+    fn loader_threads(&self) -> u32 {
         self.threads.min(MOST_LOADER_THREADS)
     }
 }

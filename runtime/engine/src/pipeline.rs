@@ -5,8 +5,7 @@
 
 use std::time::Instant;
 
-use sinter_plan::offload::{Dispatch, HostSum};
-use sinter_plan::{Address, Command, Launch, Region, StepCounts, abi};
+use sinter_plan::{Address, Command, Dispatch, HostSum, Launch, Region, StepCounts, abi};
 
 use crate::Result;
 use crate::gpu::{Length, Operation, Segment};

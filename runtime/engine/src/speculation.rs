@@ -4,7 +4,7 @@ use sinter_plan::{Drafter, Manifest, Retention, SpecType};
 
 use crate::{Error, Result};
 
-/// Choices about speculative decoding. Only `synthetic_length` can change an answer.
+/// Choices about speculative decoding. None of the documented ones can change an answer.
 ///
 /// Later releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -14,9 +14,11 @@ pub struct SpecOptions {
     /// Most drafts in a round, up to the plan's.
     pub max_drafts: Option<u32>,
     /// For tests: draft in every round that a drafter can, even at a loss.
+    #[doc(hidden)]
     pub always: bool,
     /// For timing only: accept drafts at random, so that a round yields this many tokens on average. The
     /// text is then noise.
+    #[doc(hidden)]
     pub synthetic_length: Option<f64>,
     #[doc(hidden)]
     pub _more: (),

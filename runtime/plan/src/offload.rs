@@ -7,8 +7,6 @@
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::command::{Dispatch, HostInput, HostSum};
-
 /// An *expert table* has a word for each expert. On a GPU that is the place of its weights in the pool,
 /// in these units, and on the host it is zero.
 pub const TABLE_UNIT_BYTES: u64 = 256;

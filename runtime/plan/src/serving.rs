@@ -6,6 +6,8 @@ use crate::{Capacity, Limits};
 
 /// Copies of sliding or recurrent state for each sequence, unless the operator asks for another number.
 pub const CHECKPOINTS_PER_SEQUENCE: u32 = 3;
+/// For all of a plan's checkpoints, unless the operator asks for their number. llama-server's prompt cache has as much.
+pub const CHECKPOINT_BUDGET_BYTES: u64 = 8 << 30;
 /// Sequences that may wait for a slot, unless the operator asks for another number.
 pub const QUEUED_SEQUENCES: u32 = 128;
 /// The largest request body, unless the operator asks for another size.
@@ -41,6 +43,12 @@ const NGRAM_TABLE_BYTES: u64 = 64 << 10;
 /// The capacity that sizes a server's own memory. The texts in a step of a plan that embeds need no slots.
 pub fn served(capacity: Capacity, embeds: bool) -> Capacity {
     if embeds { capacity.within(Limits { sequences: 1, ..capacity.limits }) } else { capacity }
+}
+
+/// How many checkpoints of `each_bytes` the slots share. The budget never leaves fewer than one conversation needs.
+pub fn checkpoints(slots: u32, per_slot: u32, each_bytes: u64, budget_bytes: u64) -> u64 {
+    let fitting = (budget_bytes / each_bytes.max(1)).max(per_slot.into());
+    fitting.min(u64::from(slots) * u64::from(per_slot))
 }
 
 /// Rows of logits that may wait for a sampling thread, beyond one for each sequence.
@@ -80,10 +88,25 @@ pub fn runner_bytes(
     let vocabulary = u64::from(vocabulary);
     let samplers = 1 + u64::from(limits.sequences.min(SAMPLING_THREADS));
     let logits_row = size_of::<f32>() as u64 * vocabulary;
-    let each_slot = logits_row + checkpoint_bytes * u64::from(CHECKPOINTS_PER_SEQUENCE);
+    let checkpoints =
+        checkpoints(limits.sequences, CHECKPOINTS_PER_SEQUENCE, checkpoint_bytes, CHECKPOINT_BUDGET_BYTES);
     PROGRAM_BYTES
         + (TEXT_BYTES_PER_TOKEN + samplers * SAMPLER_BYTES_PER_TOKEN) * vocabulary
-        + each_slot * u64::from(limits.sequences)
+        + checkpoints * checkpoint_bytes
+        + logits_row * u64::from(limits.sequences)
         + logits_row * u64::from(spare_draft_rows(limits.sequences, drafts))
         + request_bytes(limits, BODY_BYTES, QUEUED_SEQUENCES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checkpoints_grow_with_the_slots_up_to_their_budget() {
+        let count = |slots, each_mib: u64| checkpoints(slots, 3, each_mib << 20, CHECKPOINT_BUDGET_BYTES);
+        assert_eq!([count(4, 64), count(128, 64), count(128, 0), count(4, 5000)], [12, 128, 384, 3]);
+        assert_eq!(checkpoints(128, 3, 64 << 20, u64::MAX), 384);
+        assert_eq!(checkpoints(128, 0, 64 << 20, u64::MAX), 0);
+    }
 }

@@ -27,6 +27,9 @@ pub struct Config {
     /// Copies of sliding or recurrent state that are kept in host memory for each slot, so that later prompts
     /// can skip their common prefix.
     pub checkpoints: u32,
+    /// Where a plan's checkpoints would take more memory than this, its slots share as many as fit, and at
+    /// least one slot's.
+    pub checkpoint_budget_bytes: u64,
     /// Used where a request does not say otherwise.
     pub sampling: SamplerSettings,
     /// Variables for the chat template, which a request's own override.
@@ -52,6 +55,7 @@ impl Default for Config {
             idle_timeout: Duration::from_secs(75),
             max_tokens: None,
             checkpoints: serving::CHECKPOINTS_PER_SEQUENCE,
+            checkpoint_budget_bytes: serving::CHECKPOINT_BUDGET_BYTES,
             sampling: SamplerSettings::default(),
             template_variables: Map::new(),
             effort: Effort::Unset,
@@ -62,6 +66,10 @@ impl Default for Config {
 }
 
 impl Config {
+    pub(crate) fn checkpoint_count(&self, slots: u32, each_bytes: u64) -> u64 {
+        serving::checkpoints(slots, self.checkpoints, each_bytes, self.checkpoint_budget_bytes)
+    }
+
     pub(crate) fn log(&self, line: std::fmt::Arguments) {
         if let Some(log) = &self.log {
             log.try_send(line.to_string()).ok();

@@ -105,11 +105,13 @@ pub fn check_memory(plans: &[(&PlanFile, Capacity)], config: &Config) -> Result<
     let (mut needed, mut loaded_bytes) = (request_bytes(&limits, config), 0);
     for &(plan, capacity) in plans {
         let (devices, limits) = (&plan.manifest().devices, served(plan, capacity).limits);
-        let checkpoints = u64::from(config.checkpoints) * u64::from(limits.sequences.min(limits.step_tokens));
         let state = devices.iter().flat_map(|device| &device.caches).map(|cache| cache.checkpoint_bytes());
-        let parts = state.map(|bytes| bytes.saturating_mul(checkpoints));
-        let parts = parts.chain(devices[0].caches.iter().map(|cache| cache.bytes(capacity)));
-        needed = parts.chain([devices[0].scratch_bytes]).fold(needed, u64::saturating_add);
+        let state = state.fold(0, u64::saturating_add);
+        let checkpoints = config.checkpoint_count(limits.sequences.min(limits.step_tokens), state);
+        let parts = devices[0].caches.iter().map(|cache| cache.bytes(capacity));
+        needed = parts
+            .chain([devices[0].scratch_bytes, state.saturating_mul(checkpoints)])
+            .fold(needed, u64::saturating_add);
         needed = needed.saturating_add(if plan.takes_images() { serving::IMAGE_BYTES as u64 } else { 0 });
         loaded_bytes += serving::runner_bytes(served(plan, capacity), plan.vocabulary(), 0)
             - request_bytes(&[limits], &Config::default());

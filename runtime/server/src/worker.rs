@@ -49,8 +49,10 @@ impl Worker {
     pub fn run_backend(self, backend: &mut dyn Backend, on_ready: impl FnOnce()) -> Result<(), Error> {
         let Self { service, plan, inboxes } = self;
         let (shared, bounds) = (plan.shared.clone(), backend.bounds());
-        let checkpoints = shared.config.checkpoints as usize * bounds.slots() as usize;
-        let has_checkpoints = checkpoints > 0 && backend.with_state_slots().is_some();
+        let state_bytes = backend.with_state_slots().map(|engine| engine.checkpoint_bytes());
+        let checkpoints =
+            state_bytes.map_or(0, |bytes| shared.config.checkpoint_count(bounds.slots(), bytes));
+        let (checkpoints, has_checkpoints) = (checkpoints as usize, checkpoints > 0);
         let statistics = shared.statistics.clone();
         let settings = Settings { slots: None, checkpoints, keeps_branches: true, statistics };
         let scheduler = Scheduler::new(backend, inboxes.requests, settings)?;

@@ -58,11 +58,11 @@ pub enum Problem {
     Stuck,
 
     #[error("names local address {address:#x} in a wgmma, and thread {other} names another")]
-    WideAddressDiffers { address: u64, other: u32 },
+    WgmmaAddressDiffers { address: u64, other: u32 },
     #[error("starts a wgmma before any WgmmaFence")]
-    WideUnfenced,
+    WgmmaUnfenced,
     #[error("ends before it has waited for its wgmmas")]
-    WideUnfinished,
+    WgmmaUnfinished,
 
     #[error("reads local memory at {address:#x}, which nothing has written")]
     Uninitialized { address: u64 },

@@ -160,7 +160,7 @@ impl State {
                     for index in first..first + TILE_THREADS as u32 {
                         let thread = &mut self.threads[index as usize];
                         if !thread.wgmma_fenced {
-                            return Err((index, Problem::WideUnfenced));
+                            return Err((index, Problem::WgmmaUnfenced));
                         }
                         thread.wgmma.start(reads);
                         thread.wgmma_started += 1;
@@ -192,7 +192,7 @@ impl State {
 
     pub fn check_wgmma_finished(&self) -> Result<(), Blame> {
         let unfinished = self.threads.iter().position(|thread| !thread.wgmma.operations.is_empty());
-        unfinished.map_or(Ok(()), |thread| Err((thread as u32, Problem::WideUnfinished)))
+        unfinished.map_or(Ok(()), |thread| Err((thread as u32, Problem::WgmmaUnfinished)))
     }
 
     fn shuffle(&mut self, mask: u32, threads: Range<u32>) -> Result<(), Blame> {

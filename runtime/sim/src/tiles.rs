@@ -78,7 +78,7 @@ fn transpose(rows: &[Piece; 8]) -> [Piece; 8] {
 fn locate(pointers: &Register, count: u32, transposed: bool, first: u32) -> Result<WgmmaOperand, Blame> {
     let address = u64::from(pointers[0]);
     if let Some(lane) = pointers.iter().position(|&pointer| pointer != pointers[0]) {
-        return Err((first, Problem::WideAddressDiffers { address, other: first + lane as u32 }));
+        return Err((first, Problem::WgmmaAddressDiffers { address, other: first + lane as u32 }));
     }
     if !matches!((address % 1024, transposed), (0, _) | (32 | 64 | 96, false)) {
         return Err((first, Problem::Misaligned { access: Access::LocalRead, address, bytes: 32 }));

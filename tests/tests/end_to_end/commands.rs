@@ -75,6 +75,17 @@ fn a_prompt_past_the_context_is_refused_with_both_numbers() {
     folder.refuses("sinter-run logits model.plan --ids ids -o out.npy", &["81", "context", "80"]);
     folder.write("prompt", "a".repeat(93));
     folder.refuses("sinter-run generate model.plan -f prompt -n 1", &["93", "context", "80"]);
+    folder.write("prompt", "a".repeat(2 << 20));
+    for command in
+        ["generate model.plan -f", "generate model.plan --chat -p a -sysf", "chat model.plan -sysf"]
+    {
+        let output = folder.run(&format!("sinter-run {command} prompt"));
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            !output.status.success() && message.contains("the first 1048576 bytes"),
+            "{command}: {message}"
+        );
+    }
     folder.write("prompt", "a".repeat(70));
     folder.succeeds("sinter-run generate model.plan -f prompt -n 5 --temp 0");
 }

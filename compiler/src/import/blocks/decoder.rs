@@ -208,7 +208,7 @@ impl Decoder {
     }
 
     /// Gated streams are normalized as they are collapsed.
-    pub fn has_output_norm(self) -> bool {
+    fn has_output_norm(self) -> bool {
         self.streams.is_none_or(|streams| streams.mixer != Mixer::Gated)
     }
 

@@ -75,7 +75,7 @@ fn read_part(
         Some("thinking" | "reasoning") => thoughts.push(text_in(part)),
         // Another provider's encrypted reasoning means nothing to this model.
         Some("redacted_thinking") => {}
-        _ => return Err(format!("has a content part of type {}, and only text is supported", part["type"])),
+        _ => return Err(format!("has a content part of type {}, which is not supported", part["type"])),
     }
     Ok(())
 }

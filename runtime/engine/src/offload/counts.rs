@@ -22,6 +22,7 @@ impl OffloadCounts {
     }
 
     /// What has been counted after `earlier`.
+    #[doc(hidden)]
     pub fn since(self, earlier: Self) -> Self {
         self.zip(earlier, u64::saturating_sub)
     }

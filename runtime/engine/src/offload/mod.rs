@@ -16,10 +16,8 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use sinter_plan::offload::{
-    ABSENT, Dispatch, HostInput, IN_OTHER_WAVE, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words,
-};
-use sinter_plan::{Address, Manifest, Region, StepCounts};
+use sinter_plan::offload::{ABSENT, IN_OTHER_WAVE, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
+use sinter_plan::{Address, Dispatch, HostInput, Manifest, Region, StepCounts};
 
 pub use self::counts::OffloadCounts;
 use self::slots::Slots;

@@ -1,8 +1,10 @@
 //! Checks every range that weights pass through on their way from the host to a GPU's kernels.
 
 use super::{Checked, fits, has_kernel};
-use crate::offload::{Dispatch, HostInput, HostSum, Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
-use crate::{Device, DeviceKind, Location, Manifest, Retention, StepCounts, limits};
+use crate::offload::{Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
+use crate::{
+    Device, DeviceKind, Dispatch, HostInput, HostSum, Location, Manifest, Retention, StepCounts, limits,
+};
 
 impl Manifest {
     pub(super) fn validate_offload(&self, device: &Device) -> Checked {

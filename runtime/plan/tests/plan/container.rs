@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use sinter_plan::offload::{Dispatch, HostMatrix, HostSum, Offload, WeightGroup};
+use sinter_plan::offload::{HostMatrix, Offload, WeightGroup};
 use sinter_plan::*;
 
 use crate::example::{add_reader, assert_fails, logits, program, weights, write};

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use sinter_plan::offload::Dispatch;
-use sinter_plan::{Command, DeviceKind, PlanFile, Region, Source};
+use sinter_plan::{Command, DeviceKind, Dispatch, PlanFile, Region, Source};
 
 /// A file with this index and these manifests at `offset`, whose header has the right hashes. It is
 /// written from the specification, not by the plan writer, in the format that the manifests have.

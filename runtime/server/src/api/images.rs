@@ -9,11 +9,13 @@ use sinter_image::{Attachments, Error};
 use crate::error::{ApiError, ApiResult, Overflow};
 use crate::shared::Shared;
 
-/// `messages` are as the client sent them in `param`. Where the model takes no images, their readers refuse any.
+/// `messages` are as the client sent them in `param`.
 pub fn take(messages: &mut [Value], param: &'static str, shared: &Shared) -> ApiResult<Attachments> {
     let mut images = Attachments::new(shared.model.preparer.clone(), shared.model.limits.context);
-    for (index, message) in messages.iter_mut().enumerate().filter(|_| shared.model.preparer.is_some()) {
-        take_from(message, &mut images).map_err(|error| ApiError {
+    for (index, message) in messages.iter_mut().enumerate() {
+        // Without an encoder, it would not help to hear what else is wrong with an image.
+        let cause = |error| if shared.model.preparer.is_some() { error } else { refusal(Error::NoEncoder) };
+        take_from(message, &mut images).map_err(cause).map_err(|error| ApiError {
             message: format!("{param}[{index}]: {}", error.message),
             param: Some(param),
             ..error

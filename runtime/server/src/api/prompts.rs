@@ -29,7 +29,10 @@ pub fn read(fields: &mut Fields) -> ApiResult<Vec<Value>> {
 /// A prompt that the model has room to answer.
 pub fn encode(prompt: &Value, shared: &Shared) -> ApiResult<Arc<[u32]>> {
     if prompt.get("multimodal_data").is_some_and(|media| !options::is_empty(media)) {
-        return Err(ApiError::invalid("prompt", "prompt has multimodal_data, and only text is supported"));
+        return Err(ApiError::invalid(
+            "prompt",
+            "prompt has multimodal_data, but images go only in chat messages",
+        ));
     }
     let prompt = prompt.get("prompt_string").unwrap_or(prompt);
     let tokens = tokens_of("prompt", prompt, EncodeOptions::default(), shared.model.tokenizer())?;

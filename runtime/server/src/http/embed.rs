@@ -31,7 +31,8 @@ pub async fn respond(service: &Service, request: Read<Pooled>) -> ApiResult<Resp
     drop(place);
     if let Some(log) = &shared.config.log {
         let (name, seconds) = (&shared.model.name, started.elapsed().as_secs_f64());
-        log.try_send(format!("{name}: {count} texts, {tokens} tokens in {seconds:.3} s")).ok();
+        let texts = if count == 1 { "text" } else { "texts" };
+        log.try_send(format!("{name}: {count} {texts}, {tokens} tokens in {seconds:.3} s")).ok();
     }
 
     // As text, vectors are several times their size, so they are written only as fast as the client reads.

@@ -323,6 +323,6 @@ fn a_pasted_image_is_sent_before_the_text_and_comes_back_if_it_is_refused() {
         browser.evaluate("sent.messages[0].content"),
         json!([image, {"type": "text", "text": "What?"}])
     );
-    assert!(browser.text("#error").contains("only text is supported"));
+    assert!(browser.text("#error").contains("--mmproj"));
     assert_eq!((browser.count("#images img"), draft(&mut browser)), (1, json!("What?")));
 }

@@ -177,7 +177,7 @@ fn refusals_have_anthropics_shape_and_name_their_cause() {
     for (fields, cause) in [
         (json!({"messages": []}), "must not be empty"),
         (json!({"messages": [7]}), "messages[0] needs the role"),
-        (block(json!({"type": "image", "source": {}})), "type \"image\""),
+        (block(json!({"type": "image", "source": {}})), "--mmproj"),
         (block(json!({"type": "tool_use"})), "lacks the string name"),
         (block(json!({"type": "tool_result", "content": 1})), "neither a text nor a list"),
         (json!({"system": 1}), "system has"),

@@ -142,7 +142,7 @@ fn what_needs_stored_state_or_is_unknown_is_refused_by_name() {
         ["store", true, "set it to false"], ["background", true, "stored state"], ["prompt", {"id": "p"}, "stored state"],
         ["input", [{"type": "item_reference", "id": "msg_1"}], "stored item"], ["input", [{"id": "msg_1"}], "stored item"],
         ["input", null, "required"], ["input", [], "empty"], ["input", 1, "list of items"], ["input", [1], "role"],
-        ["input", [{"role": "user", "content": [{"type": "input_image"}]}], "only text"],
+        ["input", [{"role": "user", "content": [{"type": "input_image"}]}], "--mmproj"],
         ["input", [{"type": "web_search_call"}], "web_search_call"], ["input", "a".repeat(3000), "context"],
         ["tools", [{"type": "web_search"}], "built-in"], ["tools", [{"type": "function"}], "name"],
         ["tools", [{"type": "namespace", "name": "a".repeat(129), "tools": []}], "128 bytes"],

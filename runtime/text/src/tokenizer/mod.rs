@@ -197,12 +197,6 @@ impl Tokenizer {
         self.adds_bos
     }
 
-    /// Whether a text should end with EOS.
-    #[doc(hidden)]
-    pub fn adds_eos(&self) -> bool {
-        self.adds_eos
-    }
-
     #[doc(hidden)]
     pub fn pair_frame(&self) -> PairFrame {
         let last = self.eos().filter(|_| self.adds_eos);

@@ -77,6 +77,6 @@ fn text_of_block(block: &Value) -> Result<String, String> {
         (Some("search_result"), _) => text_of(&block["content"], text_of_block).map(titled),
         (Some("document"), Some("text")) => string(source, "data").map(str::to_owned).map(titled),
         (Some("document"), Some("content")) => text_of(&source["content"], text_of_block).map(titled),
-        _ => Err(format!("has a block of type {}, and only text is supported", block["type"])),
+        _ => Err(format!("has a block of type {}, which is not supported", block["type"])),
     }
 }

@@ -72,7 +72,7 @@ fn text_of_part(part: &Value) -> Result<String, String> {
             string(part, "text")
         }
         Some("refusal") => string(part, "refusal"),
-        _ => Err(format!("has a part of type {}, and only text is supported", part["type"])),
+        _ => Err(format!("has a part of type {}, which is not supported", part["type"])),
     };
     text.map(str::to_owned)
 }
