@@ -187,7 +187,8 @@ fn compressible(mut file: File) -> File {
 fn write_inputs(folder: &Folder) {
     let ids: Vec<String> = Random::new(5).tokens(200, 64).iter().map(u32::to_string).collect();
     folder.write("ids", ids.join(" "));
-    folder.write("some-ids", ids[..35].join(" "));
+    // The last ten span two steps, and none has two experts so close that a GPU's rounding would swap them.
+    folder.write("some-ids", ids[..38].join(" "));
     folder.write("few-ids", ids[..4].join(" "));
     folder.write("image-ids", "70 71 72 -1 9 80 21 4");
     folder.write("image.png", vision::picture([50, 40], 1));
