@@ -8,7 +8,7 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use serde_json::{Map, Value, json};
 use sinter_flags::files;
-use sinter_plan::{Device, DeviceKind, MeanStep};
+use sinter_plan::{Device, DeviceKind, MeanStep, Work};
 use sinter_runtime::{KernelTime, OffloadCounts};
 
 use crate::load::PlanArguments;
@@ -134,9 +134,12 @@ impl Report {
 
     fn rates(&self, kernel: &KernelTime, ceilings: &[Ceiling]) -> Rates {
         let mean_us = microseconds(kernel.total) / kernel.calls as f64;
-        let bytes = kernel.work.bytes(self.mean_step);
+        // Where devices divide a step's experts, a launch has an unknown part of its work, so it gets no rates.
+        let is_divided = self.offload.is_some_and(|counts| counts != OffloadCounts::default());
+        let work = if is_divided && kernel.work.experts > 0 { Work::default() } else { kernel.work };
+        let bytes = work.bytes(self.mean_step);
         let [gbps, gops] =
-            [bytes, kernel.work.operations(self.mean_step)].map(|count| count / (1e3 * mean_us).max(1.0));
+            [bytes, work.operations(self.mean_step)].map(|count| count / (1e3 * mean_us).max(1.0));
         let ceiling = ceilings.iter().find(|ceiling| ceiling.device == kernel.device && bytes > 0.0);
         let shares = ceiling.into_iter().flat_map(|ceiling| {
             [
