@@ -4,12 +4,14 @@
 
 #![doc(hidden)]
 
+mod cache;
 mod fault;
 mod mapped;
 mod output;
 mod stamp;
 mod temporary;
 
+pub use cache::cache_folder;
 pub use fault::FaultGuard;
 pub use mapped::MappedFile;
 pub use output::{Output, fail_writes_past_the_size_limit, write_whole};

@@ -15,8 +15,8 @@ mod command;
 mod contents;
 mod shelf;
 
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -42,11 +42,9 @@ pub struct Cache {
 
 impl Cache {
     pub fn of_user() -> Result<Self> {
-        let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let caches = named.or_else(|| Some(env::home_dir()?.join(".cache")));
-        let caches =
-            caches.context("there is no folder for the cache of plans: set XDG_CACHE_HOME or HOME")?;
-        Ok(Self { folder: caches.join("sinter/plans") })
+        let caches = sinter_files::cache_folder()
+            .context("there is no folder for the cache of plans: set XDG_CACHE_HOME or HOME")?;
+        Ok(Self { folder: caches.join("plans") })
     }
 
     pub fn folder(&self) -> &Path {

@@ -20,7 +20,8 @@ pub(super) fn root() -> PathBuf {
 
 /// Keeps the result in the user's cache, under a hash of the input and followed by its own.
 pub(super) fn finish_once(ir: &[u8], capability: u32) -> DriverResult<Vec<u8>> {
-    let path = cache_folder().map(|folder| folder.join(format!("mp_{capability}-{}", blake3::hash(ir))));
+    let path = sinter_files::cache_folder()
+        .map(|folder| folder.join(format!("musa/mp_{capability}-{}", blake3::hash(ir))));
     let kept = path.as_ref().and_then(|path| fs::read(path).ok()).unwrap_or_default();
     if let Some((code, hash)) = kept.split_last_chunk()
         && blake3::hash(code) == *hash
@@ -42,11 +43,6 @@ pub(super) fn finish_once(ir: &[u8], capability: u32) -> DriverResult<Vec<u8>> {
         sinter_files::write_whole(&path, &[&code[..], blake3::hash(&code).as_bytes()].concat()).ok();
     }
     Ok(code)
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("sinter/musa"))
 }
 
 struct Sdk {
