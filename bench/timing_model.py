@@ -38,24 +38,19 @@ class Qwen35WithMtp(Qwen35):
         return super().layer(3) | {"nextn.eh_proj": (self.width, 2 * self.width)} | norms
 
 
+def with_mtp(preset: str) -> Qwen35WithMtp:
+    model = make_model.PRESETS[preset]
+    return replace(Qwen35WithMtp(**vars(model)), layers=model.layers + 1)
+
+
 def cut(preset: str, **changes: Any) -> make_model.Model | Family:
     return replace(make_model.PRESETS[preset], layers=4, **changes)
 
 
 MODELS = make_model.PRESETS | {
-    "qwen3.5-9b-mtp": Qwen35WithMtp(layers=33, width=4096, ff=12288, heads=16, kv_heads=4),
+    "qwen3.5-9b-mtp": with_mtp("qwen3.5-9b"),
     "qwen3.5-27b-mtp": Qwen35WithMtp(layers=65, width=5120, ff=17408, heads=24, kv_heads=4, state_heads=48),
-    "qwen3.5-35b-a3b-mtp": Qwen35WithMtp(
-        arch="qwen35moe",
-        layers=41,
-        width=2048,
-        ff=512,
-        heads=16,
-        kv_heads=2,
-        experts=256,
-        experts_used=8,
-        expert_ff=512,
-    ),
+    "qwen3.5-35b-a3b-mtp": with_mtp("qwen3.5-35b-a3b"),
     "kimi-k2-4-layers": cut("kimi-k2"),
     "deepseek-v3.2-small": cut("deepseek-v3.2", experts=32),
     "deepseek-v4-flash-small": cut("deepseek-v4-flash", experts=32),
