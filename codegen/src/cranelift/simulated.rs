@@ -255,7 +255,7 @@ fn as_signal(op: GpuOp) -> Option<(Signal, u32)> {
         GpuOp::WgmmaFence => (Signal::WgmmaFence, 0),
         GpuOp::WgmmaCommit => (Signal::WgmmaCommit, 0),
         GpuOp::WgmmaWait(unfinished) => (Signal::WgmmaWait, unfinished),
-        GpuOp::WidePublish => (Signal::WidePublish, 0),
+        GpuOp::ProxyFence => (Signal::ProxyFence, 0),
         _ => return None,
     })
 }

@@ -158,7 +158,7 @@ impl Primitives for Nvptx {
             | GpuOp::WgmmaFence
             | GpuOp::WgmmaCommit
             | GpuOp::WgmmaWait(_)
-            | GpuOp::WidePublish
+            | GpuOp::ProxyFence
                 if !self.architecture.has_wgmma() =>
             {
                 return Err(format!("sm_{capability} has no {op:?}"));
@@ -169,7 +169,7 @@ impl Primitives for Nvptx {
             GpuOp::WgmmaWait(groups) => {
                 in_place(b, &format!("wgmma.wait_group.sync.aligned {groups};"), x, &[])
             }
-            GpuOp::WidePublish => ordered("fence.proxy.async.shared::cta;", &[]),
+            GpuOp::ProxyFence => ordered("fence.proxy.async.shared::cta;", &[]),
             GpuOp::Wmma(_) => return Err(format!("sm_{capability} has no {op:?}")),
         })
     }

@@ -204,7 +204,7 @@ fn wgmma_loop() -> Kernel {
         let sums: Vec<Var> = (0..64).map(|_| Var::new(0.0)).collect();
         let current = || sums.iter().map(|sum| sum.get()).collect::<Vec<_>>();
         rows.at(thread(), 16).store(I32, mine(2).load(I32, 4));
-        signal(GpuOp::WidePublish);
+        signal(GpuOp::ProxyFence);
         barrier();
         let group = |step: Val| {
             let a = [0, 1, 2, 3].map(|part| mine(1).at(step, 8192).at(part, 2048).load(I32, 4) & 0x0f0f_0f0f);

@@ -171,7 +171,7 @@ fn missing_waits() {
 
 #[test]
 fn misused_wgmma() {
-    use GpuOp::{Barrier, WgmmaCommit, WgmmaFence, WidePublish};
+    use GpuOp::{Barrier, ProxyFence, WgmmaCommit, WgmmaFence};
     let start = |rows: Ptr| wgmma([int(0); 4], rows, &[float(0.0); 4]);
     let prepare = |signals: &[GpuOp]| {
         let rows = local(1024);
@@ -179,11 +179,11 @@ fn misused_wgmma() {
         signals.iter().copied().for_each(signal);
         rows
     };
-    let ready = [WidePublish, Barrier, WgmmaFence];
+    let ready = [ProxyFence, Barrier, WgmmaFence];
     assert_fault!(STRICT, (0, Problem::Unpublished { address: 0, other: 0 }), || {
         start(prepare(&[Barrier, WgmmaFence]));
     });
-    assert_fault!(FAST, (0, Problem::WgmmaUnfenced), || drop(start(prepare(&[WidePublish, Barrier]))));
+    assert_fault!(FAST, (0, Problem::WgmmaUnfenced), || drop(start(prepare(&[ProxyFence, Barrier]))));
     assert_fault!(FAST, (0, Problem::WgmmaUnfinished), || drop(wgmma_wait(0, &start(prepare(&ready)))));
     assert_fault!(FAST, (0, Problem::Misaligned { address: 16, .. }), || drop(start(
         prepare(&ready).plus(16)

@@ -176,7 +176,7 @@ fn wgmma_with_a_in_local_memory_and_b_transposed() {
             let panel = b.at(term / 16 * 2 + piece / 8, 2048);
             copy_start(panel.at(term % 16, 128).at((piece ^ term) % 8, 16), argument(1).at(index, 16));
         });
-        [GpuOp::CopyCommit, GpuOp::CopyWait(0), GpuOp::WidePublish].into_iter().for_each(signal);
+        [GpuOp::CopyCommit, GpuOp::CopyWait(0), GpuOp::ProxyFence].into_iter().for_each(signal);
         branch(thread().lt(64), rendezvous, rendezvous);
         let mut sums = vec![float(1.0); COLUMNS as usize / 2];
         signal(GpuOp::WgmmaFence);
@@ -199,7 +199,7 @@ fn wgmma_multiply() {
             let row = piece / 8;
             copy_start(b.at(row, 128).at((piece % 8) ^ (row % 8), 16), argument(1).at(piece, 16));
         });
-        [GpuOp::CopyCommit, GpuOp::CopyWait(0), GpuOp::WidePublish, GpuOp::Barrier]
+        [GpuOp::CopyCommit, GpuOp::CopyWait(0), GpuOp::ProxyFence, GpuOp::Barrier]
             .into_iter()
             .for_each(signal);
         let a = argument(0).at(thread() / 32 * 16 + thread() % 32 / 4, 128).at(thread() % 4, 4);

@@ -139,7 +139,7 @@ impl Block<'_> {
         // Both warpgroups meet once a turn: the first at its start, the second halfway through the one before.
         let meet = || {
             gpu::signal(GpuOp::CopyWait(0));
-            gpu::signal(GpuOp::WidePublish);
+            gpu::signal(GpuOp::ProxyFence);
             gpu::rendezvous();
             self.refill(&refill);
         };

@@ -83,7 +83,7 @@ fn attend(results: Results, split: Split) {
                 gpu::signal(GpuOp::CopyCommit);
             }
             gpu::signal(GpuOp::CopyWait(0));
-            gpu::signal(GpuOp::WidePublish);
+            gpu::signal(GpuOp::ProxyFence);
             gpu::barrier();
 
             let zeros = vec![float(0.0); PAGE_POSITIONS as usize / 2];

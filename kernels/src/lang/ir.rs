@@ -337,8 +337,9 @@ pub enum GpuOp {
     WgmmaCommit,
     /// `(c...)`: waits until at most this many groups are unfinished, and gives its operands back.
     WgmmaWait(u32),
-    /// Comes between a thread's writes to local memory and the barrier before wgmmas read them.
-    WidePublish,
+    /// PTX's fence of the async proxy. It comes between a thread's writes to local memory and the barrier
+    /// before wgmmas read them.
+    ProxyFence,
     /// `(a..., b..., c...)`: gives `c + a * transpose(b)`, with all three 16 by 16, by a whole wave.
     /// Generators write wgmmas, and `lang/wmma.rs` turns them into these.
     Wmma(Fragments),

@@ -62,7 +62,7 @@ fn name(task: &Task) -> String {
             Op::Hadamard { .. } => "hadamard",
             Op::SelectOutputs => "select",
             Op::Collect(_) => "pool",
-            Op::Quantize(_) => "encode",
+            Op::Quantize(_) => "quantize",
             Op::Combine => "combine",
             Op::CacheWrite { packed: true, .. } => "pack",
             Op::CacheWrite { .. } => "cache",

@@ -120,7 +120,7 @@ pub enum Signal {
     WgmmaFence,
     WgmmaCommit,
     WgmmaWait,
-    WidePublish,
+    ProxyFence,
     /// The thread has reached [`MAX_LOOP_TURNS`].
     Stuck,
 }

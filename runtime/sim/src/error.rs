@@ -70,7 +70,7 @@ pub enum Problem {
     Race { access: Access, address: u64, other: u32 },
     #[error("{} at {address:#x} before thread {other} has waited for its copy there", verb(*access))]
     CopyUnfinished { access: Access, address: u64, other: u32 },
-    #[error("reads local memory at {address:#x} in a wgmma, with no WidePublish by thread {other}")]
+    #[error("reads local memory at {address:#x} in a wgmma, with no ProxyFence by thread {other}")]
     Unpublished { address: u64, other: u32 },
 }
 

@@ -230,7 +230,7 @@ impl State {
                     }
                 }
             }
-            Signal::WidePublish => self.local.publish(index),
+            Signal::ProxyFence => self.local.publish(index),
             Signal::Stuck => return Err(Problem::Stuck),
         }
         Ok(())

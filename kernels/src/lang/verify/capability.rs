@@ -73,7 +73,7 @@ fn lacking_on_gpu(op: &Op, gpu: &Gpu) -> Option<&'static str> {
         Op::Gpu(PackHalves | HalvesSub | HalvesMulAdd | Uniform) => unless(gpu.tensor_cores, "tensor cores"),
         Op::Gpu(LoadTiles { .. } | Mma | Rendezvous { .. }) => unless(gpu.has_mma(), "tensor cores with MMA"),
         Op::Gpu(Wmma(fragments)) => unless(gpu.wmma == Some(*fragments), "WMMA of this kind"),
-        Op::Gpu(Wgmma { .. } | WgmmaFence | WgmmaCommit | WgmmaWait(_) | WidePublish) => {
+        Op::Gpu(Wgmma { .. } | WgmmaFence | WgmmaCommit | WgmmaWait(_) | ProxyFence) => {
             unless(gpu.wgmma && gpu.wmma.is_none(), "wgmma")
         }
         // Where they can do nothing, the operations on copies, prefetches and launches are left out.

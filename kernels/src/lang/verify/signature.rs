@@ -167,7 +167,7 @@ fn on_gpu(op: GpuOp, found: &Signature) -> Result<Signature, String> {
         }
         Wmma(fragments) => with_sums(&vec![INT; 2 * fragments.words() as usize], fragments.sums() as usize),
         WgmmaWait(_) => with_sums(&[], found.takes.len()),
-        WgmmaFence | WgmmaCommit | WidePublish => signature(&[], &[]),
+        WgmmaFence | WgmmaCommit | ProxyFence => signature(&[], &[]),
     })
 }
 

@@ -98,7 +98,7 @@ impl Rewriter {
                 GpuOp::WgmmaWait(_)
                 | GpuOp::WgmmaFence
                 | GpuOp::WgmmaCommit
-                | GpuOp::WidePublish
+                | GpuOp::ProxyFence
                 | GpuOp::CopyWait(_),
             ) => values,
             _ => {

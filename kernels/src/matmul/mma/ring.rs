@@ -77,7 +77,7 @@ impl<'a> Ring<'a> {
         let place = self.place.get();
         gpu::signal(GpuOp::CopyWait(ahead - 1));
         if self.sweep.block.tiling.wgmma {
-            gpu::signal(GpuOp::WidePublish);
+            gpu::signal(GpuOp::ProxyFence);
         }
         gpu::barrier();
         self.copy(place.lt(stages - ahead).select(place + ahead, place - (stages - ahead)));
