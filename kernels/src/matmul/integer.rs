@@ -203,16 +203,7 @@ impl<'a> Unscaled<'a> {
             for &quad in quads {
                 let unsigned: Vec<Val> =
                     weights.iter().map(|weights| weights.quad(quad) ^ (flip * 0x0101_0101)).collect();
-                for (column, activations) in activations.iter().enumerate() {
-                    let signed = activations.quad(quad);
-                    for (sums, &unsigned) in sums.iter_mut().zip(&unsigned) {
-                        sums[column] = match self.dot {
-                            Dot::Quads => sums[column].dot4(unsigned, signed),
-                            Dot::SignedQuads => sums[column].signed_dot4(unsigned, signed),
-                            Dot::Pairs => sums[column].dot_pairs(unsigned, signed),
-                        };
-                    }
-                }
+                add_quad(sums, self.dot, &unsigned, activations, quad);
             }
         };
         let lanes = weights[0].lanes();
@@ -264,6 +255,26 @@ impl<'a> Unscaled<'a> {
             }
         }
         sums
+    }
+}
+
+/// Adds the products of one quad to a tile's sums, which has a list for each of `weights`.
+pub(super) fn add_quad(
+    sums: &mut [Vec<Val>],
+    dot: Dot,
+    weights: &[Val],
+    activations: &[Activations],
+    quad: u32,
+) {
+    for (column, activations) in activations.iter().enumerate() {
+        let signed = activations.quad(quad);
+        for (sums, &weights) in sums.iter_mut().zip(weights) {
+            sums[column] = match dot {
+                Dot::Quads => sums[column].dot4(weights, signed),
+                Dot::SignedQuads => sums[column].signed_dot4(weights, signed),
+                Dot::Pairs => sums[column].dot_pairs(weights, signed),
+            };
+        }
     }
 }
 

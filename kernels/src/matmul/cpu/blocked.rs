@@ -52,7 +52,7 @@ pub(super) fn multiply(strips: &Strips, staging: Ptr, dots: Option<Ptr>) {
 
             let packed =
                 PackedBlock { strip: &strips.at(column), staging, first, columns: length, following };
-            packed.decode(dots.is_some() || strips.cpu.octets);
+            packed.decode(dots.is_some());
             match dots {
                 Some(dots) => matrix_unit::sweep(&packed, dots),
                 None => sweep(&packed),

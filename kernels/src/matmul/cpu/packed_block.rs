@@ -66,8 +66,7 @@ impl PackedBlock<'_> {
         row.at(self.first / block, column_bytes(self.strip.matmul.encoding, block))
     }
 
-    /// With `signed`, and for a format that goes by its signs, the bytes are staged less their bias.
-    pub fn decode(&self, signed: bool) {
+    pub fn decode(&self, for_matrix_unit: bool) {
         let Self { strip, .. } = *self;
         let (layout, lanes) = (strip.layout, strip.cpu.lanes);
         repeat(strip.vectors(), |vector| {
@@ -86,12 +85,7 @@ impl PackedBlock<'_> {
                             let weights = Decoded::new(integers, group);
                             match Stepped::of(integers, strip.cpu.dot) {
                                 Some(stepped) => staged.store_stepped(stepped, &weights, index == 0),
-                                None => staged.store(
-                                    integers,
-                                    &weights,
-                                    signed || goes_by_signs(integers, strip.cpu.dot),
-                                    strip.cpu.octets,
-                                ),
+                                None => staged.store(&weights, strip.cpu, for_matrix_unit),
                             }
                         }
                         Decoder::Floats(weight) => {
@@ -147,9 +141,12 @@ impl Staged {
         }
     }
 
-    fn store(&self, integers: &Integers, weights: &Decoded, signed: bool, as_octets: bool) {
+    /// Where the multiplier takes signed bytes, they are stored less their bias.
+    fn store(&self, weights: &Decoded, cpu: Cpu, for_matrix_unit: bool) {
+        let integers = weights.integers;
+        let signed = for_matrix_unit || cpu.octets || goes_by_signs(integers, cpu.dot);
         let quads = std::array::from_fn(|quad| weights.quad(quad as u32));
-        for (entry, bytes) in (0..).zip(if as_octets { octets::from_quads(quads) } else { quads }) {
+        for (entry, bytes) in (0..).zip(if cpu.octets { octets::from_quads(quads) } else { quads }) {
             self.entry(entry).store(I32, if signed { less_bias(integers, bytes) } else { bytes });
         }
         for span in 0..self.spans {
@@ -170,6 +167,7 @@ impl Weights for Staged {
         self.entry(index).load(I32, self.lanes)
     }
 
+    /// [`Staged::store`] has taken off the bias.
     fn signed_quad(&self, _: &Integers, index: u32) -> Val {
         self.quad(index)
     }

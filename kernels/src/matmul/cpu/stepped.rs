@@ -12,7 +12,7 @@
 use crate::Dot;
 use crate::format::{GROUP, Integers, Scale, Steps};
 use crate::lang::*;
-use crate::matmul::integer::{Activations, Decoded, Weights, fitting};
+use crate::matmul::integer::{Activations, Decoded, Weights, add_quad, fitting};
 use crate::storage::CENTRE;
 
 /// A group of weights with [`Steps`], for each lane.
@@ -57,12 +57,7 @@ impl<'a> Stepped<'a> {
             let mut pairs: Vec<Vec<Val>> = vec![activations.iter().map(start).collect(); weights.len()];
             for quad in first..first + run {
                 let unsigned: Vec<Val> = weights.iter().map(|weights| weights.quad(quad)).collect();
-                for (row, activations) in activations.iter().enumerate() {
-                    let signed = activations.quad(quad);
-                    for (pairs, &unsigned) in pairs.iter_mut().zip(&unsigned) {
-                        pairs[row] = pairs[row].dot_pairs(unsigned, signed);
-                    }
-                }
+                add_quad(&mut pairs, Dot::Pairs, &unsigned, activations, quad);
             }
             for ((dots, pairs), weights) in dots.iter_mut().zip(pairs).zip(weights) {
                 let counts = weights.counts(span);
@@ -126,7 +121,7 @@ impl SteppedWeights for Decoded<'_> {
         match (self.integers.offset, self.integers.bias) {
             (None, bias) => self.scale(span) * -(bias as f32),
             (Some(_), 0) => self.offset(span),
-            (Some(_), bias) => self.scale(span).mul_add(-(bias as f32), self.offset(span)),
+            (Some(_), _) => unreachable!("no format with steps has both an offset and a bias"),
         }
     }
 }

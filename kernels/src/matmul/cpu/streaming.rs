@@ -123,10 +123,14 @@ fn add_unit(strip: &Strip, tile: &Tile, inputs: &[Ptr], (unit, groups): (Val, u3
             for first in (0..groups).step_by((layout.format.activation_block() / GROUP) as usize) {
                 let blocks: Vec<Ptr> = inputs(first * GROUP).collect();
                 if let Some(stepped) = Stepped::of(integers, strip.cpu.dot) {
-                    let weights =
-                        |group, vector: usize| Decoded::new(integers, words[vector].group(0, first + group));
-                    tile.add_stepped_block(strip, stepped, &blocks, weights, |group, vector| {
-                        prefetch(vector, first + group, groups)
+                    let weights = |group: u32| {
+                        words
+                            .iter()
+                            .map(|words| Decoded::new(integers, words.group(0, first + group)))
+                            .collect()
+                    };
+                    tile.add_stepped_block(strip, stepped, &blocks, weights, |group| {
+                        (0..words.len()).for_each(|vector| prefetch(vector, first + group, groups))
                     });
                     continue;
                 }

@@ -80,30 +80,26 @@ impl Tile {
         self.add_scaled(block, blocks, |vector, row| sums[vector][row].get());
     }
 
-    /// As [`Self::add_block`], for stepped weights. `weights` gives those of a group and a vector, and
-    /// `meanwhile` runs once for each of those.
+    /// As [`Self::add_block`], for stepped weights. `weights` gives a group's for each vector, and
+    /// `meanwhile` runs before each group.
     pub fn add_stepped_block<W: SteppedWeights>(
         &self,
         strip: &Strip,
         stepped: Stepped,
         blocks: &[Ptr],
-        weights: impl Fn(u32, usize) -> W,
-        meanwhile: impl Fn(u32, usize),
+        weights: impl Fn(u32) -> Vec<W>,
+        meanwhile: impl Fn(u32),
     ) {
         let block = Int8Block(strip.layout.format.activation_block());
         let mut dots = vec![vec![int(0); blocks.len()]; self.places.len()];
-        let all =
-            |group: u32| -> Vec<W> { (0..self.places.len()).map(|vector| weights(group, vector)).collect() };
         for group in 0..block.0 / GROUP {
-            (0..self.places.len()).for_each(|vector| meanwhile(group, vector));
-            stepped.add_dots(&mut dots, &all(group), &activations(block, blocks, group));
+            meanwhile(group);
+            stepped.add_dots(&mut dots, &weights(group), &activations(block, blocks, group));
         }
-        let sums =
-            stepped.finish(&dots, block.0 / GROUP, |group| (all(group), activations(block, blocks, group)));
-        self.add_scaled(block, blocks, |vector, row| sums[vector][row]);
+        self.add_stepped_dots(stepped, block, blocks, &dots, weights);
     }
 
-    /// The same with a loop over the groups. `weights` gives a group's for all vectors.
+    /// The same with a loop over the groups.
     pub fn add_stepped_block_in_loop<W: SteppedWeights>(
         &self,
         strip: &Strip,
@@ -124,9 +120,20 @@ impl Tile {
             stepped.add_dots(&mut later, &weights(group), &activations_in_loop(block, blocks, 16, group));
             dots.iter().flatten().zip(later.into_iter().flatten()).for_each(|(dot, later)| dot.set(later));
         });
-        let sums = stepped.finish(&values(), block.0 / GROUP, |group| {
-            (weights(int(group)), activations(block, blocks, group))
-        });
+        self.add_stepped_dots(stepped, block, blocks, &values(), |group| weights(int(group)));
+    }
+
+    /// Adds the integers that a whole block of stepped weights gave.
+    fn add_stepped_dots<W: SteppedWeights>(
+        &self,
+        stepped: Stepped,
+        block: Int8Block,
+        blocks: &[Ptr],
+        dots: &[Vec<Val>],
+        weights: impl Fn(u32) -> Vec<W>,
+    ) {
+        let sums = stepped
+            .finish(dots, block.0 / GROUP, |group| (weights(group), activations(block, blocks, group)));
         self.add_scaled(block, blocks, |vector, row| sums[vector][row]);
     }
 
