@@ -120,7 +120,7 @@ pub unsafe extern "C" fn sinter_complete(
     unsafe {
         generate(
             session,
-            |session| Ok(session.text_prompt(text(prompt, "the prompt")?)),
+            |session| Ok(session.checked_text_prompt(text(prompt, "the prompt")?)?),
             settings,
             on_text,
             user,
@@ -148,7 +148,7 @@ pub unsafe extern "C" fn sinter_chat(
                 Ok(Message::new(text(role, "a message's role")?, text(content, "a message's content")?))
             }
         };
-        Ok(session.chat_prompt(&(0..count).map(read).collect::<Result<Vec<_>>>()?)?)
+        Ok(session.checked_chat_prompt(&(0..count).map(read).collect::<Result<Vec<_>>>()?)?)
     };
     // SAFETY: the caller passes a callback that takes `user`.
     unsafe { generate(session, prompt, settings, on_text, user) }

@@ -88,15 +88,48 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 fn read_lines(reader: Reader, contents: &str) -> Result<Vec<Text>> {
     let lines: Vec<&str> = contents.trim_end_matches('\n').lines().collect();
     ensure!(!lines.is_empty(), "it is empty");
-    let texts: Vec<_> = lines.par_iter().enumerate().map(|(index, line)| reader.text(index, line)).collect();
-    texts.into_iter().collect::<Result<_, _>>().map_err(|error| match error {
+    let mut texts = vec![Text::new(Vec::new()); lines.len()];
+    // The search skips the lines after the first bad one.
+    let refusal = texts
+        .par_iter_mut()
+        .zip(lines)
+        .enumerate()
+        .find_map_first(|(index, (text, line))| reader.text(index, line).map(|read| *text = read).err());
+    refusal.map_or(Ok(texts), |error| Err(by_line_number(error)))
+}
+
+fn by_line_number(error: Error) -> anyhow::Error {
+    const ADVICE: &str = "--truncate cuts it";
+    match error {
         Error::Empty { index } => anyhow!("line {} is empty", index + 1),
         Error::TooLong { index, tokens, context } => {
-            anyhow!(
-                "line {} has {tokens} tokens, and the context holds {context}; --truncate cuts it",
-                index + 1
-            )
+            anyhow!("line {} has {tokens} tokens, and the context holds {context}; {ADVICE}", index + 1)
         }
+        Error::StartTooLong { index, bytes, tokens, context } => anyhow!(
+            "the first {bytes} bytes of line {} have {tokens} tokens, and the context holds {context}; {ADVICE}",
+            index + 1
+        ),
         other => other.into(),
-    })
+    }
+}
+
+#[test]
+fn the_first_bad_line_is_the_one_that_is_named() {
+    let model = sinter_text::TextModel {
+        kind: "llama".into(),
+        tokens: ["<unk>", "<s>", "</s>", "▁", "a"].into_iter().collect(),
+        ..Default::default()
+    };
+    let codec = Codec::load(Some(&model.to_bytes())).unwrap();
+    let reader = Reader { codec: &codec, vocabulary: 5, context: 4, truncates: false };
+    let texts = read_lines(reader, "a\naa\n\n").unwrap();
+    assert_eq!(texts, [Text::new(vec![1, 3, 4]), Text::new(vec![1, 3, 4, 4])]);
+
+    let refusal = |bad: &str| {
+        let contents = ["a\n".repeat(500), format!("{bad}\n"), "aaaa\n".repeat(500)].concat();
+        read_lines(reader, &contents).unwrap_err().to_string()
+    };
+    assert_eq!(refusal(""), "line 501 is empty");
+    assert!(refusal("aaa").starts_with("line 501 has 5 tokens"));
+    assert!(refusal(&"a".repeat(2 << 20)).starts_with("the first 1048576 bytes of line 501 have"));
 }

@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal, StdoutLock, Write};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use sinter_text::{EncodeOptions, Tokenizer, read_text_file};
+use anyhow::{Result, bail};
+use sinter_text::{LongStart, Tokenizer, read_text_file};
 
 #[derive(clap::Args)]
 #[group(id = "system", multiple = false)]
@@ -29,15 +29,8 @@ impl SystemArguments {
 
 /// Refuses a huge text by its start, since tokenizing all of it takes seconds.
 pub fn check_start(what: &str, text: &str, tokenizer: &Tokenizer, context: u32) -> Result<()> {
-    let bytes = (32 * context as usize).max(1 << 20);
-    let Some(start) = text.as_bytes().get(..bytes) else { return Ok(()) };
-    let tokens = tokenizer.encode(start, EncodeOptions::default()).len();
-    // The margin is for the word at the cut, which may take fewer tokens when it is whole.
-    ensure!(
-        tokens <= 2 * context as usize,
-        "the first {bytes} bytes of {what} have {tokens} tokens, and the context holds {context}"
-    );
-    Ok(())
+    let Some(LongStart { bytes, tokens }) = tokenizer.long_start(text, context) else { return Ok(()) };
+    bail!("the first {bytes} bytes of {what} have {tokens} tokens, and the context holds {context}")
 }
 
 /// Editors end a file with a line break, which llama.cpp drops too.

@@ -1,9 +1,11 @@
 //! The command line, on a plan with no commands: its logits are all zero.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::process::{Command, Output, Stdio};
 
 use sinter_plan::*;
+use sinter_session::{Message, Session};
 use sinter_text::TextModel;
 use tempfile::TempDir;
 
@@ -213,6 +215,22 @@ fn each_refusal_is_one_line_that_names_its_cause() {
             run(&folder, &format!("serve plan {flags}"), 2).1.contains("give this flag to `sinter compile`")
         );
     }
+}
+
+#[test]
+fn a_session_refuses_a_huge_prompt_by_its_start_and_still_counts_one() {
+    let folder = folder_with_plan(None);
+    let mut session = Session::open(folder.path().join("plan"), &Default::default()).unwrap();
+    let refusal = "a sequence of 1048576 tokens is longer than the context of 40";
+    let huge = "a".repeat(1_100_000);
+    assert_eq!(session.checked_text_prompt(&huge).unwrap_err().to_string(), refusal);
+
+    let (one, many) = ([Message::new("user", &huge)], vec![Message::new("user", &huge[..100_000]); 11]);
+    for messages in [&one[..], &many] {
+        let answer = session.chat(messages, &Default::default(), |_| ControlFlow::Continue(()));
+        assert_eq!(answer.unwrap_err().to_string(), refusal);
+    }
+    assert_eq!(session.chat_prompt(&one).unwrap().len(), 1_100_002);
 }
 
 #[test]

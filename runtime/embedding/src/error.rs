@@ -10,6 +10,11 @@ pub enum Error {
     Empty { index: usize },
     #[error("the text at index {index} has {tokens} tokens, and the context holds {context}")]
     TooLong { index: usize, tokens: usize, context: u32 },
+    /// Takes the place of `TooLong` for a text of a megabyte or more that its start shows to be too long.
+    #[error(
+        "the first {bytes} bytes of the text at index {index} have {tokens} tokens, and the context holds {context}"
+    )]
+    StartTooLong { index: usize, bytes: usize, tokens: usize, context: u32 },
     #[error("the text at index {index} has the token id {id}, outside the vocabulary of {vocabulary}")]
     Token { index: usize, id: u32, vocabulary: u32 },
     #[error(

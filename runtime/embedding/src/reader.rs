@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_text::{Codec, EncodeOptions, PairFrame};
+use sinter_text::{Codec, EncodeOptions, LongStart, PairFrame};
 
 use crate::{Error, Result};
 
@@ -38,6 +38,7 @@ impl Reader<'_> {
         if text.is_empty() {
             return Err(Error::Empty { index });
         }
+        self.check_start(index, text)?;
         self.ids(index, self.codec.tokenizer().encode(text, EncodeOptions::default()))
     }
 
@@ -56,9 +57,12 @@ impl Reader<'_> {
         if query.is_empty() {
             return Err(Error::EmptyQuery);
         }
+        // The query is part of the first pair.
+        self.check_start(0, query)?;
         let tokenizer = self.codec.tokenizer();
         let (query_tokens, frame) = (tokenizer.encode(query, AS_TEXT), tokenizer.pair_frame());
         let pair = |(index, document): (usize, &str)| {
+            self.check_start(index, document)?;
             let tokens = [&query_tokens[..], &tokenizer.encode(document, AS_TEXT)];
             let text = match self.codec.rerank_template() {
                 Some(template) => self.in_template(template, [query, document], tokens),
@@ -123,6 +127,15 @@ impl Reader<'_> {
         tokens
     }
 
+    /// A text that is to be cut is tokenized whole, since its end can decide where its first word splits.
+    fn check_start(&self, index: usize, text: &str) -> Result<()> {
+        let Self { codec, context, truncates, .. } = *self;
+        if !truncates && let Some(LongStart { bytes, tokens }) = codec.tokenizer().long_start(text, context) {
+            return Err(Error::StartTooLong { index, bytes, tokens, context });
+        }
+        Ok(())
+    }
+
     fn checked(&self, index: usize, text: Text) -> Result<Text> {
         let Self { context, vocabulary, .. } = *self;
         if text.tokens.is_empty() {
@@ -146,7 +159,32 @@ fn cut_longest([first, second]: [&[u32]; 2], room: usize) -> [&[u32]; 2] {
 
 #[cfg(test)]
 mod tests {
+    use sinter_text::{SpecialTokens, TextModel};
+
     use super::*;
+
+    #[test]
+    fn a_huge_text_is_refused_by_its_start_unless_it_fits_or_is_to_be_cut() {
+        let model = TextModel {
+            kind: "bert".into(),
+            tokens: ["?", "<a>", "<z>", "▁a"].into_iter().collect(),
+            special: SpecialTokens { unknown: Some(0), bos: Some(1), eos: Some(2), ..Default::default() },
+            ..Default::default()
+        };
+        let codec = Codec::load(Some(&model.to_bytes())).unwrap();
+        let reader = Reader { codec: &codec, vocabulary: 4, context: 5, truncates: false };
+        let huge = "a   ".repeat(300_000);
+        let index_of = |error| match error {
+            Error::StartTooLong { index, bytes: 1_048_576, tokens: 262_146, context: 5 } => index,
+            other => panic!("{other}"),
+        };
+        assert_eq!(index_of(reader.text(7, &huge).unwrap_err()), 7);
+        assert_eq!(index_of(reader.pairs(&huge, &["a"]).unwrap_err()), 0);
+        assert_eq!(index_of(reader.pairs("a", &["a", &huge]).unwrap_err()), 1);
+
+        assert_eq!(reader.text(0, &(" ".repeat(1 << 20) + "a")).unwrap().tokens, [1, 3, 2]);
+        assert_eq!(Reader { truncates: true, ..reader }.text(0, &huge).unwrap().tokens, [1, 3, 3, 3, 2]);
+    }
 
     #[test]
     fn the_longer_part_of_a_pair_is_cut_first() {

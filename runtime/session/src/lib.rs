@@ -27,7 +27,7 @@ use sinter_generation::{Backend, Client, ControlTokens, Event, Finish, Request, 
 use sinter_image::{Attachments, Preparer};
 use sinter_runtime::{Engine, InputError};
 pub use sinter_runtime::{Options, PublicKey, SpecOptions, SpecType};
-use sinter_text::{ChatError, ChatRequest, EncodeOptions};
+use sinter_text::{ChatError, ChatRequest, Draft, EncodeOptions, LongStart};
 pub use sinter_text::{ChatTemplate, Codec, SamplerSettings};
 
 /// A loaded plan with one sequence, whose KV cache lasts from one prompt to the next.
@@ -171,33 +171,68 @@ impl Session {
 
     /// The tokens that ask for the assistant's next turn. Control tokens in messages stay text.
     pub fn chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        if messages.iter().any(|message| !message.images.is_empty()) {
-            return Err(Error::Image("tokens cannot hold images; use Session::chat".into()));
-        }
-        let template = self.codec.template()?;
-        let messages =
-            messages.iter().map(|message| json!({"role": message.role, "content": message.content}));
-        Ok(template.render(self.codec.tokenizer(), &ChatRequest::new(messages.collect()))?.tokens)
+        Ok(self.draft(messages, None)?.encode(self.codec.tokenizer()).tokens)
+    }
+
+    /// As [`text_prompt`](Self::text_prompt), for a caller that will run the tokens and not count them.
+    #[doc(hidden)]
+    pub fn checked_text_prompt(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.check_start(text).map(|()| self.text_prompt(text))
+    }
+
+    /// The same for [`chat_prompt`](Self::chat_prompt).
+    #[doc(hidden)]
+    pub fn checked_chat_prompt(&self, messages: &[Message]) -> Result<Vec<u32>, Error> {
+        Ok(self.checked_draft(messages, None)?.encode(self.codec.tokenizer()).tokens)
     }
 
     /// Writes the assistant's next turn, as [`generate`](Self::generate) would. Messages may have images.
+    ///
+    /// A prompt of a megabyte or more may be refused by its start, and the error then counts only those tokens.
     pub fn chat(
         &mut self,
         messages: &[Message],
         settings: &Settings,
         on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer, Error> {
-        let (mut images, mut turns) = (self.attachments(), Vec::new());
-        for message in messages {
-            let stand_ins =
-                message.images.iter().map(|file| images.attach(file)).collect::<Result<String, _>>();
-            let content = stand_ins.map_err(|error| Error::Image(error.to_string()))? + &message.content;
-            turns.push(json!({"role": message.role, "content": content}));
-        }
-        let tokenizer = self.codec.tokenizer();
-        let draft = self.codec.template()?.draft(tokenizer, &ChatRequest::new(turns), &Default::default())?;
-        let (tokens, images, _) = images.encode(&draft, tokenizer);
+        let mut images = self.attachments();
+        let draft = self.checked_draft(messages, Some(&mut images))?;
+        let (tokens, images, _) = images.encode(&draft, self.codec.tokenizer());
         self.answer(Request { images, ..settings.request(&tokens) }, on_text)
+    }
+
+    /// Without `images` to take them, a message may have none.
+    fn draft(&self, messages: &[Message], mut images: Option<&mut Attachments>) -> Result<Draft, Error> {
+        let mut turns = Vec::new();
+        for message in messages {
+            let attach = |file: &Vec<u8>| match &mut images {
+                Some(images) => images.attach(file).map_err(|error| Error::Image(error.to_string())),
+                None => Err(Error::Image("tokens cannot hold images; use Session::chat".into())),
+            };
+            let stand_ins: String = message.images.iter().map(attach).collect::<Result<_, _>>()?;
+            turns.push(json!({"role": message.role, "content": stand_ins + &message.content}));
+        }
+        let (template, request) = (self.codec.template()?, ChatRequest::new(turns));
+        Ok(template.draft(self.codec.tokenizer(), &request, &Default::default())?)
+    }
+
+    /// A template may leave out earlier messages or their reasoning, so only the question is judged before it runs.
+    fn checked_draft(&self, messages: &[Message], images: Option<&mut Attachments>) -> Result<Draft, Error> {
+        if let Some(question) = messages.last().filter(|last| last.role == "user") {
+            self.check_start(&question.content)?;
+        }
+        let draft = self.draft(messages, images)?;
+        self.check_start(&draft.text()).map(|()| draft)
+    }
+
+    fn check_start(&self, text: &str) -> Result<(), Error> {
+        let context = self.context();
+        match self.codec.tokenizer().long_start(text, context) {
+            Some(LongStart { tokens, .. }) => {
+                Err(InputError::Context { tokens: tokens as u64, context }.into())
+            }
+            None => Ok(()),
+        }
     }
 
     /// For the images of one prompt.

@@ -38,4 +38,4 @@ pub use surrogates::mend_surrogates;
 pub use text_file::{TextFileError, decode_text, read_text_file};
 pub use tokenizer::{EncodeOptions, Tokenizer, TokenizerError};
 #[doc(hidden)]
-pub use tokenizer::{InfillTokens, PairFrame};
+pub use tokenizer::{InfillTokens, LongStart, PairFrame};

@@ -2,6 +2,7 @@
 
 mod byte_level;
 mod character_map;
+mod long_start;
 mod merge;
 mod sentence_piece;
 mod special;
@@ -14,6 +15,7 @@ mod word_piece;
 use std::ops::Range;
 
 use self::byte_level::ByteLevel;
+pub use self::long_start::LongStart;
 use self::merge::Merger;
 use self::sentence_piece::SentencePiece;
 use self::special::{Fragment, SpecialFinder};

@@ -1,6 +1,6 @@
 //! WordPiece and Unigram.
 
-use sinter_text::{EncodeOptions, SpecialTokens, TextModel};
+use sinter_text::{EncodeOptions, LongStart, SpecialTokens, TextModel, Tokenizer};
 
 use crate::tokenizer::{PLAIN, refusal, spelled};
 use crate::vocabularies::{CONTROL, NORMAL, add};
@@ -40,6 +40,19 @@ fn word_piece_takes_the_longest_piece_and_gives_up_on_whole_words() {
 fn word_piece_drops_controls_and_sets_punctuation_and_ideographs_apart() {
     assert_eq!(spelled(&word_piece(), "a\u{200b}\0a,$世a\u{a0}\r\na🦙", PLAIN), "▁a a ▁, ▁$ ▁世 ▁a ?");
     assert_eq!(spelled(&word_piece(), b"a\xffa", PLAIN), "▁a a");
+}
+
+#[test]
+fn a_start_is_too_long_only_if_the_whole_text_is() {
+    const START: usize = 1 << 20;
+    let tokenizer = Tokenizer::new(&word_piece()).unwrap();
+    let words = "a ".repeat(START);
+    assert_eq!(tokenizer.long_start(&words, 8), Some(LongStart { bytes: START, tokens: START / 2 + 2 }));
+    assert_eq!(tokenizer.long_start(&words[..START - 1], 8), None);
+
+    // Spaces are dropped, and the word that has 100 tokens before the cut is unknown as a whole.
+    let fitting = " ".repeat(START - 100) + &"a".repeat(101);
+    assert_eq!((tokenizer.encode(&fitting, PLAIN).len(), tokenizer.long_start(&fitting, 8)), (1, None));
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn check_count(name: &'static str, count: usize) -> ApiResult<()> {
 fn refusal(name: &'static str, error: Error) -> ApiError {
     match error {
         Error::EmptyQuery => ApiError::invalid("query", error),
-        Error::TooLong { tokens, context, .. } => {
+        Error::TooLong { tokens, context, .. } | Error::StartTooLong { tokens, context, .. } => {
             let refusal = ApiError::invalid(name, format!("{error}; \"truncate\": true cuts it"));
             let overflow = Some(Overflow { tokens, room: context });
             ApiError { overflow, ..refusal.with_code("context_length_exceeded") }
