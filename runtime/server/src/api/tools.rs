@@ -1,5 +1,7 @@
 //! The tools of a chat completion.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 use sinter_chat::{ToolChoice, Tools};
 
@@ -10,10 +12,11 @@ pub fn read(fields: &mut Fields) -> ApiResult<Tools> {
     let mut tools: Vec<Value> = fields.or("tools", Vec::new())?;
     let mut choice = fields.or("tool_choice", Value::from("auto"))?;
     if let Some(allowed) = choice["allowed_tools"]["tools"].as_array() {
-        tools.retain(|tool| allowed.iter().any(|it| it["function"]["name"] == tool["function"]["name"]));
+        let allowed: HashSet<_> = allowed.iter().map(name_of).collect();
+        tools.retain(|tool| allowed.contains(&name_of(tool)));
         choice = choice["allowed_tools"]["mode"].clone();
     }
-    let choice = match (choice.as_str(), choice["function"]["name"].as_str()) {
+    let choice = match (choice.as_str(), name_of(&choice)) {
         (Some("auto"), _) => ToolChoice::Auto,
         (Some("none"), _) => ToolChoice::None,
         (Some("required"), _) => ToolChoice::Required,
@@ -24,4 +27,8 @@ pub fn read(fields: &mut Fields) -> ApiResult<Tools> {
         }
     };
     Ok(Tools::new(tools, choice, fields.get("parallel_tool_calls")?)?)
+}
+
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str()
 }

@@ -67,6 +67,17 @@ fn values_are_limited_and_commas_in_text_are_not() {
     server.client.post(TEXT, &text("a", json!({"user": "\",".repeat(600_000)})));
 }
 
+/// Comparing each tool with each allowed one would take billions of steps.
+#[test]
+fn a_long_list_of_allowed_tools_is_searched_once() {
+    let named = json!({"function": {"name": "f"}});
+    let choice = json!({"allowed_tools": {"mode": "auto", "tools": vec![&named; 30_000]}});
+    let tools = [vec![json!(0); 100_000], vec![named; 257]].concat();
+    let server = Setup::default().start();
+    let error = server.client.refusal(CHAT, &chat("", json!({"tools": tools, "tool_choice": choice})));
+    assert_eq!(error["message"], "257 tools are over the limit of 256");
+}
+
 #[test]
 fn schemas_past_a_limit_are_refused_and_the_longest_chain_of_references_is_not() {
     let server = Setup::default().start();
