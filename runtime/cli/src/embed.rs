@@ -1,18 +1,16 @@
 //! `sinter-run embed`: a vector for each line of a file.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use sinter_embedding::{Error, Output, Reader, Text, run_all};
-use sinter_flags::files;
 use sinter_text::{Codec, read_text_file};
 
 use crate::load::{PlanArguments, Progress};
 use crate::note;
-use crate::npy::array_header;
+use crate::npy::MatrixFile;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -51,26 +49,22 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let texts = texts.with_context(|| format!("cannot embed {}", arguments.file.display()))?;
     let tokenizing = started.elapsed();
 
-    let path = &arguments.output;
-    let cannot_write = || format!("cannot write {}", path.display());
-    let mut file = files::create(path)?;
-    file.write_all(&array_header(texts.len() as u32, output.width() as u32)).with_context(cannot_write)?;
+    let mut file = MatrixFile::create(&arguments.output, texts.len(), output.width())?;
     let mut engine = opened.load()?;
     if arguments.profile {
         engine.start_profile();
     }
     let (started, progress) = (Instant::now(), Progress::new("embedding", "{pos}/{len} lines"));
-    let (mut numbers, mut bytes) = (Vec::new(), Vec::new());
+    let mut numbers = Vec::new();
     run_all(&mut engine, &texts, |index, row| {
+        numbers.clear();
         output.append(index, row, &mut numbers)?;
-        bytes.clear();
-        bytes.extend(numbers.drain(..).flat_map(f32::to_le_bytes));
         progress.show(index as u64 + 1, texts.len() as u64);
-        file.write_all(&bytes).with_context(cannot_write)
+        file.write_row(&numbers)
     })?;
     let seconds = (tokenizing + started.elapsed()).as_secs_f64();
     drop(progress);
-    file.finish().with_context(cannot_write)?;
+    file.finish()?;
 
     for kernel in engine.finish_profile() {
         note(format_args!("{:9.1} ms  {}", kernel.total.as_secs_f64() * 1e3, kernel.kernel));

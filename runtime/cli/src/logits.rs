@@ -1,18 +1,16 @@
 //! `sinter-run logits`: the logits of given token ids, for comparison with other runners.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sinter_flags::files;
 use sinter_image::{Encoder, Placements, Room};
 use sinter_runtime::{Batch, Engine, Error, InputError, PageAllocator, Sequence, check_tokens};
 use sinter_text::{Codec, EncodeOptions, read_text_file};
 
 use crate::images::ImageArguments;
 use crate::load::{Opened, PlanArguments, Progress};
-use crate::npy::array_header;
+use crate::npy::MatrixFile;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -44,20 +42,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     ensure!(step <= most, "--step {step} is over this plan's limit of {most} tokens in a step (-ub)");
     let rows = arguments.last.unwrap_or(u32::MAX).min(ids.len() as u32);
 
-    let mut engine = opened.load()?;
-    let path = &arguments.output;
-    let cannot_write = || format!("cannot write {}", path.display());
-    let mut output = files::create(path)?;
-    let mut write = |bytes: &[u8]| output.write_all(bytes).with_context(cannot_write);
-    write(&array_header(rows, engine.vocabulary()))?;
-    let (progress, mut bytes) = (Progress::new("logits", "{pos}/{len} tokens"), Vec::new());
+    let mut file = MatrixFile::create(&arguments.output, rows as usize, opened.plan.vocabulary() as usize)?;
+    let (mut engine, progress) = (opened.load()?, Progress::new("logits", "{pos}/{len} tokens"));
     let show = |done: u32| progress.show(done.into(), ids.len() as u64);
-    each_row(&mut engine, &ids, &images, step, ids.len() as u32 - rows, show, |_, row| {
-        bytes.clear();
-        bytes.extend(row.iter().flat_map(|value| value.to_le_bytes()));
-        write(&bytes)
-    })?;
-    output.finish().with_context(cannot_write)
+    each_row(&mut engine, &ids, &images, step, ids.len() as u32 - rows, show, |_, row| file.write_row(row))?;
+    file.finish()
 }
 
 /// Runs `ids` as a new sequence, `step` at a time. `take` gets each position from `first_row` on, with its
