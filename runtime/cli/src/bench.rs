@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::ceilings;
-use crate::load::{PlanArguments, Progress};
+use crate::load::PlanArguments;
+use crate::progress::Progress;
 use crate::workload::{Phase, Sizes, Workload};
 
 #[derive(clap::Args)]

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use sinter_plan::{DeviceKind, HostCode};
-use sinter_runtime::{Bandwidths, GpuVendor, LocalGpu, Options, PublicKey, TestedDevice, default_threads};
+use sinter_runtime::{Bandwidths, GpuVendor, LocalGpu, Options, TestedDevice, default_threads};
 
 use crate::ceilings;
+use crate::load::read_keys;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -123,9 +124,8 @@ fn describe_gpu(
 }
 
 fn test_plan(output: &mut impl Write, path: &Path, arguments: &Arguments) -> Result<()> {
-    let trust = arguments.trust.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat();
     let options = Options {
-        trust,
+        trust: read_keys(&arguments.trust)?,
         gguf: arguments.gguf.clone(),
         cards: arguments.device.clone(),
         ..Options::default()

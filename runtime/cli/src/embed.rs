@@ -8,9 +8,10 @@ use rayon::prelude::*;
 use sinter_embedding::{Error, Output, Reader, Text, run_all};
 use sinter_text::{Codec, read_text_file};
 
-use crate::load::{PlanArguments, Progress};
+use crate::load::PlanArguments;
 use crate::note;
 use crate::npy::MatrixFile;
+use crate::progress::Progress;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -12,8 +12,9 @@ use sinter_session::{Answer, Ending, Session, Settings};
 use sinter_text::{Codec, Draft, EncodeOptions};
 
 use crate::images::ImageArguments;
-use crate::load::{PlanArguments, Progress};
+use crate::load::PlanArguments;
 use crate::note;
+use crate::progress::Progress;
 use crate::sampling::SamplingArguments;
 use crate::schema::SchemaArguments;
 use crate::template::TemplateArguments;

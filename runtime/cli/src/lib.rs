@@ -18,6 +18,7 @@ mod logits;
 mod npy;
 mod perplexity;
 mod profile;
+mod progress;
 mod sampling;
 mod schema;
 mod serve;

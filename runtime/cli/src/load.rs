@@ -1,13 +1,13 @@
 //! The flags that every command shares, and loading a plan by them.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sinter_runtime::{
     Engine, Error, InputError, Limits, Numa, Options, PlanFile, Pooling, PublicKey, SpecOptions,
 };
+
+use crate::progress::Progress;
 
 /// A plan, and who must have signed it.
 #[derive(clap::Args)]
@@ -36,7 +36,7 @@ pub struct PlanArguments {
     /// Most tokens in a sequence, up to the plan's
     #[arg(short, long, value_name = "N", alias = "context")]
     ctx_size: Option<u32>,
-    /// Sequences at once, up to the plan's; also -np [default: 1, and the plan's for serve]
+    /// Sequences at once, up to the plan's; also -np [default: 1, and the plan's for serve and embed]
     #[arg(long, value_name = "N")]
     parallel: Option<u32>,
     /// Tokens in the KV pool that all sequences share, up to the plan's
@@ -107,8 +107,13 @@ impl Source {
     }
 
     pub fn trusted_keys(&self) -> Result<Vec<PublicKey>> {
-        Ok(self.trust.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat())
+        read_keys(&self.trust)
     }
+}
+
+/// The keys in all the files of `--trust`.
+pub fn read_keys(files: &[PathBuf]) -> Result<Vec<PublicKey>> {
+    Ok(files.iter().map(PublicKey::read).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 /// Compares every hash of a plan.
@@ -224,27 +229,5 @@ impl Opened {
         drop(bar);
         engine.warnings().iter().for_each(|warning| crate::note(format!("warning: {warning}")));
         Ok(engine)
-    }
-}
-
-/// A bar on standard error that appears only on a terminal, and only when the work turns out long.
-pub struct Progress {
-    bar: ProgressBar,
-    started: Instant,
-}
-
-impl Progress {
-    /// `count` is the part of indicatif's template that shows the amount.
-    pub fn new(what: &str, count: &str) -> Self {
-        let style = ProgressStyle::with_template(&format!("{what} {{wide_bar}} {count} {{eta}}"));
-        let bar = ProgressBar::no_length().with_style(style.expect("the template is well formed"));
-        Self { bar: bar.with_finish(ProgressFinish::AndClear), started: Instant::now() }
-    }
-
-    pub fn show(&self, done: u64, total: u64) {
-        if self.started.elapsed() > Duration::from_millis(300) {
-            self.bar.set_length(total);
-            self.bar.set_position(done);
-        }
     }
 }

@@ -9,8 +9,9 @@ use sinter_runtime::{Batch, Engine, Error, InputError, PageAllocator, Sequence, 
 use sinter_text::{Codec, EncodeOptions, read_text_file};
 
 use crate::images::ImageArguments;
-use crate::load::{Opened, PlanArguments, Progress};
+use crate::load::{Opened, PlanArguments};
 use crate::npy::MatrixFile;
+use crate::progress::Progress;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -8,9 +8,10 @@ use serde_json::json;
 use sinter_runtime::check_tokens;
 use sinter_text::{Codec, EncodeOptions};
 
-use crate::load::{PlanArguments, Progress};
+use crate::load::PlanArguments;
 use crate::logits::each_row;
 use crate::note;
+use crate::progress::Progress;
 use crate::terminal::read_prompt;
 
 /// As in llama-perplexity. Figures compare only at the same length.

@@ -29,11 +29,9 @@ pub async fn respond(service: &Service, request: Read<Pooled>) -> ApiResult<Resp
     drop(plan);
     let numbers = answer.await.map_err(|_| ApiError::internal("the engine has failed"))??;
     drop(place);
-    if let Some(log) = &shared.config.log {
-        let (name, seconds) = (&shared.model.name, started.elapsed().as_secs_f64());
-        let texts = if count == 1 { "text" } else { "texts" };
-        log.try_send(format!("{name}: {count} {texts}, {tokens} tokens in {seconds:.3} s")).ok();
-    }
+    let (name, seconds) = (&shared.model.name, started.elapsed().as_secs_f64());
+    let unit = if count == 1 { "text" } else { "texts" };
+    shared.config.log(format_args!("{name}: {count} {unit}, {tokens} tokens in {seconds:.3} s"));
 
     // As text, vectors are several times their size, so they are written only as fast as the client reads.
     let pieces = form.write(numbers, output.width(), shared.model.name.clone(), tokens).map(move |piece| {

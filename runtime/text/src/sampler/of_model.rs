@@ -1,5 +1,6 @@
 //! Follows what a model's file says about sampling.
 
+use super::settings::LONGEST_PENALTY_WINDOW;
 use super::{SamplerSettings, SamplerStage};
 use crate::{Codec, ModelSampling};
 
@@ -48,7 +49,7 @@ fn with(mut settings: SamplerSettings, key: &str, number: f32) -> Option<Sampler
         "xtc_probability" => settings.xtc_probability = number,
         "xtc_threshold" => settings.xtc_threshold = number,
         // The whole context, to which each user of the settings shortens it.
-        "penalty_last_n" if number < 0.0 => settings.penalty_window = 1 << 24,
+        "penalty_last_n" if number < 0.0 => settings.penalty_window = LONGEST_PENALTY_WINDOW,
         "penalty_last_n" => settings.penalty_window = number as usize,
         "penalty_repeat" => settings.repeat_penalty = number,
         "mirostat" => settings.mirostat = number as u8,

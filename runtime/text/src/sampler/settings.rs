@@ -102,7 +102,7 @@ impl Default for SamplerSettings {
     }
 }
 
-const LONGEST_PENALTY_WINDOW: usize = 1 << 24;
+pub(super) const LONGEST_PENALTY_WINDOW: usize = 1 << 24;
 const MOST_STAGES: usize = 16;
 const MOST_BREAKERS: usize = 256;
 /// In bytes.

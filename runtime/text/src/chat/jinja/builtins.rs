@@ -16,7 +16,7 @@ use crate::chat::guard::GuardedText;
 /// Filters that only checked instructions call. No template can spell their names.
 pub mod hook {
     pub const BEFORE_LOOP: &str = "$loop";
-    pub const BEFORE_MATMUL: &str = "$*";
+    pub const BEFORE_MULTIPLY: &str = "$*";
     pub const CLOCK: &str = "$clock";
     pub const CONCATENATE: &str = "$~";
     pub const DATA: &str = "$data";
@@ -127,7 +127,7 @@ const FILTERS: [(&str, Builtin); 12] = [
         budget.check_time()?;
         budget.check_size(size_as_list(&operands[0])).map(|()| operands[0].clone())
     }),
-    (hook::BEFORE_MATMUL, |_, operands, budget| {
+    (hook::BEFORE_MULTIPLY, |_, operands, budget| {
         for (repeated, count) in [(&operands[0], &operands[1]), (&operands[1], &operands[0])] {
             if repeated.len().is_some() {
                 let bytes = repeated.as_str().map_or_else(|| size(repeated), str::len);

@@ -117,7 +117,7 @@ fn with_checks<'a>(instruction: &Instruction<'a>) -> Result<Vec<Instruction<'a>>
         EmitRaw(text) => vec![LoadConst(Value::from(text)), Emit],
         LoadConst(ref value) if value.as_object().is_none() || value.is_kwargs() => vec![same],
         LoadConst(_) | BuildMap(_) => vec![same, call(hook::LITERAL, 1)],
-        Mul => vec![call(hook::BEFORE_MATMUL, 2), UnpackList(2), Mul, call(hook::MADE, 1)],
+        Mul => vec![call(hook::BEFORE_MULTIPLY, 2), UnpackList(2), Mul, call(hook::MADE, 1)],
         StringConcat => vec![call(hook::CONCATENATE, 2)],
         Slice => vec![call(hook::SLICE, 4)],
         SetAttr(_) => vec![Swap, call(hook::DATA, 1), Swap, same],
