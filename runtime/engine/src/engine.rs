@@ -63,7 +63,7 @@ impl Engine {
         }
         let encoder = Encoder::load(manifest, &mut machine)?;
         let state = SlottedState::new(&manifest.devices, drafting.map_or(0, |drafting| drafting.max_drafts));
-        let state_slots = if state.is_empty() { 0 } else { capacity.limits.sequences };
+        let state_slots = state.slots(capacity.limits);
         let largest_vocabulary = entry_points.iter().filter_map(|each| each.vocabulary).max().unwrap_or(0);
         let inputs = StepInputs::new(manifest, capacity, largest_vocabulary, state_slots);
         let vocabulary = manifest.model.vocabulary;
@@ -102,7 +102,7 @@ impl Engine {
     /// The number of state slots: one for each sequence if the model has sliding windows or recurrent
     /// state, which lie outside the pages, and otherwise none.
     pub fn seats(&self) -> u32 {
-        if self.state.is_empty() { 0 } else { self.capacity.limits.sequences }
+        self.state.slots(self.capacity.limits)
     }
 
     /// Threads that run host code; 1 where the host runs none.

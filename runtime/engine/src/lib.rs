@@ -29,7 +29,6 @@ mod gpu;
 mod host;
 mod image;
 mod inputs;
-mod known_answer;
 mod loading;
 mod logits;
 mod machine;

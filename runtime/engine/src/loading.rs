@@ -78,15 +78,11 @@ impl<'a> Loading<'a> {
         items: Vec<Item>,
         work: impl Fn(&mut State, Item) -> Result<()> + Sync,
     ) -> Result<()> {
-        let threads = (self.loader_threads() as usize).min(items.len()).max(1);
+        let threads = (self.threads.min(MOST_LOADER_THREADS) as usize).min(items.len()).max(1);
         let drain = || items.into_iter().par_bridge().try_for_each_init(State::default, &work);
         let pool = ThreadPoolBuilder::new().num_threads(threads);
         let result = pool.build_scoped(|thread| thread.run(), |pool| pool.install(drain));
         result.map_err(std::io::Error::other).map_err(Error::system("start the threads that load weights"))?
-    }
-
-    fn loader_threads(&self) -> u32 {
-        self.threads.min(MOST_LOADER_THREADS)
     }
 }
 

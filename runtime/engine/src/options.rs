@@ -31,8 +31,8 @@ pub struct Options {
     /// How threads and the host's weights are arranged over memory nodes. It also pins the thread
     /// that loads the plan.
     pub numa: Option<Numa>,
-    /// A GPU, such as `CUDA1`, for each of the plan's GPUs in turn. Several may name the same.
-    /// Empty, each GPU is the GPU of its own name.
+    /// The local GPU, such as `CUDA1`, that runs each of the plan's GPUs in turn. Several may name the same.
+    /// If it is empty, each runs on the local GPU of its own name.
     pub cards: Vec<String>,
     /// If there are any, one of them must have signed the plan. Embedded weights are then never
     /// mapped: they are read into private or device memory, and hashed on their way there.
@@ -104,13 +104,14 @@ impl Options {
         | DeviceKind::Rocm { ordinal, .. }
         | DeviceKind::Musa { ordinal, .. } = &mut kind
         {
-            let (card, vendor) =
+            let (local, vendor) =
                 (&self.cards[index - 1], name.trim_end_matches(|c: char| c.is_ascii_digit()));
-            *ordinal = card.strip_prefix(vendor).and_then(|number| number.parse().ok()).ok_or_else(|| {
-                Error::Unsupported(format!(
-                    "--device gives `{card}` for {name}, which needs a GPU such as {vendor}0"
-                ))
-            })?;
+            *ordinal =
+                local.strip_prefix(vendor).and_then(|number| number.parse().ok()).ok_or_else(|| {
+                    Error::Unsupported(format!(
+                        "--device gives `{local}` for {name}, which needs a GPU such as {vendor}0"
+                    ))
+                })?;
         }
         Ok(kind)
     }

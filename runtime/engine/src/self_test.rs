@@ -1,17 +1,26 @@
-//! Known-answer tests of every GPU and every route between two devices, run before weights move.
+//! Known-answer tests of every device and every route between two of them, run before weights move.
 
 use std::collections::BTreeSet;
 
-use sinter_plan::{Command, Manifest};
+use sinter_plan::{Command, Device, Manifest, SelfTest};
 
 use crate::gpu::Gpu;
-use crate::known_answer::judge;
 use crate::loading::SLACK_BYTES;
 use crate::pinned::Pinned;
-use crate::{Error, Result};
+use crate::{Error, Executable, Result};
 
 /// Every pinned buffer holds at least this.
 const ROUTE_BYTES: usize = SLACK_BYTES as usize;
+
+pub(crate) fn test_host(device: &Device, code: &Executable) -> Result<()> {
+    let Some(test) = &device.self_test else { return Ok(()) };
+    let (mut input, mut output) = (test.input.clone(), vec![0u32; test.expected.len()]);
+    let arguments = [input.as_mut_ptr().cast(), output.as_mut_ptr().cast()];
+    let kernel = code.kernel(device.kernels[test.kernel as usize].entry);
+    // SAFETY: this is the call that the plan asks for, and it needs no local memory.
+    unsafe { kernel(arguments.as_ptr(), std::ptr::null_mut(), 0, 0, 1) };
+    judge(&device.name, test, &output)
+}
 
 /// The GPUs have their code.
 pub(crate) fn test_gpus(manifest: &Manifest, gpus: &mut [Gpu], pinned: Pinned) -> Result<()> {
@@ -46,4 +55,16 @@ pub(crate) fn test_gpus(manifest: &Manifest, gpus: &mut [Gpu], pinned: Pinned) -
         }
     }
     Ok(())
+}
+
+fn judge(device: &str, test: &SelfTest, output: &[u32]) -> Result<()> {
+    let Some(index) = (0..output.len()).find(|&index| output[index] != test.expected[index]) else {
+        return Ok(());
+    };
+    let message = format!(
+        "the self-test gave {:#010x} instead of {:#010x} as word {index}, so this device or its driver does not \
+         run the plan's code correctly",
+        output[index], test.expected[index]
+    );
+    Err(Error::Driver { device: device.to_owned(), message })
 }

@@ -12,21 +12,26 @@ use crate::{Checkpoint, Engine, InputError, Logits, Result, Span};
 pub struct PageAllocator {
     free: Vec<u32>,
     holders: Vec<u32>,
-    seats: u32,
+    state_slots: u32,
     free_state_slots: Vec<u32>,
     slotted: SlottedState,
 }
 
 impl PageAllocator {
     pub fn for_engine(engine: &Engine) -> Self {
-        let (seats, slotted) = (engine.seats(), engine.slotted_state().clone());
-        Self { seats, free_state_slots: (0..seats).rev().collect(), slotted, ..Self::new(engine.pages()) }
+        let (state_slots, slotted) = (engine.seats(), engine.slotted_state().clone());
+        Self {
+            state_slots,
+            free_state_slots: (0..state_slots).rev().collect(),
+            slotted,
+            ..Self::new(engine.pages())
+        }
     }
 
     /// Pages alone, which suits only an engine without state slots.
     pub fn new(pages: u32) -> Self {
         let (free, holders) = ((0..pages).rev().collect(), vec![0; pages as usize]);
-        Self { free, holders, seats: 0, free_state_slots: Vec::new(), slotted: SlottedState::default() }
+        Self { free, holders, state_slots: 0, free_state_slots: Vec::new(), slotted: SlottedState::default() }
     }
 
     pub fn free_pages(&self) -> usize {
@@ -60,8 +65,8 @@ impl PageAllocator {
 
     fn take_state_slot(&mut self) -> Result<Option<u32>, InputError> {
         match self.free_state_slots.pop() {
-            None if self.seats > 0 => Err(InputError::Seat { seats: self.seats as usize }),
-            seat => Ok(seat),
+            None if self.state_slots > 0 => Err(InputError::Seat { seats: self.state_slots as usize }),
+            slot => Ok(slot),
         }
     }
 }
@@ -75,7 +80,7 @@ impl PageAllocator {
 pub struct Sequence {
     pages: Vec<u32>,
     length: u32,
-    seat: Option<u32>,
+    state_slot: Option<u32>,
     /// The length at which the state slot was last filled from a checkpoint, and the greatest since.
     restored: u32,
     peak: u32,
@@ -122,8 +127,8 @@ impl Sequence {
         if needed > free {
             return Err(InputError::CacheFull { needed, free });
         }
-        if self.seat.is_none() {
-            self.seat = allocator.take_state_slot()?;
+        if self.state_slot.is_none() {
+            self.state_slot = allocator.take_state_slot()?;
         }
         self.pages.extend((0..needed).filter_map(|_| allocator.allocate()));
         Ok(())
@@ -131,7 +136,7 @@ impl Sequence {
 
     /// The span that appends `tokens`, with logits for the last `outputs` of them.
     pub fn span<'a>(&'a self, tokens: &'a [u32], outputs: u32) -> Span<'a> {
-        Span { tokens, position: self.length, pages: &self.pages, seat: self.seat, outputs }
+        Span { tokens, position: self.length, pages: &self.pages, seat: self.state_slot, outputs }
     }
 
     /// Records that a step has appended this many tokens.
@@ -147,7 +152,7 @@ impl Sequence {
     /// at all: a deeper cut keeps nothing.
     pub fn kept_by_cut(&self, allocator: &PageAllocator, length: u32) -> u32 {
         let length = self.kept_in_pages(allocator, length);
-        if self.seat.is_none()
+        if self.state_slot.is_none()
             || (length >= self.restored && allocator.slotted.still_holds(length, self.peak))
         {
             length
@@ -164,12 +169,12 @@ impl Sequence {
     /// A new sequence that shares the whole pages among this one's first `length` positions. State slots
     /// cannot be shared, so with them it is empty: see [`fork_at`](Self::fork_at).
     pub fn fork(&self, allocator: &mut PageAllocator, length: u32) -> Self {
-        self.share_pages(allocator, if self.seat.is_some() { 0 } else { length })
+        self.share_pages(allocator, if self.state_slot.is_some() { 0 } else { length })
     }
 
     /// Copies the state at the present length into `checkpoint`.
     pub fn save(&self, engine: &mut Engine, checkpoint: &mut Checkpoint) -> Result<()> {
-        checkpoint.save(engine, self.seat, self.length)
+        checkpoint.save(engine, self.state_slot, self.length)
     }
 
     /// Goes back to a checkpoint of this sequence's own first tokens. It ends up empty if it is
@@ -183,7 +188,7 @@ impl Sequence {
         let length = checkpoint.len();
         self.cut_pages(allocator, if self.kept_in_pages(allocator, length) == length { length } else { 0 });
         (self.restored, self.peak) = (self.length, self.length);
-        checkpoint.load(engine, self.seat).inspect_err(|_| self.cut_pages(allocator, 0))
+        checkpoint.load(engine, self.state_slot).inspect_err(|_| self.cut_pages(allocator, 0))
     }
 
     /// A new sequence that goes on from a checkpoint of this one's first tokens, and shares their
@@ -194,8 +199,8 @@ impl Sequence {
         allocator: &mut PageAllocator,
         checkpoint: &Checkpoint,
     ) -> Result<Self> {
-        let seat = allocator.take_state_slot()?;
-        let mut fork = Self { seat, ..self.share_pages(allocator, checkpoint.len()) };
+        let state_slot = allocator.take_state_slot()?;
+        let mut fork = Self { state_slot, ..self.share_pages(allocator, checkpoint.len()) };
         fork.restore(engine, allocator, checkpoint).map(|()| fork)
     }
 
@@ -215,7 +220,7 @@ impl Sequence {
             allocator.release(page);
         }
         if length == 0 {
-            allocator.free_state_slots.extend(self.seat.take());
+            allocator.free_state_slots.extend(self.state_slot.take());
             (self.restored, self.peak) = (0, 0);
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use sinter_plan::{Address, Device, PAGE_POSITIONS, Region, Retention};
+use sinter_plan::{Address, Device, Limits, PAGE_POSITIONS, Region, Retention};
 
 /// The caches of a plan that have a part for each state slot.
 #[derive(Clone, Debug, Default)]
@@ -45,8 +45,9 @@ impl SlottedState {
         Self { caches, checkpoint_bytes: all.map(|cache| cache.checkpoint_bytes()).sum(), drafts }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.caches.is_empty()
+    /// One for each sequence, or none if the model has no such state.
+    pub fn slots(&self, limits: Limits) -> u32 {
+        if self.caches.is_empty() { 0 } else { limits.sequences }
     }
 
     /// Whether a state slot that has been written up to `peak` positions can go on from `length`.
@@ -62,11 +63,11 @@ impl SlottedState {
 
     /// What the token after `length` positions reads of a state slot: each run of bytes with its device,
     /// its address there and its place in a checkpoint.
-    pub fn runs(&self, seat: u32, length: u32) -> impl Iterator<Item = (usize, Address, Range<usize>)> + '_ {
+    pub fn runs(&self, slot: u32, length: u32) -> impl Iterator<Item = (usize, Address, Range<usize>)> + '_ {
         let runs = self
             .caches
             .iter()
-            .flat_map(move |cache| cache.live_pages(seat, length).map(|pages| (cache, pages)));
+            .flat_map(move |cache| cache.live_pages(slot, length).map(|pages| (cache, pages)));
         runs.filter(|(_, pages)| !pages.is_empty()).scan(0, |end, (cache, pages)| {
             let address = Address { region: cache.region, offset: u64::from(pages.start) * cache.page_bytes };
             let start = std::mem::replace(end, *end + pages.len() * cache.page_bytes as usize);
@@ -77,12 +78,12 @@ impl SlottedState {
 
 impl SlottedCache {
     /// Two ranges, since a window may wrap around its ring.
-    fn live_pages(&self, seat: u32, length: u32) -> [Range<u32>; 2] {
-        let Some((window, pages)) = self.ring else { return [seat..seat + 1, 0..0] };
+    fn live_pages(&self, slot: u32, length: u32) -> [Range<u32>; 2] {
+        let Some((window, pages)) = self.ring else { return [slot..slot + 1, 0..0] };
         let first = length.saturating_sub(window - 1) / PAGE_POSITIONS;
         let count = (length.div_ceil(PAGE_POSITIONS) - first).min(pages);
         let (start, end) = (first % pages, first % pages + count);
         [start..end.min(pages), 0..end.saturating_sub(pages)]
-            .map(|run| seat * pages + run.start..seat * pages + run.end)
+            .map(|run| slot * pages + run.start..slot * pages + run.end)
     }
 }

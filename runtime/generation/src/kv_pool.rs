@@ -336,44 +336,44 @@ mod tests {
         Lease { tokens: tokens.into_iter().collect(), ..Lease::default() }
     }
 
-    fn compute(cache: &mut KvPool, tokens: impl IntoIterator<Item = u32>) -> usize {
+    fn compute(pool: &mut KvPool, tokens: impl IntoIterator<Item = u32>) -> usize {
         let mut lease = lease_of(tokens);
-        cache.reuse(&mut lease);
+        pool.reuse(&mut lease);
         let (reused, count) = (lease.cached(), lease.pending());
-        assert!(cache.reserve(&mut lease, count));
-        cache.advance(&mut lease, count);
-        cache.release(&mut lease);
+        assert!(pool.reserve(&mut lease, count));
+        pool.advance(&mut lease, count);
+        pool.release(&mut lease);
         reused
     }
 
     #[test]
     fn a_conversation_resumes_at_its_last_token() {
-        let mut cache = KvPool::new(8, true);
-        assert_eq!(compute(&mut cache, 0..150), 0);
-        assert_eq!(compute(&mut cache, 0..200), 150);
-        assert_eq!(compute(&mut cache, 0..200), 199);
-        assert_eq!(compute(&mut cache, (0..100).chain(0..100)), 64);
-        assert_eq!(compute(&mut cache, 0..201), 200);
+        let mut pool = KvPool::new(8, true);
+        assert_eq!(compute(&mut pool, 0..150), 0);
+        assert_eq!(compute(&mut pool, 0..200), 150);
+        assert_eq!(compute(&mut pool, 0..200), 199);
+        assert_eq!(compute(&mut pool, (0..100).chain(0..100)), 64);
+        assert_eq!(compute(&mut pool, 0..201), 200);
     }
 
     #[test]
     fn the_least_recently_used_prefix_loses_its_end_first() {
-        let mut cache = KvPool::new(5, true);
-        compute(&mut cache, 0..128);
-        compute(&mut cache, 1000..1128);
-        compute(&mut cache, 2000..2128);
-        assert_eq!(compute(&mut cache, 1000..1129), 128);
-        assert_eq!(compute(&mut cache, 0..129), 0);
-        assert_eq!(compute(&mut cache, 1000..1129), 128);
+        let mut pool = KvPool::new(5, true);
+        compute(&mut pool, 0..128);
+        compute(&mut pool, 1000..1128);
+        compute(&mut pool, 2000..2128);
+        assert_eq!(compute(&mut pool, 1000..1129), 128);
+        assert_eq!(compute(&mut pool, 0..129), 0);
+        assert_eq!(compute(&mut pool, 1000..1129), 128);
     }
 
     #[test]
     fn without_branches_a_prompt_keeps_all_that_it_has_in_common() {
-        let mut cache = KvPool::new(5, false);
-        compute(&mut cache, 0..300);
-        assert_eq!(compute(&mut cache, (0..70).chain(0..100)), 70);
-        assert_eq!(compute(&mut cache, 0..300), 70);
-        assert_eq!(cache.available_pages(), 5);
+        let mut pool = KvPool::new(5, false);
+        compute(&mut pool, 0..300);
+        assert_eq!(compute(&mut pool, (0..70).chain(0..100)), 70);
+        assert_eq!(compute(&mut pool, 0..300), 70);
+        assert_eq!(pool.available_pages(), 5);
     }
 
     /// Each position remembers the whole prefix that it was computed from.
@@ -387,7 +387,7 @@ mod tests {
         const SLOTS: usize = 3;
         const CONTEXT: usize = 4 * PAGE;
         let mut random = StdRng::seed_from_u64(8);
-        let mut cache = KvPool::new(PAGES as u32, keeps_branches);
+        let mut pool = KvPool::new(PAGES as u32, keeps_branches);
         let mut memory = vec![Vec::new(); PAGES * PAGE];
         let mut slots: [Option<Lease>; SLOTS] = Default::default();
         let mut reused = 0;
@@ -398,11 +398,11 @@ mod tests {
                 lease_of((0..length).map(|at| u32::from(at % 40 == 20 && random.random_bool(0.3))))
             });
             let before = lease.cached();
-            cache.reuse(lease);
+            pool.reuse(lease);
             reused += lease.cached() - before;
             let count = random.random_range(1..=lease.pending());
-            if !cache.reserve(lease, count) {
-                cache.release(lease);
+            if !pool.reserve(lease, count) {
+                pool.release(lease);
                 continue;
             }
             let place = |lease: &Lease, at: usize| lease.pages[at / PAGE] as usize * PAGE + at % PAGE;
@@ -413,17 +413,17 @@ mod tests {
                 memory[place(lease, at)] = lease.tokens[..=at].to_vec();
             }
             if random.random_bool(0.95) {
-                cache.advance(lease, count);
+                pool.advance(lease, count);
             }
             if lease.pending() == 0 || random.random_bool(0.1) {
-                cache.release(&mut slot.take().unwrap());
+                pool.release(&mut slot.take().unwrap());
             }
         }
-        slots.iter_mut().flatten().for_each(|lease| cache.release(lease));
+        slots.iter_mut().flatten().for_each(|lease| pool.release(lease));
         assert!(reused > 10_000, "{reused}");
-        assert_eq!(cache.held_pages(), 0);
-        cache.forget_idle_pages();
-        cache.free.sort_unstable();
-        assert_eq!(cache.free, Vec::from_iter(0..PAGES as u32));
+        assert_eq!(pool.held_pages(), 0);
+        pool.forget_idle_pages();
+        pool.free.sort_unstable();
+        assert_eq!(pool.free, Vec::from_iter(0..PAGES as u32));
     }
 }

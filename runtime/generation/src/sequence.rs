@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use sinter_image::Placements;
+use sinter_image::{Encoder, Placements, Room};
 use sinter_runtime::Span;
 use sinter_text::{Codec, SamplerState};
 
@@ -118,6 +118,11 @@ impl Sequence {
     /// The pages that it will soon hold: for its tokens so far, and a page of answer.
     pub fn pages_wanted(&self) -> usize {
         (self.lease.tokens.len() + PAGE).min(self.longest).div_ceil(PAGE)
+    }
+
+    /// What its images let its next span hold.
+    pub fn image_room(&self, encoder: &Encoder) -> Room<'_> {
+        self.images.room(self.lease.cached(), encoder)
     }
 
     /// Its part of the current step.

@@ -136,3 +136,14 @@ pub(crate) struct Event(pub usize);
 /// A handle that means something to the driver that gave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Graph(pub usize);
+
+/// The offset of each range in one allocation, and its size. Drivers round each allocation up, CUDA to 2 MiB.
+pub(super) fn pack_ranges(sizes: &[u64]) -> (Vec<u64>, u64) {
+    const ALIGNMENT: u64 = 4096;
+    let (mut offsets, mut end) = (Vec::new(), 0);
+    for bytes in sizes {
+        offsets.push(end);
+        end += bytes.next_multiple_of(ALIGNMENT);
+    }
+    (offsets, end.max(ALIGNMENT))
+}

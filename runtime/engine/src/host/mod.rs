@@ -15,8 +15,8 @@ use self::mapping::Mapping;
 use self::pool::Pool;
 use self::weights::Weights;
 use crate::gpu::Gpu;
-use crate::known_answer::test_host;
 use crate::loading::{Loading, SLACK_BYTES, total_bytes};
+use crate::self_test::test_host;
 use crate::system::free_bytes;
 use crate::{Error, Executable, Result};
 

@@ -95,18 +95,6 @@ pub(crate) fn pin(processors: &[usize]) -> io::Result<()> {
     })
 }
 
-/// Sets the niceness of the calling thread, and so of those that it starts.
-pub fn set_niceness(niceness: i32) -> io::Result<()> {
-    // SAFETY: the call takes no pointers.
-    check(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, niceness) }.into())
-}
-
-/// Raises the calling thread's niceness. Where that is refused, the thread only stays as it is.
-pub fn lower_thread_priority(niceness: i32) {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::nice(niceness) };
-}
-
 fn allowed_processors() -> Vec<usize> {
     // SAFETY: all zeros are an empty set, each index is below its size, and the size given is its own.
     unsafe {

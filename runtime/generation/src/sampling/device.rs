@@ -98,8 +98,7 @@ impl DeviceSampler {
     ) -> Option<[u32; setting::WORDS as usize]> {
         let settings = sampler.settings();
         let first_edit = self.inputs.edits.len() / edit::WORDS as usize;
-        let has_room = first_edit + sampler.most_edits() <= self.most_edits;
-        if !has_room {
+        if first_edit + sampler.most_edits() > self.most_edits {
             return None;
         }
         sampler.edits(&mut self.edits);

@@ -39,7 +39,7 @@ impl Scheduler {
             }
             let sequence = &mut self.running[index];
             sequence.is_admitted = true;
-            sequence.mailbox.report(|prefill| _ = prefill.started_at.get_or_insert_with(Instant::now));
+            sequence.mailbox.report(|progress| _ = progress.started_at.get_or_insert_with(Instant::now));
         }
     }
 

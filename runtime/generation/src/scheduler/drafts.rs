@@ -72,7 +72,7 @@ impl Scheduler {
     pub(super) fn draft(&mut self, backend: &mut dyn Backend) -> Result<()> {
         let Some(mut speculation) = self.speculation.take() else { return Ok(()) };
         (speculation.drafting_time, speculation.is_probe) = (Duration::ZERO, false);
-        self.give_seats(&speculation);
+        self.give_state_slots(&speculation);
         let mut orders = self.order_drafts(&mut speculation, backend.is_asynchronous());
         // Drafts take only pages that nobody needs.
         orders.retain(|order| {
@@ -115,9 +115,8 @@ impl Scheduler {
     }
 
     /// Drops the open drafts of a sequence, with their rows of logits.
-    pub(super) fn end_round(&mut self, sequence: usize) {
-        let sequence = &mut self.running[sequence];
-        self.spare_rows.extend(sequence.drop_drafts(&mut self.pool));
+    pub(super) fn end_round(&mut self, index: usize) {
+        self.spare_rows.extend(self.running[index].drop_drafts(&mut self.pool));
     }
 
     /// Rows of logits that are free to wait for workers, beyond one for each slot.
@@ -127,14 +126,14 @@ impl Scheduler {
     }
 
     /// Where only the drafter keeps anything in state slots, no other part hands them out.
-    fn give_seats(&mut self, speculation: &Speculation) {
+    fn give_state_slots(&mut self, speculation: &Speculation) {
         if self.states.is_some() || !speculation.settings.has_slotted_state {
             return;
         }
         for index in 0..self.running.len() {
             if self.running[index].share > 0 && self.running[index].lease.state_slot.is_none() {
                 let is_free =
-                    |&seat: &u32| self.running.iter().all(|other| other.lease.state_slot != Some(seat));
+                    |&slot: &u32| self.running.iter().all(|other| other.lease.state_slot != Some(slot));
                 self.running[index].lease.state_slot = (0..).find(is_free);
             }
         }

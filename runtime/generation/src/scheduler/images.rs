@@ -15,7 +15,7 @@ impl Scheduler {
         let (mut waiting, mut has_text) = (Vec::new(), false);
         for index in (0..self.running.len()).filter(|&index| self.may_prefill(index)) {
             let sequence = &self.running[index];
-            match sequence.images.room(sequence.lease.cached(), &self.encoder) {
+            match sequence.image_room(&self.encoder) {
                 Room::Wants(piece) => waiting.push((sequence.served_in, piece)),
                 Room::Text(_) => has_text = true,
                 Room::Mixed(_) | Room::Exactly(_) => return Ok(()),
@@ -33,11 +33,6 @@ impl Scheduler {
             self.statistics.lock().encoded_images = self.encoder.encoded();
         }
         Ok(())
-    }
-
-    pub(super) fn room(&self, index: usize) -> Room<'_> {
-        let sequence = &self.running[index];
-        sequence.images.room(sequence.lease.cached(), &self.encoder)
     }
 
     /// The first row of an image in each span of the step, and with M-RoPE the positions of each token.

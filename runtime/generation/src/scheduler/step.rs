@@ -76,7 +76,7 @@ impl Scheduler {
             let skipped = lease.cached().min(prompt.len()).saturating_sub(sequence.furthest);
             if skipped > 0 {
                 sequence.furthest = lease.cached();
-                sequence.mailbox.report(|prefill| prefill.cached_tokens += skipped);
+                sequence.mailbox.report(|progress| progress.cached_tokens += skipped);
                 self.statistics.lock().cached_tokens += skipped as u64;
             }
         }
@@ -96,7 +96,7 @@ impl Scheduler {
         let budget = self.pace.budget(self.bounds.capacity.limits.step_tokens as usize, decoding);
         let prefilling: Vec<usize> =
             (0..self.running.len()).filter(|&index| self.may_prefill(index)).collect();
-        let whole = |&index: &usize| match self.room(index) {
+        let whole = |&index: &usize| match self.running[index].image_room(&self.encoder) {
             Room::Exactly(tokens) => Some((index, tokens)),
             _ => None,
         };
@@ -106,7 +106,7 @@ impl Scheduler {
         }
         let describe = |&index: &usize| {
             let Sequence { lease, stops, served_in, .. } = &self.running[index];
-            let most = match self.room(index) {
+            let most = match self.running[index].image_room(&self.encoder) {
                 Room::Text(tokens) | Room::Mixed(tokens) => tokens.min(stops.room(lease)),
                 Room::Exactly(_) | Room::Wants(_) => 0,
             };
@@ -141,7 +141,7 @@ impl Scheduler {
         for sequence in self.running.iter_mut().filter(|sequence| sequence.share > 0) {
             if sequence.is_prefilling() {
                 prompt_tokens += sequence.share;
-                sequence.mailbox.report(|prefill| prefill.done_tokens = sequence.furthest);
+                sequence.mailbox.report(|progress| progress.done_tokens = sequence.furthest);
             }
             sequence.awaits_token = sequence.has_output();
             self.pool.advance(&mut sequence.lease, sequence.share);

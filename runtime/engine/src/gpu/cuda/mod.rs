@@ -14,7 +14,7 @@ pub use device::cuda_bandwidth;
 pub(super) use device::{list, runs};
 
 use self::device::{Context, Device};
-use super::driver::{Driver, DriverResult, Event, Graph, Graphs, Queue};
+use super::driver::{Driver, DriverResult, Event, Graph, Graphs, Queue, pack_ranges};
 use crate::default_threads;
 
 /// The first capability whose kernels can start before the previous one has ended.
@@ -28,8 +28,6 @@ const SPLIT_COMPILE_DRIVER: c_int = 13_000;
 const JIT_SPLIT_COMPILE: u32 = 34;
 /// Each takes memory, and a few large kernels bound the time.
 const MOST_ASSEMBLING_THREADS: u32 = 8;
-
-const RANGE_ALIGNMENT: u64 = 4096;
 
 /// Calls a function of the driver, and names it in the error.
 macro_rules! cuda {
@@ -212,23 +210,17 @@ impl Driver for Cuda {
         self.context.gpu.is_integrated()
     }
 
-    /// One allocation holds all ranges, since the driver rounds each up to 2 MiB.
     fn allocate(&mut self, sizes: &[u64]) -> DriverResult<Vec<u64>> {
         self.context.enter()?;
-        let sizes = sizes.iter().map(|bytes| bytes.next_multiple_of(RANGE_ALIGNMENT));
-        let bytes = sizes.clone().sum::<u64>().max(RANGE_ALIGNMENT);
-        let mut next = 0;
+        let (offsets, bytes) = pack_ranges(sizes);
+        let mut start = 0;
         // SAFETY: the pointer is to a live integer.
-        unsafe { cuda!(cuMemAlloc_v2(&mut next, bytes as usize)) }
+        unsafe { cuda!(cuMemAlloc_v2(&mut start, bytes as usize)) }
             .map_err(|reason| format!("cannot allocate {} MiB: {reason}", bytes.div_ceil(1 << 20)))?;
-        self.allocations.push(next);
+        self.allocations.push(start);
         // Whatever a kernel reads past the rows in use is then the same in every run.
-        self.zero(next, bytes)?;
-        let take = |bytes| {
-            next += bytes;
-            next - bytes
-        };
-        Ok(sizes.map(take).collect())
+        self.zero(start, bytes)?;
+        Ok(offsets.into_iter().map(|offset| start + offset).collect())
     }
 
     fn free(&mut self, address: u64) -> DriverResult {

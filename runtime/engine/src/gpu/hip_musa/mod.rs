@@ -21,9 +21,7 @@ use self::api::{
     StreamCleanup, StreamOrder,
 };
 use super::LocalGpu;
-use super::driver::{Driver, DriverResult, Event, Graphs, Queue};
-
-const RANGE_ALIGNMENT: u64 = 4096;
+use super::driver::{Driver, DriverResult, Event, Graphs, Queue, pack_ranges};
 
 /// Pinned memory that every GPU can copy.
 const PORTABLE: c_uint = 1;
@@ -188,22 +186,16 @@ impl<V: Vendor> Driver for HipMusa<V> {
         Ok(Some(free as u64))
     }
 
-    /// One allocation holds all ranges, since drivers round each one up.
     fn allocate(&mut self, sizes: &[u64]) -> DriverResult<Vec<u64>> {
-        let sizes = sizes.iter().map(|bytes| bytes.next_multiple_of(RANGE_ALIGNMENT));
-        let bytes = sizes.clone().sum::<u64>().max(RANGE_ALIGNMENT);
-        let mut next = 0;
+        let (offsets, bytes) = pack_ranges(sizes);
+        let mut start = 0;
         // SAFETY: the pointer is to a live integer.
-        unsafe { call!(self.entered()?, self.core.allocate, &mut next, bytes as usize) }
+        unsafe { call!(self.entered()?, self.core.allocate, &mut start, bytes as usize) }
             .map_err(|reason| format!("cannot allocate {} MiB: {reason}", bytes.div_ceil(1 << 20)))?;
-        self.allocations.push(next);
+        self.allocations.push(start);
         // Whatever a kernel reads past the rows in use is then the same in every run.
-        self.zero(next, bytes)?;
-        let take = |bytes| {
-            next += bytes;
-            next - bytes
-        };
-        Ok(sizes.map(take).collect())
+        self.zero(start, bytes)?;
+        Ok(offsets.into_iter().map(|offset| start + offset).collect())
     }
 
     fn free(&mut self, address: u64) -> DriverResult {
