@@ -89,8 +89,7 @@ fn short_steps_without_tensor_cores_split_their_columns() {
     let (case, back_end) = (cases::named("Q8_0"), BackEnd::Simulated("sim:sm_61"));
     let plan = Plan::new(&case.file(), &Options { step_tokens: 32, ..back_end.options_for(&case) });
     assert!(plan.file.manifest().devices[1].counters_bytes > 0, "nothing is split");
-    let strict = sinter_runtime::Options { strict_simulation: true, ..Default::default() };
-    let logits = run(&mut plan.engine_with(strict), &case.ids(), 0, 21);
+    let logits = run(&mut plan.strict_engine(), &case.ids(), 0, 21);
     assert_eq!(Recording::of(&case).complaint(&case.name, &logits), None);
 }
 
@@ -118,8 +117,7 @@ fn kernels_without_shuffles_have_no_races() {
 fn judge_strictly(back_end: BackEnd, names: &[&str]) {
     for case in names.iter().copied().map(cases::named) {
         let plan = Plan::new(&case.file(), &back_end.options_for(&case));
-        let strict = sinter_runtime::Options { strict_simulation: true, ..Default::default() };
-        let mut engine = plan.engine_with(strict);
+        let mut engine = plan.strict_engine();
         let ids = case.ids();
         let mut logits = run(&mut engine, &ids[..56], 0, 56);
         logits.extend(run(&mut engine, &ids[..65], 56, 9));

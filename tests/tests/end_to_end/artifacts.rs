@@ -10,7 +10,7 @@ use sinter_runtime::{Engine, Options, PlanFile, PublicKey};
 use sinter_tests::cases::LLAMA;
 use sinter_tests::{File, Shape, talking};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
 use crate::plan::run;
 
 const QUICKLY: &str = "--cpu-codegen cranelift -c 64 -ub 1";
@@ -158,8 +158,8 @@ fn both_commands_write_their_completions_and_manuals() {
     let folder = Folder::empty();
     for (program, command, flag) in [("sinter", "compile", "target"), ("sinter-run", "check", "trust")] {
         for shell in ["bash", "zsh", "fish"] {
-            let script = folder.command(&format!("{program} completions {shell}")).output().unwrap().stdout;
-            assert!(String::from_utf8(script).unwrap().contains(flag), "{program} for {shell}");
+            let [script, _] = folder.succeeds(&format!("{program} completions {shell}"));
+            assert!(script.contains(flag), "{program} for {shell}");
         }
         folder.succeeds(&format!("{program} manual man1"));
         assert!(

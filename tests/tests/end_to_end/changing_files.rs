@@ -14,9 +14,9 @@ use sinter_runtime::{Engine, Options, PlanFile, Span};
 use sinter_tests::cases::LLAMA;
 use sinter_tests::{Shape, talking};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
 use crate::plan::{BackEnd, run};
-use crate::serving::{Server, body, response};
+use crate::server::{Server, body, response};
 
 const COMPILE: &str = "sinter compile model.gguf --cpu-codegen cranelift -c 64 -ub 1";
 const COMPLAINT: &str = "cut or overwritten while in use";

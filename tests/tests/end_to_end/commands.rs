@@ -1,14 +1,12 @@
 //! The two commands as a user meets them: what works, and one clear message for what does not.
 
-use std::path::PathBuf;
-use std::process::{Command, Output};
-use std::{env, fs};
+use std::fs;
 
 use sinter_gguf::TensorType;
 use sinter_tests::cases::{self, LLAMA};
 use sinter_tests::{File, Shape, Storage};
-use tempfile::TempDir;
 
+use crate::folder::{Folder, outcome};
 use crate::judge::Recording;
 
 const COMPILE: &str = "sinter compile model.gguf -o model.plan --cpu-codegen cranelift -c 80";
@@ -79,12 +77,8 @@ fn a_prompt_past_the_context_is_refused_with_both_numbers() {
     for command in
         ["generate model.plan -f", "generate model.plan --chat -p a -sysf", "chat model.plan -sysf"]
     {
-        let output = folder.run(&format!("sinter-run {command} prompt"));
-        let message = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            !output.status.success() && message.contains("the first 1048576 bytes"),
-            "{command}: {message}"
-        );
+        let [_, message] = outcome(&mut folder.command(&format!("sinter-run {command} prompt")), 1);
+        assert!(message.contains("the first 1048576 bytes"), "{command}: {message}");
     }
     folder.write("prompt", "a".repeat(70));
     folder.succeeds("sinter-run generate model.plan -f prompt -n 5 --temp 0");
@@ -100,7 +94,7 @@ fn a_schema_holds_the_answer_however_its_file_was_saved() {
     let generate = "sinter-run generate model.plan -p a -jf schema.json";
     for saved in [schema.into(), format!("\u{feff}{schema}").into_bytes(), utf16] {
         folder.write("schema.json", saved);
-        assert_eq!(folder.run(generate).stdout, br#"{"a":7}"#);
+        assert_eq!(folder.succeeds(generate)[0], r#"{"a":7}"#);
     }
     folder.write("schema.json", "{\"type\": \"object\",}");
     folder.refuses(generate, &["schema.json", "trailing comma", "line 1"]);
@@ -151,91 +145,4 @@ fn with_type_number(mut bytes: Vec<u8>, matrix: &str, number: u8) -> Vec<u8> {
     let name = bytes.windows(matrix.len()).position(|window| window == matrix.as_bytes()).unwrap();
     bytes[name + matrix.len() + 4 + 16] = number;
     bytes
-}
-
-/// A working folder.
-pub struct Folder(TempDir);
-
-impl Folder {
-    pub fn empty() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    /// It starts with `model.gguf`.
-    pub fn with(model: &File) -> Self {
-        let folder = Self::empty();
-        model.write(folder.0.path());
-        folder
-    }
-
-    /// Writes `NAME.key` and `NAME.pub`.
-    pub fn make_key(&self, name: &str) {
-        self.succeeds(&format!("openssl genpkey -algorithm ed25519 -out {name}.key"));
-        self.succeeds(&format!("openssl pkey -in {name}.key -pubout -out {name}.pub"));
-    }
-
-    #[track_caller]
-    pub fn succeeds(&self, line: &str) {
-        let output = self.run(line);
-        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
-    }
-
-    #[track_caller]
-    pub fn refuses(&self, line: &str, cause: &[&str]) {
-        let output = self.run(line);
-        let message = String::from_utf8(output.stderr).unwrap();
-        print!("{message}");
-        assert_eq!(output.status.code(), Some(1), "{line}: {message}");
-        assert_eq!((message.lines().count(), output.stdout.len()), (1, 0), "{line}: {message}");
-        assert!(cause.iter().all(|word| message.contains(word)), "{line}: {cause:?} not in {message}");
-    }
-
-    fn run(&self, line: &str) -> Output {
-        self.command(line)
-            .output()
-            .unwrap_or_else(|error| panic!("{line}: {error}; scripts/test installs the tools"))
-    }
-
-    /// Cargo builds both commands beside the folder of this test, when it tests the whole workspace.
-    pub fn command(&self, line: &str) -> Command {
-        let mut words = line.split_whitespace().map(|word| {
-            if !matches!(word, "sinter" | "sinter-run") {
-                return word.into();
-            }
-            let program = env::current_exe().unwrap().parent().unwrap().with_file_name(word);
-            assert!(program.exists(), "{} is not built: run `cargo build --bins` first", program.display());
-            program
-        });
-        let mut command = Command::new(words.next().unwrap());
-        command.args(words).current_dir(self.0.path());
-        command
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// In order.
-    pub fn names(&self) -> Vec<String> {
-        let entries = fs::read_dir(&self.0).unwrap();
-        let mut names: Vec<_> =
-            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-        names.sort();
-        names
-    }
-
-    /// The numbers of a NumPy file.
-    pub fn floats(&self, name: &str) -> Vec<f32> {
-        let array = self.read(name);
-        let values = &array[10 + usize::from(u16::from_le_bytes([array[8], array[9]]))..];
-        values.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
-    }
-
-    pub fn read(&self, name: &str) -> Vec<u8> {
-        fs::read(self.path(name)).unwrap()
-    }
-
-    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.path(name), bytes).unwrap();
-    }
 }

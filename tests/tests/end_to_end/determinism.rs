@@ -64,14 +64,6 @@ mod whatever_the_processors_maker {
     }
 }
 
-#[test]
-fn a_simulated_gpu_repeats_its_bits() {
-    let case = cases::named("qwen3moe");
-    let plan = Plan::new(&case.file(), &BackEnd::SM_90.options(case.tokens));
-    let logits = || run(&mut plan.engine(), &case.ids(), 0, 71);
-    assert_same_bits(&logits(), &logits(), "a second run");
-}
-
 fn compare(back_end: BackEnd, name: &str) {
     let case = cases::named(name);
     // So many sequences give the plan a program for every class of step.

@@ -10,10 +10,8 @@ use sinter_tests::File;
 use sinter_tests::embedding::{self, CLS, CONTEXT, SEP};
 use sinter_text::Codec;
 
+use crate::judge::{is_as_accurate, relative_error};
 use crate::plan::{BackEnd, Plan, assert_same_bits};
-
-/// Below this, an error is float16 rounding and ratios mean nothing.
-const FLOOR: f32 = 2e-3;
 
 on_every_back_end!(accuracy);
 
@@ -180,12 +178,6 @@ fn judge(back_end: BackEnd, name: &str, strict_simulation: bool) {
         let rows = Vec::from_iter(texts.chunks(together).flat_map(|texts| rows(&plan, &mut engine, texts)));
         let ours = relative_error(&rows.concat(), exact);
         println!("{name}, {together} at a time: {ours:.2e} (llama.cpp {theirs:.2e})");
-        assert!(ours <= (1.5 * theirs).max(FLOOR), "{name} on {back_end:?} is less accurate than llama.cpp");
+        assert!(is_as_accurate(ours, theirs), "{name} on {back_end:?} is less accurate than llama.cpp");
     }
-}
-
-pub fn relative_error(actual: &[f32], exact: &[f32]) -> f32 {
-    assert_eq!(actual.len(), exact.len());
-    let error: f32 = actual.iter().zip(exact).map(|(actual, exact)| (actual - exact).powi(2)).sum();
-    (error / exact.iter().map(|exact| exact * exact).sum::<f32>()).sqrt()
 }

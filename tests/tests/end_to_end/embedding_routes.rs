@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use sinter_tests::{embedding, talking_model};
 
-use crate::commands::Folder;
-use crate::serving::{Server, body, response};
+use crate::folder::Folder;
+use crate::server::{Server, body, response};
 
 const EMBEDDINGS: &str = "/v1/embeddings";
 const RERANK: &str = "/v1/rerank";

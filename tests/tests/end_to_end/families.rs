@@ -1,7 +1,7 @@
 //! Models with sliding windows, shared KV caches or recurrent state.
 
 use sinter_compiler::Options;
-use sinter_runtime::{Checkpoint, Engine, Error, InputError, PageAllocator, Sequence};
+use sinter_runtime::{Checkpoint, Error, InputError, PageAllocator, Sequence};
 use sinter_tests::cases::{self, Case, ROWS};
 use sinter_tests::{Random, Shape, Storage};
 
@@ -104,8 +104,7 @@ pub fn assert_bits_under_any_batching(case: &Case) {
 fn recurrent_gpu_kernels_have_no_races_and_read_nothing_unwritten() {
     for case in ["qwen35", "kimi-linear", "nemotron_h"].map(cases::named) {
         let plan = Plan::new(&case.file(), &BackEnd::SM_90.options_for(&case));
-        let mut engine =
-            plan.engine_with(sinter_runtime::Options { strict_simulation: true, ..Default::default() });
+        let mut engine = plan.strict_engine();
         let (ids, first) = (case.ids(), (case.tokens - ROWS) as usize);
         fill_cache(&mut engine, &ids[..first]);
         let mut logits = run(&mut engine, &ids[..146], first, 24);
@@ -115,50 +114,56 @@ fn recurrent_gpu_kernels_have_no_races_and_read_nothing_unwritten() {
 }
 
 #[test]
-fn a_sequence_and_its_fork_go_on_from_a_checkpoint() {
-    for (name, back_end) in
-        [("gemma3", BackEnd::Native), ("qwen35", BackEnd::Native), ("gemma3", BackEnd::SM_90)]
-    {
-        let ((engine, pages), ids) = (&mut two_state_slots(name, back_end), Random::new(5).tokens(300, 64));
-        let (mut sequence, mut checkpoint) = (Sequence::new(), Checkpoint::new(engine).unwrap());
-        sequence.extend(engine, pages, &ids[..128]).unwrap();
-        sequence.save(engine, &mut checkpoint).unwrap();
-        let expected = sequence.feed(engine, pages, &ids[128..131]).unwrap().to_vec();
-        sequence.extend(engine, pages, &ids[131..]).unwrap();
-
-        let mut fork = sequence.fork_at(engine, pages, &checkpoint).unwrap();
-        sequence.restore(engine, pages, &checkpoint).unwrap();
-        for resumed in [&mut fork, &mut sequence] {
-            assert_eq!(resumed.len(), 128);
-            assert_eq!(resumed.feed(engine, pages, &ids[128..131]).unwrap(), expected, "{name}");
-        }
-        let third = Sequence::new().extend(engine, pages, &ids[..1]);
-        assert!(matches!(third, Err(Error::Input(InputError::Seat { seats: 2 }))), "{third:?}");
+fn state_comes_back_from_a_checkpoint_and_a_cut_keeps_nothing_once_it_is_gone() {
+    // The ring has 128 positions, of which the next token reads 19. Rejected drafts may have taken 3.
+    for (name, deepest_cut) in [("gemma3", 300 - 128 + 19 + 3), ("qwen35", 300)] {
+        let plan = with_two_state_slots(name, BackEnd::Native);
+        goes_on_from_a_checkpoint(&plan, name);
+        can_be_cut_down_to(&plan, name, deepest_cut);
     }
 }
 
 #[test]
-fn a_cut_keeps_nothing_once_the_state_it_needs_is_gone() {
-    // The ring has 128 positions, of which the next token reads 19. Rejected drafts may have taken 3.
-    for (name, deepest_cut) in [("gemma3", 300 - 128 + 19 + 3), ("qwen35", 300)] {
-        let ((engine, pages), ids) =
-            (&mut two_state_slots(name, BackEnd::Native), Random::new(5).tokens(300, 64));
-        let (mut sequence, mut uncut) = (Sequence::new(), Sequence::new());
-        sequence.extend(engine, pages, &ids).unwrap();
-        assert_eq!(sequence.kept_by_cut(pages, deepest_cut - 1), 0);
-        assert!(sequence.fork(pages, 256).is_empty());
-
-        sequence.truncate(pages, deepest_cut);
-        assert_eq!(sequence.len(), deepest_cut);
-        uncut.extend(engine, pages, &ids[..deepest_cut as usize]).unwrap();
-        let expected = uncut.feed(engine, pages, &[7]).unwrap().to_vec();
-        assert_eq!(sequence.feed(engine, pages, &[7]).unwrap(), expected, "{name}");
-    }
+fn state_comes_back_from_a_checkpoint_on_a_simulated_gpu() {
+    goes_on_from_a_checkpoint(&with_two_state_slots("gemma3", BackEnd::SM_90), "gemma3");
 }
 
-fn two_state_slots(name: &str, back_end: BackEnd) -> (Engine, PageAllocator) {
-    let options = Options { step_tokens: 64, sequences: 2, ..back_end.options(320) };
-    let engine = Plan::new(&cases::named(name).file(), &options).engine();
-    let pages = PageAllocator::for_engine(&engine);
-    (engine, pages)
+/// A sequence does, and so does its fork.
+fn goes_on_from_a_checkpoint(plan: &Plan, name: &str) {
+    let (engine, ids) = (&mut plan.engine(), Random::new(5).tokens(300, 64));
+    let pages = &mut PageAllocator::for_engine(engine);
+    let (mut sequence, mut checkpoint) = (Sequence::new(), Checkpoint::new(engine).unwrap());
+    sequence.extend(engine, pages, &ids[..128]).unwrap();
+    sequence.save(engine, &mut checkpoint).unwrap();
+    let expected = sequence.feed(engine, pages, &ids[128..131]).unwrap().to_vec();
+    sequence.extend(engine, pages, &ids[131..]).unwrap();
+
+    let mut fork = sequence.fork_at(engine, pages, &checkpoint).unwrap();
+    sequence.restore(engine, pages, &checkpoint).unwrap();
+    for resumed in [&mut fork, &mut sequence] {
+        assert_eq!(resumed.len(), 128);
+        assert_eq!(resumed.feed(engine, pages, &ids[128..131]).unwrap(), expected, "{name}");
+    }
+    let third = Sequence::new().extend(engine, pages, &ids[..1]);
+    assert!(matches!(third, Err(Error::Input(InputError::Seat { seats: 2 }))), "{third:?}");
+}
+
+/// Of a sequence of 300 tokens.
+fn can_be_cut_down_to(plan: &Plan, name: &str, deepest_cut: u32) {
+    let (engine, ids) = (&mut plan.engine(), Random::new(5).tokens(300, 64));
+    let pages = &mut PageAllocator::for_engine(engine);
+    let (mut sequence, mut uncut) = (Sequence::new(), Sequence::new());
+    sequence.extend(engine, pages, &ids).unwrap();
+    assert_eq!(sequence.kept_by_cut(pages, deepest_cut - 1), 0);
+    assert!(sequence.fork(pages, 256).is_empty());
+
+    sequence.truncate(pages, deepest_cut);
+    assert_eq!(sequence.len(), deepest_cut);
+    uncut.extend(engine, pages, &ids[..deepest_cut as usize]).unwrap();
+    let expected = uncut.feed(engine, pages, &[7]).unwrap().to_vec();
+    assert_eq!(sequence.feed(engine, pages, &[7]).unwrap(), expected, "{name}");
+}
+
+fn with_two_state_slots(name: &str, back_end: BackEnd) -> Plan {
+    Plan::new(&cases::named(name).file(), &Options { step_tokens: 64, sequences: 2, ..back_end.options(320) })
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use sinter_tests::cases::LLAMA;
 use sinter_tests::{Shape, talking};
 
-use crate::commands::Folder;
+use crate::folder::{Folder, outcome};
 
 const COMPILE: &str = "sinter compile model.gguf --cpu-codegen cranelift -c 64 -ub 1 -o model.plan";
 
@@ -31,9 +31,7 @@ fn assert_changes_nothing(folder: &Folder, limit: usize, line: &str, input: &str
     folder.write("input", input);
     let earlier = contents(&folder.path(""));
     let mut command = folder.command(&format!("prlimit --fsize={limit} {line}"));
-    let output = command.stdin(fs::File::open(folder.path("input")).unwrap()).output().unwrap();
-    let errors = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{line}: {errors}");
+    let [_, errors] = outcome(command.stdin(fs::File::open(folder.path("input")).unwrap()), 1);
     assert!(
         errors.contains(&format!("cannot write {cause}")) && errors.contains("too large"),
         "{line}: {errors}"
@@ -81,10 +79,7 @@ fn a_chat_keeps_its_history() {
     let chat = "sinter-run chat model.plan -n 1 --history lines";
     for input in ["one\n", "two\n/exit\n"] {
         folder.write("input", input);
-        let mut command = folder.command(chat);
-        assert!(
-            command.stdin(fs::File::open(folder.path("input")).unwrap()).output().unwrap().status.success()
-        );
+        outcome(folder.command(chat).stdin(fs::File::open(folder.path("input")).unwrap()), 0);
     }
     let lines = folder.read("lines");
     assert!(lines.ends_with(b"\none\ntwo\n/exit\n"));

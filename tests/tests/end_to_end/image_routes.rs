@@ -5,8 +5,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 use sinter_tests::vision::{self, picture};
 
-use crate::commands::Folder;
-use crate::serving::{Server, body, response};
+use crate::folder::Folder;
+use crate::server::{Server, body, response};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPILE: &str = "sinter compile model.gguf --cpu-codegen cranelift -c 128 -ub 8";
@@ -18,12 +18,6 @@ fn folder() -> Folder {
     folder.write("mmproj.gguf", case.projector().bytes());
     folder.write("a.png", picture([50, 50], 1));
     folder
-}
-
-fn printed(folder: &Folder, line: &str) -> String {
-    let output = folder.command(line).output().unwrap();
-    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
 }
 
 fn url(file: &[u8]) -> String {
@@ -40,7 +34,8 @@ fn chat(urls: &[&str]) -> Value {
 fn the_command_and_every_protocol_see_the_same_image() {
     let folder = folder();
     folder.succeeds(&format!("{COMPILE} --mmproj mmproj.gguf -o model.plan"));
-    let expected = printed(&folder, "sinter-run generate model.plan --image a.png -p what? -n 12 --temp 0");
+    let [expected, _] =
+        folder.succeeds("sinter-run generate model.plan --image a.png -p what? -n 12 --temp 0");
     let server =
         Server::start(&mut folder.command("sinter-run serve model.plan --port 0 -t 1 --log-disable"));
     let (file, ask) = (picture([50, 50], 1), |route, request| body(server.post_to(route, &request, "")));
@@ -88,7 +83,8 @@ fn the_command_and_every_protocol_see_the_same_image() {
 #[test]
 fn what_cannot_take_an_image_says_so() {
     let folder = folder();
-    let report = printed(&folder, &format!("{COMPILE} --mmproj mmproj.gguf --image-max-tokens 20 --dry-run"));
+    let [report, _] =
+        folder.succeeds(&format!("{COMPILE} --mmproj mmproj.gguf --image-max-tokens 20 --dry-run"));
     assert!(report.contains("qwen3vl_merger, up to 20 tokens each"), "{report}");
     folder.succeeds(&format!("{COMPILE} -o text.plan"));
     folder.refuses("sinter-run generate text.plan --image a.png -p a", &["a.png", "--mmproj"]);

@@ -15,15 +15,12 @@ use sinter_tests::VOCABULARY;
 use sinter_tests::vision::{self, AFTER, BEFORE, CASES, Case, SIZES, picture};
 use sinter_text::Draft;
 
-use crate::commands::Folder;
 use crate::core::{Core, request};
-use crate::embedding::relative_error;
-use crate::judge::Recording;
+use crate::folder::Folder;
+use crate::judge::{Recording, is_as_accurate, relative_error};
 use crate::plan::{BackEnd, Plan, fill_cache};
 
 const CONTEXT: u32 = 384;
-/// Below this, an error is float16 rounding and ratios mean nothing.
-const FLOOR: f32 = 2e-3;
 
 #[test]
 fn every_projector_matches_libmtmd_on_the_cpu() {
@@ -127,9 +124,7 @@ fn question(plan: &Plan, core: &Core, text: &str, files: &[Vec<u8>]) -> Request 
 
 /// Steps of text come between the encoder's stages, as they do in a server.
 fn rows(plan: &Plan, file: &[u8]) -> Vec<f32> {
-    let options = sinter_runtime::Options { threads: Some(1), strict_simulation: true, ..Default::default() };
-    let (mut engine, mut images, mut encoder) =
-        (plan.engine_with(options), attachments(plan), Encoder::default());
+    let (mut engine, mut images, mut encoder) = (plan.strict_engine(), attachments(plan), Encoder::default());
     images.attach(file).unwrap();
     let mut numbers = Vec::new();
     for piece in &images.images()[0].pieces {
@@ -161,7 +156,7 @@ fn judge(case: Case, back_end: BackEnd) {
             take(2 * count as usize).as_chunks().0.iter().map(|&bits| f16::from_le_bytes(bits).to_f32());
         let ours = relative_error(&rows(&plan, &file), &Vec::from_iter(exact));
         println!("{what}: rows {ours:.2e} (llama.cpp {theirs:.2e})");
-        assert!(ours <= (1.5 * theirs).max(FLOOR), "{what}: its rows are less accurate than llama.cpp's");
+        assert!(is_as_accurate(ours, theirs), "{what}: its rows are less accurate than llama.cpp's");
 
         folder.write("picture", file);
         let (plan, last) = (plan.file.path().display(), AFTER.len());

@@ -1,4 +1,4 @@
-//! The accuracy rule of `bench/accuracy.py`, over recorded logits.
+//! The accuracy rule of `bench/accuracy.py`, over recorded logits, and its like for vectors.
 
 use std::fs;
 use std::path::Path;
@@ -71,6 +71,19 @@ impl Recording {
         println!("{figures}");
         (!ours.is_as_small_as(theirs)).then_some(figures)
     }
+}
+
+pub fn relative_error(actual: &[f32], exact: &[f32]) -> f32 {
+    assert_eq!(actual.len(), exact.len());
+    let error: f32 = actual.iter().zip(exact).map(|(actual, exact)| (actual - exact).powi(2)).sum();
+    (error / exact.iter().map(|exact| exact * exact).sum::<f32>()).sqrt()
+}
+
+/// The rule for vectors, whose [relative errors](relative_error) these are.
+pub fn is_as_accurate(ours: f32, theirs: f32) -> bool {
+    /// Below this, an error is float16 rounding and ratios mean nothing.
+    const FLOOR: f32 = 2e-3;
+    ours <= (1.5 * theirs).max(FLOOR)
 }
 
 pub fn row_divergence(exact: &[f32], other: &[f32]) -> f64 {

@@ -1,12 +1,11 @@
 //! The commands on machines with various NVIDIA GPUs, which a stand-in driver plays. It runs no PTX.
 
-use std::sync::LazyLock;
-
 use serde_json::Value;
 use sinter_plan::PlanFile;
 
-use crate::commands::{Folder, small_model};
-use crate::frozen::StandIn;
+use crate::commands::small_model;
+use crate::folder::Folder;
+use crate::stand_in::cuda_driver;
 
 // Capability, multiprocessors, free MiB, whether it is integrated, and KiB of shared memory.
 const MAXWELL: &str = "52:16:4000:0:96";
@@ -18,6 +17,7 @@ const SPARK: &str = "121:48:10:1:100";
 
 struct Host {
     folder: Folder,
+    driver: Folder,
     gpus: String,
     version: &'static str,
 }
@@ -32,15 +32,18 @@ struct Ran {
 
 impl Host {
     fn with(gpus: &[&str]) -> Self {
-        Self { folder: Folder::with(&small_model()), gpus: gpus.join(" "), version: "12080" }
+        Self {
+            folder: Folder::with(&small_model()),
+            driver: cuda_driver(),
+            gpus: gpus.join(" "),
+            version: "12080",
+        }
     }
 
     fn run(&self, line: &str) -> Ran {
-        static DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| StandIn::build().0.read("libcuda.so"));
-        self.folder.write("libcuda.so", &*DRIVER);
         ["events", "launches"].iter().for_each(|name| self.folder.write(name, ""));
         let mut command = self.folder.command(line);
-        command.env("LD_LIBRARY_PATH", self.folder.path("")).env("STAND_IN_GPUS", &self.gpus);
+        command.env("LD_LIBRARY_PATH", self.driver.path("")).env("STAND_IN_GPUS", &self.gpus);
         command
             .env("STAND_IN_VERSION", self.version)
             .env("STAND_IN_EVENTS", "events")

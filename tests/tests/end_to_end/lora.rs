@@ -6,7 +6,7 @@ use sinter_runtime::{Engine, PlanFile};
 use sinter_tests::cases::{self, LLAMA};
 use sinter_tests::{File, Random, Shape, Storage, Tensor};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
 use crate::judge::Divergence;
 use crate::plan::{BackEnd, Logits, run};
 

@@ -41,6 +41,7 @@ mod emitted_code;
 mod entry_points;
 mod families;
 mod file_variants;
+mod folder;
 #[cfg(target_arch = "x86_64")]
 mod frozen;
 mod full_disk;
@@ -62,8 +63,11 @@ mod plan;
 mod prefix_reuse;
 mod random_shapes;
 mod released;
+mod server;
 mod serving;
 mod sparse_attention;
 mod speculation;
+#[cfg(target_arch = "x86_64")]
+mod stand_in;
 #[cfg(feature = "llvm")]
 mod with_ptxas;

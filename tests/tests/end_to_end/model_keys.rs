@@ -3,17 +3,10 @@
 use serde_json::json;
 use sinter_tests::talking_model;
 
-use crate::commands::Folder;
-use crate::serving::{Server, body};
+use crate::folder::Folder;
+use crate::server::{Server, body};
 
 const COMPILE: &str = "sinter compile model.gguf -o model.plan --cpu-codegen cranelift -c 64 -ub 1";
-
-fn output_of(folder: &Folder, line: &str) -> [String; 2] {
-    let output = folder.command(line).output().unwrap();
-    let texts = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(output.status.success(), "{line}: {}", texts[1]);
-    texts
-}
 
 #[test]
 fn the_files_sampling_keys_are_defaults_and_its_suppressed_tokens_are_never_drawn() {
@@ -26,7 +19,7 @@ fn the_files_sampling_keys_are_defaults_and_its_suppressed_tokens_are_never_draw
     let folder = Folder::with(&file);
     folder.succeeds(COMPILE);
     let generate = |flags: &str| {
-        output_of(&folder, &format!("sinter-run generate model.plan -p a -n 40 {flags}"))[0].clone()
+        folder.succeeds(&format!("sinter-run generate model.plan -p a -n 40 {flags}"))[0].clone()
     };
     let (greedy, free) = (generate("--temp 0"), generate("--top-k 0 --seed 1"));
     assert_eq!(generate("--seed 1"), greedy);
@@ -46,9 +39,9 @@ fn a_file_whose_download_stopped_halfway_gets_a_warning() {
     let mut bytes = talking_model().bytes();
     let folder = Folder::empty();
     folder.write("model.gguf", &bytes);
-    assert!(!output_of(&folder, COMPILE)[1].contains("all zeros"));
+    assert!(!folder.succeeds(COMPILE)[1].contains("all zeros"));
     let half = bytes.len() / 2;
     bytes[half..].fill(0);
     folder.write("model.gguf", bytes);
-    assert!(output_of(&folder, COMPILE)[1].contains("warning: model.gguf has tensors that are all zeros"));
+    assert!(folder.succeeds(COMPILE)[1].contains("warning: model.gguf has tensors that are all zeros"));
 }

@@ -9,7 +9,7 @@ use sinter_compiler::{CacheType, Error, Model, Options, dry_run};
 use sinter_gguf::{Metadata, TensorSpec, TensorType, Value, Writer};
 use sinter_tests::{Random, cases};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
 
 const NUMBERS: [u64; 24] = [
     0,

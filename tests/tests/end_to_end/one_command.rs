@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use sinter_tests::cases::LLAMA;
 use sinter_tests::{File, Shape, talking};
 
-use crate::commands::Folder;
-use crate::serving::{Server, body, response};
+use crate::folder::{Folder, outcome};
+use crate::server::{Server, body, response};
 
 /// These keep a compile short, and leave any GPU of the machine alone.
 const QUICK: &str = "--target cpu --cpu-codegen cranelift --spec-type none -ub 1 -t 1";
@@ -27,15 +27,6 @@ fn command(folder: &Folder, line: &str) -> Command {
     let mut command = folder.command(line);
     command.env("XDG_CACHE_HOME", folder.path("cache"));
     command
-}
-
-/// Standard output and standard error.
-#[track_caller]
-fn outcome(command: &mut Command, status: i32) -> [String; 2] {
-    let output = command.output().unwrap();
-    let texts = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(output.status.code(), Some(status), "{command:?}: {}", texts[1]);
-    texts
 }
 
 /// The answer, and whether it took a compile.
@@ -68,8 +59,7 @@ fn props(server: &Server, key: &str) -> Value {
 fn run_answers_as_a_compiled_plan_does_and_keeps_one_copy_of_the_weights() {
     let folder = Folder::with(&model(1));
     folder.succeeds("sinter compile model.gguf -o model.plan --cpu-codegen cranelift -ub 1");
-    let [expected, _] =
-        outcome(&mut folder.command(&format!("sinter-run generate model.plan --chat {ASK}")), 0);
+    let [expected, _] = folder.succeeds(&format!("sinter-run generate model.plan --chat {ASK}"));
     assert_eq!(expected.len(), 8);
     assert_eq!(ask(&folder, "model.gguf"), (expected.clone(), true));
     assert_eq!(ask(&folder, "-m model.gguf --top-k 5"), (expected.clone(), false));
@@ -182,8 +172,8 @@ fn bad_usage_is_refused_before_the_model_is_opened() {
 #[test]
 fn the_runner_says_to_recompile_for_every_flag_that_only_compile_has() {
     let folder = Folder::empty();
-    let help = |line: &str| outcome(&mut folder.command(line), 0)[0].clone();
-    let (compile, runner) = (help("sinter compile -h"), help("sinter-run generate -h"));
+    let [[compile, _], [runner, _]] =
+        ["sinter compile -h", "sinter-run generate -h"].map(|line| folder.succeeds(line));
     let choices = compile.split_once("What to compile for:").unwrap().1.lines();
     let flags =
         choices.filter_map(|line| line.get(6..)?.split(' ').next()).filter(|word| word.starts_with("--"));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use sinter_tests::{Random, talking_model};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
 
 const CHUNK: usize = 24;
 const BOS: u32 = 1;
@@ -33,7 +33,7 @@ fn it_scores_the_second_half_of_each_whole_chunk_after_a_bos() {
     for saved in [text.clone(), format!("\u{feff}{text}\r\n")] {
         folder.write("text", saved);
         let line = format!("sinter-run perplexity model.plan -f text -c {CHUNK} --json");
-        let result: Value = serde_json::from_slice(&folder.command(&line).output().unwrap().stdout).unwrap();
+        let result: Value = serde_json::from_str(&folder.succeeds(&line)[0]).unwrap();
         assert_eq!([&result["chunks"], &result["scored_tokens"]], [2, 22]);
         assert!(
             (result["perplexity"].as_f64().unwrap() / expected - 1.0).abs() < 1e-5,

@@ -99,6 +99,15 @@ impl Plan {
         self.engine_with(sinter_runtime::Options { threads: Some(1), ..Default::default() })
     }
 
+    /// Its simulated GPUs report races and reads of unwritten memory.
+    pub fn strict_engine(&self) -> Engine {
+        self.engine_with(sinter_runtime::Options {
+            threads: Some(1),
+            strict_simulation: true,
+            ..Default::default()
+        })
+    }
+
     pub fn engine_with(&self, options: sinter_runtime::Options) -> Engine {
         Engine::load(&self.file, &options).unwrap_or_else(|error| panic!("{error}"))
     }

@@ -5,8 +5,8 @@ use std::thread;
 use serde_json::json;
 use sinter_tests::{Random, cases};
 
-use crate::commands::Folder;
-use crate::serving::{Server, body};
+use crate::folder::Folder;
+use crate::server::{Server, body};
 
 const NEW_TOKENS: usize = 6;
 

@@ -10,8 +10,8 @@ use std::{env, fs};
 
 use serde_json::Value;
 
-use crate::commands::Folder;
-use crate::serving::{Server, response};
+use crate::folder::Folder;
+use crate::server::{Server, response};
 
 fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("released")

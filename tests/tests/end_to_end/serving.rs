@@ -1,15 +1,17 @@
 //! `serve` and `chat` on the real engine.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
-use std::process::{Child, Command, Stdio};
+use std::process::Stdio;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 use sinter_tests::{Random, talking_model};
 
-use crate::commands::Folder;
+use crate::folder::Folder;
+use crate::server::{Server, body, response};
 
 #[test]
 fn a_greedy_answer_is_the_same_alone_among_eight_and_from_a_reused_prefix() {
@@ -57,8 +59,7 @@ fn sigterm_lets_open_requests_finish() {
     let mut server = Server::start(&mut folder.command(&format!("{SERVE} -np 1")));
     let open = [(); 4].map(|()| server.post(&json!({"prompt": "a", "temperature": 0, "stream": true}), ""));
     open.iter().for_each(|stream| assert_eq!(stream.peek(&mut [0]).unwrap(), 1));
-    let signal = format!("kill -TERM {}", server.process.id());
-    assert!(Command::new("sh").args(["-c", &signal]).status().unwrap().success());
+    server.signal("TERM");
     for response in open.map(response) {
         assert!(response.contains("\"finish_reason\":\"length\"") && response.ends_with("data: [DONE]\n\n"));
     }
@@ -84,13 +85,7 @@ fn sighup_loads_each_plan_again_and_keeps_one_whose_new_file_is_bad() {
     folder.write("bad.plan", "no plan");
     folder.succeeds("mv short.plan model.plan");
     folder.succeeds("mv bad.plan other.plan");
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill -HUP {}", server.process.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    server.signal("HUP");
     let lines: Vec<String> = log.filter(|line| line.contains("reload")).take(2).collect();
     assert!(
         lines[0].starts_with("reloaded model (-c 64") && lines[1].contains("cannot reload other"),
@@ -150,9 +145,8 @@ fn chat_parses_reasoning_out_as_the_server_does() {
     chat.stdin.take().unwrap().write_all(b"one\ntwo\n").unwrap();
     let output = chat.wait_with_output().unwrap();
     let [answers, notes] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    let thought =
-        folder.command("sinter-run generate model.plan --temp 0 -n 10 -t 1 -p one.<think>").output();
-    assert_eq!((answers.trim(), &notes.as_bytes()[..10]), ("", &thought.unwrap().stdout[..]));
+    let [thought, _] = folder.succeeds("sinter-run generate model.plan --temp 0 -n 10 -t 1 -p one.<think>");
+    assert_eq!((answers.trim(), &notes[..10]), ("", &*thought));
     // The second prompt is `one..two.<think>`, and its answer has ten tokens.
     assert!(notes.contains("context 26 of"), "{notes}");
 }
@@ -165,7 +159,7 @@ fn generate_and_serve_end_alike_at_a_full_context_and_a_full_pool() {
         let served =
             body(server.post(&json!({"prompt": "abcdefghi", "temperature": 0}), ""))["choices"][0].take();
         let generate = format!("sinter-run generate model.plan -p abcdefghi --temp 0 -t 1 {flags}");
-        let generated = String::from_utf8(folder.command(&generate).output().unwrap().stdout).unwrap();
+        let [generated, _] = folder.succeeds(&generate);
         assert_eq!((&served["text"], &served["finish_reason"]), (&json!(generated), &json!("length")));
         assert_eq!(generated.len(), room - 9);
     }
@@ -193,54 +187,14 @@ fn a_server_tells_systemd_when_it_is_ready() {
 
 const SERVE: &str = "sinter-run serve model.plan --port 0 -t 2 --log-disable";
 
+/// The plan takes seconds to compile, so the tests share its bytes.
 fn folder_with_plan() -> Folder {
+    static PLAN: OnceLock<Vec<u8>> = OnceLock::new();
     let folder = Folder::with(&talking_model());
-    folder.succeeds("sinter compile model.gguf -o model.plan -c 400 -np 8 -ub 96");
+    let plan = PLAN.get_or_init(|| {
+        folder.succeeds("sinter compile model.gguf -o model.plan -c 400 -np 8 -ub 96");
+        folder.read("model.plan")
+    });
+    folder.write("model.plan", plan);
     folder
-}
-
-pub struct Server {
-    pub process: Child,
-    pub address: String,
-}
-
-impl Server {
-    pub fn start(command: &mut Command) -> Self {
-        let mut process = command.stderr(Stdio::piped()).spawn().unwrap();
-        let (mut line, mut log) = (String::new(), BufReader::new(process.stderr.as_mut().unwrap()));
-        while !line.contains("http://") && log.read_line(&mut line).unwrap() > 0 {}
-        let address = line.split_whitespace().find_map(|word| word.strip_prefix("http://"));
-        let server = Self { process, address: address.unwrap_or_default().into() };
-        assert!(server.address.starts_with("127.0.0.1:"), "{line}");
-        server
-    }
-
-    pub fn post(&self, request: &Value, key: &str) -> TcpStream {
-        self.post_to("/v1/completions", request, key)
-    }
-
-    pub fn post_to(&self, route: &str, request: &Value, key: &str) -> TcpStream {
-        let (mut stream, body) = (TcpStream::connect(&self.address).unwrap(), request.to_string());
-        let headers = format!("authorization: Bearer {key}\r\ncontent-length: {}", body.len());
-        stream.write_all(format!("POST {route} HTTP/1.0\r\n{headers}\r\n\r\n{body}").as_bytes()).unwrap();
-        stream
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.process.kill().and_then(|()| self.process.wait()).ok();
-    }
-}
-
-pub fn response(mut stream: TcpStream) -> String {
-    let mut text = String::new();
-    stream.read_to_string(&mut text).unwrap();
-    text
-}
-
-pub fn body(stream: TcpStream) -> Value {
-    let response = response(stream);
-    assert!(response.starts_with("HTTP/1.0 200"), "{response}");
-    serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
 }

@@ -38,8 +38,7 @@ fn judge_with(back_end: BackEnd, name: &str, constraints: Constraints) {
     let case = cases::named(name);
     let plan =
         Plan::new(&case.file(), &Options { step_tokens: 32, constraints, ..back_end.options_for(&case) });
-    let mut engine =
-        plan.engine_with(sinter_runtime::Options { strict_simulation: true, ..Default::default() });
+    let mut engine = plan.strict_engine();
     let (ids, first) = (case.ids(), (case.tokens - ROWS) as usize);
     fill_cache(&mut engine, &ids[..first]);
     let mut logits = run(&mut engine, &ids[..ids.len() - 5], first, 23);

@@ -153,11 +153,7 @@ fn recurrent_state_goes_back_to_any_draft(back_end: BackEnd) {
 fn goes_back(back_end: BackEnd, shape: Shape) {
     let file = shape.file();
     let options = Options { step_tokens: 32, max_drafts: Some(5), ..back_end.options(128) };
-    let mut engine = Plan::new(&file, &options).engine_with(sinter_runtime::Options {
-        threads: Some(1),
-        strict_simulation: true,
-        ..Default::default()
-    });
+    let mut engine = Plan::new(&file, &options).strict_engine();
     let ids = Random::new(1).tokens(80, VOCABULARY);
     let is_gpu = matches!(back_end, BackEnd::Simulated(_));
     let reference = if is_gpu { BackEnd::Cranelift.options(128) } else { options };

@@ -1,13 +1,12 @@
 //! The CUDA driver code, against a stand-in for NVIDIA's library.
 
-use std::ffi::CString;
-use std::process::Command;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use sinter_plan::DeviceKind;
 use sinter_runtime::{GpuVendor, Options, Span};
 
 use crate::loading::assert_says;
+use crate::stand_in;
 use crate::steps::{PLACEMENTS, exercise};
 use crate::toy::{Toy, expected};
 
@@ -31,26 +30,9 @@ impl Driver {
         static COUNT: OnceLock<extern "C" fn(usize) -> i64> = OnceLock::new();
         static TURN: Mutex<()> = Mutex::new(());
         let count = *COUNT.get_or_init(|| {
-            let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-            let library = folder.path().join("libcuda.so");
-            let mut rustc = Command::new("rustc");
-            rustc
-                .args(["--edition=2024", "--crate-type=cdylib", "-Clink-arg=-Wl,-soname,libcuda.so", "-o"])
-                .arg(&library);
-            assert!(
-                rustc
-                    .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in/cuda.rs"))
-                    .status()
-                    .unwrap()
-                    .success()
-            );
-            let path = CString::new(library.to_str().unwrap()).unwrap();
-            // SAFETY: the library was just built, and defines the function with this type.
-            unsafe {
-                let count = libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), c"count".as_ptr());
-                assert!(!count.is_null());
-                std::mem::transmute::<*mut libc::c_void, extern "C" fn(usize) -> i64>(count)
-            }
+            let library = stand_in::load("cuda.rs", "libcuda.so", &[]);
+            // SAFETY: the stand-in defines the function with this type.
+            unsafe { *library.get("count").unwrap() }
         });
         Self { count, _turn: TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) }
     }

@@ -11,6 +11,7 @@ use sinter_plan::{DeviceKind, Manifest, SelfTest};
 use sinter_runtime::{GpuVendor, Options, Span};
 
 use crate::loading::assert_says;
+use crate::stand_in;
 use crate::steps::{PLACEMENTS, exercise};
 use crate::toy::{Toy, Written};
 
@@ -29,31 +30,14 @@ static MUSA: LazyLock<Mutex<StandIn>> =
 
 impl StandIn {
     fn load(name: &str, flags: &[&str], kind: DeviceKind) -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let library = folder.path().join(name);
-        let mut rustc = Command::new("rustc");
-        rustc
-            .args(["--edition=2024", "--crate-type=cdylib", &format!("-Clink-arg=-Wl,-soname,{name}")])
-            .args(flags);
-        rustc
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in/hip_and_musa.rs"))
-            .arg("-o")
-            .arg(&library);
-        assert!(rustc.status().unwrap().success());
-        let path = CString::new(library.to_str().unwrap()).unwrap();
-        // SAFETY: the library was just built, and defines the functions with these types.
+        let library = stand_in::load("hip_and_musa.rs", name, flags);
+        // SAFETY: the stand-in defines the functions with these types.
         unsafe {
-            unsafe fn find<T>(library: *mut libc::c_void, name: &CStr) -> T {
-                // SAFETY: as above.
-                unsafe { std::mem::transmute_copy(&libc::dlsym(library, name.as_ptr())) }
-            }
-            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW);
-            assert!(!library.is_null());
             Self {
                 kind,
-                live_objects: find(library, c"live_objects"),
-                called: find(library, c"called"),
-                fail: find(library, c"fail"),
+                live_objects: *library.get("live_objects").unwrap(),
+                called: *library.get("called").unwrap(),
+                fail: *library.get("fail").unwrap(),
             }
         }
     }

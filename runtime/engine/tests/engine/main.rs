@@ -3,6 +3,7 @@
 mod cuda;
 mod hip_and_musa;
 mod loading;
+mod stand_in;
 mod steps;
 mod threads;
 mod toy;

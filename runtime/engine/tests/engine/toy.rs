@@ -14,7 +14,7 @@ pub const LIMITS: Limits = Limits { context: 200, sequences: 3, step_tokens: 48 
 pub const VOCABULARY: u32 = 50;
 /// Its embedding is not a number.
 pub const POISONED_TOKEN: u32 = VOCABULARY - 1;
-pub const KERNELS: [&str; 5] = ["embed", "store", "attend", "head", "repack"];
+const KERNELS: [&str; 5] = ["embed", "store", "attend", "head", "repack"];
 
 const ROW_BYTES: u64 = 256;
 const EMBEDDED: u64 = 0;

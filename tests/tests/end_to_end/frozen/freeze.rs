@@ -9,8 +9,8 @@ use sinter_tests::cases::{self, EXPERTS, LLAMA};
 use sinter_tests::drafting::{DENSE, Pair, RECURRENT, SLIDING};
 use sinter_tests::{Experts, File, Random, Shape, Storage, embedding, talking, vision};
 
-use super::{StandIn, flags, result, root};
-use crate::commands::Folder;
+use super::{flags, result, root};
+use crate::folder::Folder;
 
 /// Each plan's name, and the rest of its `sinter compile`. All get a host that any x86-64 can be.
 const PLANS: &str = "\
@@ -119,10 +119,9 @@ fn this_release() {
     folder.make_key("signer");
     folder.succeeds("sinter sign sliding.plan --key signer.key");
     folder.succeeds("sinter sign cuda.plan --key signer.key");
-    let driver = StandIn::build();
     for (expected, command) in COMMANDS.lines().filter_map(|line| line.split_once(' ')) {
         if !folder.path(expected).exists() {
-            folder.write(expected, result(&folder, Some(&driver), expected, command));
+            folder.write(expected, result(&folder, expected, command));
         }
     }
 

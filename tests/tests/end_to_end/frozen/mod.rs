@@ -9,14 +9,15 @@ mod freeze;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use serde_json::Value;
 use sinter_inspect::Inspection;
 use sinter_runtime::PlanFile;
 
-use crate::commands::Folder;
-use crate::serving::{Server, body};
+use crate::folder::Folder;
+use crate::judge::relative_error;
+use crate::server::{Server, body};
+use crate::stand_in::cuda_driver;
 
 /// The folder of 0.1.0 has no such file.
 const GPU_COMMANDS_OF_0_1_0: &str = "\
@@ -26,12 +27,11 @@ sliding.npy sinter-run logits cuda.plan --ids ids --last 10 --step 4 -o out
 
 #[test]
 fn every_frozen_plan_gives_its_recorded_results() {
-    let driver = StandIn::build();
     for release in releases() {
         let folder = copy_of(&release);
         for line in fs::read_to_string(release.join("commands")).unwrap().lines() {
             let (expected, command) = line.split_once(' ').unwrap();
-            let is_same = result(&folder, Some(&driver), expected, command) == folder.read(expected);
+            let is_same = result(&folder, expected, command) == folder.read(expected);
             assert!(is_same, "{}: `{command}` no longer gives {expected}", release.display());
         }
         for plan in folder.names().iter().filter(|name| name.ends_with(".plan")) {
@@ -85,7 +85,7 @@ fn with_sm_90_frozen_ptx_gives_its_results() {
         let commands =
             fs::read_to_string(release.join("gpu-commands")).unwrap_or(GPU_COMMANDS_OF_0_1_0.into());
         for (expected, command) in commands.lines().filter_map(|line| line.split_once(' ')) {
-            let actual = result(&folder, None, expected, command);
+            let actual = result(&folder, expected, command);
             let [actual, expected] = match expected.rsplit('.').next() {
                 Some("npy") => ["out", expected].map(|name| folder.floats(name)),
                 Some("scores") => {
@@ -100,21 +100,15 @@ fn with_sm_90_frozen_ptx_gives_its_results() {
                     continue;
                 }
             };
-            let error: f32 = actual.iter().zip(&expected).map(|(one, other)| (one - other).powi(2)).sum();
-            let size: f32 = expected.iter().map(|value| value * value).sum();
-            assert!(
-                actual.len() == expected.len() && (error / size).sqrt() < 0.05,
-                "{command}: {error} against {size}"
-            );
+            let error = relative_error(&actual, &expected);
+            assert!(error < 0.05, "{command}: an error of {error}");
         }
     }
 }
 
 /// A line for each command, with the flags that its help names.
 fn flags(folder: &Folder) -> String {
-    let help = |command: &str| {
-        String::from_utf8(folder.command(&format!("{command} --help")).output().unwrap().stdout).unwrap()
-    };
+    let help = |command: &str| folder.succeeds(&format!("{command} --help"))[0].clone();
     let mut text = String::new();
     for program in ["sinter", "sinter-run"] {
         let overview = help(program);
@@ -160,15 +154,17 @@ fn copy_of(release: &Path) -> Folder {
 
 /// By the kind of file that is expected: an array, a reranker's scores, the launches that the stand-in saw, text
 /// with its counts of drafts, or text alone.
-fn result(folder: &Folder, driver: Option<&StandIn>, expected: &str, line: &str) -> Vec<u8> {
+fn result(folder: &Folder, expected: &str, line: &str) -> Vec<u8> {
     let (mut command, kind) = (folder.command(line), expected.rsplit('.').next().unwrap());
     if kind == "scores" {
         return scores(folder, &Server::start(&mut command));
-    } else if kind == "launches" {
+    }
+    let driver = (kind == "launches").then(cuda_driver);
+    if let Some(driver) = &driver {
         let plan = PlanFile::open(folder.path("cuda.plan")).unwrap();
         let answer = &plan.manifest().devices[1].self_test.as_ref().unwrap().expected;
         folder.write("launches", "");
-        command.env("LD_LIBRARY_PATH", driver.unwrap().0.path("")).env("STAND_IN_LOG", "launches");
+        command.env("LD_LIBRARY_PATH", driver.path("")).env("STAND_IN_LOG", "launches");
         command.env("STAND_IN_SELF_TEST", format!("{answer:?}"));
     }
     let output = command.output().unwrap();
@@ -193,18 +189,4 @@ fn scores(folder: &Folder, server: &Server) -> Vec<u8> {
     let mut results = body(server.post_to("/v1/rerank", &request, ""))["results"].as_array().unwrap().clone();
     results.sort_by_key(|result| result["index"].as_u64());
     Value::from_iter(results.iter().map(|result| result["relevance_score"].clone())).to_string().into()
-}
-
-/// A folder with a `libcuda.so` that runs no PTX, and writes down each launch of it.
-pub struct StandIn(pub Folder);
-
-impl StandIn {
-    pub fn build() -> Self {
-        let folder = Folder::empty();
-        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/../runtime/engine/tests/stand_in/cuda.rs");
-        let mut rustc = Command::new("rustc");
-        rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(folder.path("libcuda.so"));
-        assert!(rustc.status().unwrap().success());
-        Self(folder)
-    }
 }
