@@ -27,3 +27,17 @@ def is_as_accurate(mine: np.ndarray, their_median: float, their_worst: float) ->
     return bool(
         np.median(mine) <= max(TOLERANCE * their_median, FLOOR) and mine.max() <= max(10 * their_worst, 0.05)
     )
+
+
+def judged(mine: np.ndarray, their_median: float, their_worst: float) -> tuple[bool, str]:
+    """The verdict, and the figures with llama.cpp's in brackets."""
+    figures = f"median {np.median(mine):.2e} ({their_median:.2e})  worst {mine.max():.2e} ({their_worst:.2e})"
+    return is_as_accurate(mine, their_median, their_worst), figures
+
+
+def report(exact: np.ndarray, ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Prints the figures for two engines' logits, and gives the verdict on ours."""
+    peers = divergence(exact, theirs)
+    passed, figures = judged(divergence(exact, ours), float(np.median(peers)), peers.max())
+    print(f"KL from exact (llama.cpp's): {figures}")
+    return passed

@@ -21,17 +21,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accuracy import divergence, is_as_accurate
+from accuracy import divergence, judged
 from conformance import MODES
-
-ROOT = Path(__file__).resolve().parent.parent
-STEPS_PER_UNIT = 2048
+from recordings import RECORDED, ROOT, STEPS_PER_UNIT
 
 
 def judge(a: argparse.Namespace, case: dict[str, Any], rows: int) -> list[tuple[bool, str]]:
     """A verdict and its figures for each mode. record_test_data.py describes the recording."""
     name, cache = case["name"], case["cache"]
-    recording = (ROOT / "tests" / "recorded" / f"{name}.logits").read_bytes()
+    recording = (RECORDED / f"{name}.logits").read_bytes()
     checksum, median, worst = struct.unpack_from("<Qff", recording)
     if checksum != case["checksum"]:
         return [(False, f"{name}: the recording is of another model")]
@@ -45,9 +43,8 @@ def judge(a: argparse.Namespace, case: dict[str, Any], rows: int) -> list[tuple[
         for mode, step in MODES.items():
             flags = ["--ids", ids, "-o", output, "--last", rows, "-t", 1, *step]
             execute(a.bin / "sinter-run", "logits", plan, *flags)
-            mine = divergence(exact, np.load(output))
-            figures = f"median {np.median(mine):.2e} ({median:.2e})  worst {mine.max():.2e} ({worst:.2e})"
-            verdicts.append((is_as_accurate(mine, median, worst), f"{name:24} {mode:8} {figures}"))
+            passed, figures = judged(divergence(exact, np.load(output)), median, worst)
+            verdicts.append((passed, f"{name:24} {mode:8} {figures}"))
     return verdicts
 
 

@@ -46,7 +46,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from accuracy import divergence, is_as_accurate
+from accuracy import divergence, judged
 from conformance_cases import (
     BENCH,
     DEFAULT_GROUPS,
@@ -96,7 +96,8 @@ def prepare(a: argparse.Namespace) -> None:
     if any(isinstance(case.model, Trained) for case in cases):
         sys.exit("the other machine cannot write a trained model")
     jobs = [(case, target) for target in a.on or ["cuda:sm_90"] for case in cases]
-    write_models(cases, a.work)
+    for case in cases:
+        model_file(case.model, a.work)
     a.plans.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(a.jobs) as pool:
         folder = Path(name)
@@ -182,9 +183,7 @@ def verdict(result: Result, work: Path) -> tuple[bool, str]:
     if result.logits.shape != exact.shape or not np.isfinite(result.logits).all():
         return False, f"expected finite logits of shape {exact.shape}, got shape {result.logits.shape}"
     mine = divergence(exact, result.logits.astype(np.float32))
-    return is_as_accurate(mine, float(np.median(theirs)), theirs.max()), (
-        f"median {np.median(mine):.2e} ({np.median(theirs):.2e})  worst {mine.max():.2e} ({theirs.max():.2e})"
-    )
+    return judged(mine, float(np.median(theirs)), theirs.max())
 
 
 def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -207,11 +206,6 @@ def oracle(case: Case, work: Path) -> tuple[np.ndarray, np.ndarray]:
 
     exact = logits("exact")
     return exact, divergence(exact, logits(case.cache))
-
-
-def write_models(cases: list[Case], work: Path) -> None:
-    for case in cases:
-        model_file(case.model, work)
 
 
 def compile_plan(a: argparse.Namespace, case: Case, target: str, plan: Path, weights: str) -> None:

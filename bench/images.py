@@ -19,10 +19,10 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import accuracy
 import numpy as np
-from accuracy import divergence, is_as_accurate
 from peer_vision import Seer
-from serving import BIN, post, serving
+from serving import BIN, compile_plan, post, serving
 
 CONTEXT = 4096
 BEFORE = b"<|im_start|>User:"
@@ -39,12 +39,7 @@ def judge(model: Path, projector: Path, image: Path, plan: Path, threads: int) -
     ids.write_text(str([*before, -1, *after]))
     flags = f"--ids {ids} --image {image} --last {len(after)} -o {output} -t {threads}"
     subprocess.run([BIN / "sinter-run", "logits", plan, *flags.split()], check=True)
-    mine, theirs = divergence(expected, np.load(output)), divergence(expected, theirs)
-    print(
-        f"KL from exact: median {np.median(mine):.2e} (llama.cpp {np.median(theirs):.2e}), "
-        f"worst {mine.max():.2e} (llama.cpp {theirs.max():.2e})"
-    )
-    return is_as_accurate(mine, float(np.median(theirs)), theirs.max())
+    return accuracy.report(expected, np.load(output), theirs)
 
 
 def longest_pause(url: str, **request: object) -> float:
@@ -96,10 +91,8 @@ def main() -> None:
     p.add_argument("--plan", type=Path, help="one that was compiled from these files, with -np 2")
     a = p.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        plan = a.plan or Path(folder) / "model.plan"
-        if not a.plan:
-            command = [BIN / "sinter", "compile", a.model, "--mmproj", a.projector, "-np", "2", "-o", plan]
-            subprocess.run(command, check=True, capture_output=True)
+        flags = "--mmproj", str(a.projector), "-np", "2"
+        plan = a.plan or compile_plan(str(a.model), Path(folder) / "model.plan", *flags)
         if a.verb == "judge":
             sys.exit(not judge(a.model, a.projector, a.image, plan, a.t))
         speed(a.model, a.projector, a.image, plan, a.t, a.verb == "pauses")

@@ -24,10 +24,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import accuracy
 import gguf
 import llama_cpp as L
 import numpy as np
-from accuracy import divergence, is_as_accurate
 
 LOG_ERROR = 4
 
@@ -168,12 +168,7 @@ def judge(
     if ours.shape != exact.shape or not np.isfinite(ours).all():
         print(f"expected finite logits of shape {exact.shape}, got shape {ours.shape}")
         return False
-    mine, theirs = divergence(exact, ours), divergence(exact, logits(model, ids, False, last, cache))
-    print(
-        f"KL from exact: median {np.median(mine):.2e} (llama.cpp {np.median(theirs):.2e}), "
-        f"worst {mine.max():.2e} (llama.cpp {theirs.max():.2e})"
-    )
-    return is_as_accurate(mine, float(np.median(theirs)), theirs.max())
+    return accuracy.report(exact, ours, logits(model, ids, False, last, cache))
 
 
 def bench(a: argparse.Namespace) -> dict[str, float]:
@@ -181,7 +176,7 @@ def bench(a: argparse.Namespace) -> dict[str, float]:
     best = {"prefill_tps": 0.0, "decode_tps": 0.0}
     if a.gpu and not L.llama_supports_gpu_offload():
         sys.exit('this llama.cpp has no GPU support: reinstall it with CMAKE_ARGS="-DGGML_CUDA=on"')
-    # llama.cpp reads a quantized V KV cache only with flash attention.
+    # llama.cpp reads a KV cache with quantized values only with flash attention.
     for flash in (True, False) if a.ctv == "f16" else (True,):
         peer = Peer(
             a.model,

@@ -20,15 +20,9 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from recordings import RECORDED, checksum, write_test_models
+
 BATCH_ROW = re.compile(r" (\d+): id = +(\d+) \(.*\), pos = +(\d+),")
-
-
-def checksum(files: list[Path]) -> int:
-    total = 0xCBF29CE484222325
-    for byte in b"".join(file.read_bytes() for file in files):
-        total = (total ^ byte) * 0x100000001B3 % 2**64
-    return total
 
 
 def log_of_answer(command: list[Any], body: dict[str, Any]) -> str:
@@ -67,8 +61,7 @@ def main() -> None:
     parser.add_argument("server", type=Path)
     server, lines = parser.parse_args().server, []
     with tempfile.TemporaryDirectory() as folder:
-        writer = ["cargo", "run", "--quiet", "--example", "write_test_models", "--", folder]
-        listed = json.loads(subprocess.check_output(writer, cwd=ROOT))["drafting"]
+        listed = write_test_models(Path(folder))["drafting"]
         for pair in listed["pairs"]:
             files = [Path(folder, f"{role}-{pair['name']}.gguf") for role in ("target", "drafter")]
             files = [file for file in files if file.exists()]
@@ -79,8 +72,9 @@ def main() -> None:
             log = log_of_answer([*command, "--chat-template", "chatml"], body)
             if not (rounds := rounds_in(log, listed["drafts"])):
                 raise SystemExit(f"{log[-3000:]}\nerror: llama.cpp drafted nothing for {pair['name']}")
-            lines.append(f'"{pair["name"]}": {json.dumps({"checksum": checksum(files), "rounds": rounds})}')
-    (ROOT / "tests" / "recorded" / "drafts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+            total = checksum(b"".join(file.read_bytes() for file in files))
+            lines.append(f'"{pair["name"]}": {json.dumps({"checksum": total, "rounds": rounds})}')
+    (RECORDED / "drafts.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

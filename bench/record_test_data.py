@@ -15,9 +15,7 @@ The gguf wheel lacks the newest types, so put llama.cpp's gguf-py on PYTHONPATH.
 """
 
 import argparse
-import json
 import struct
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,10 +26,7 @@ import peer
 import peer_embedder
 import peer_vision
 from accuracy import divergence
-
-ROOT = Path(__file__).resolve().parent.parent
-RECORDED = ROOT / "tests" / "recorded"
-STEPS_PER_UNIT = 2048
+from recordings import RECORDED, STEPS_PER_UNIT, checksum, write_test_models
 
 
 def record_logits(folder: Path, case: dict[str, Any], rows: int) -> None:
@@ -68,7 +63,7 @@ def record_vision(folder: Path, case: dict[str, Any]) -> None:
         theirs = divergence(logits, their_logits)
         data += struct.pack("<ff", rows.size, error) + rows.astype("<f2").tobytes()
         data += struct.pack("<ff", np.median(theirs), theirs.max())
-        data += np.round(2048 * logits).astype("<i2").tobytes()
+        data += np.round(STEPS_PER_UNIT * logits).astype("<i2").tobytes()
         print(f"{case['name']:24} llama.cpp's error {error:.2e}, median {np.median(theirs):.2e}")
     (RECORDED / f"{name}.vision").write_bytes(data)
 
@@ -77,10 +72,7 @@ def table_checksum(model: Path, rows: int) -> int:
     table = next(t for t in gguf.GGUFReader(model).tensors if t.name == "token_embd.weight")
     # Adding zero makes -0 and 0 the same.
     values = gguf.dequantize(table.data[:rows], table.tensor_type) + np.float32(0)
-    checksum = 0xCBF29CE484222325
-    for word in values.view(np.uint32).ravel().tolist():
-        checksum = (checksum ^ word) * 0x100000001B3 % 2**64
-    return checksum
+    return checksum(values.view(np.uint32).ravel().tolist())
 
 
 def main() -> None:
@@ -89,8 +81,7 @@ def main() -> None:
     names = p.parse_args().names
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = ["cargo", "run", "--quiet", "--example", "write_test_models", "--", name]
-        listed = json.loads(subprocess.check_output(command, cwd=ROOT))
+        listed = write_test_models(folder)
         if unknown := set(names) - {
             case["name"] for case in listed["cases"] + listed["embedders"] + listed["seers"]
         }:

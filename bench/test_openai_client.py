@@ -53,7 +53,7 @@ NAMED = {"type": "function", "function": {"name": "weather"}}
 
 class Served:
     def __init__(self, server, key):
-        self.server = server
+        self.server, server.key = server, key
         self.client = openai.OpenAI(
             base_url=f"http://127.0.0.1:{server.port}/v1",
             api_key=key,
@@ -76,8 +76,7 @@ class Served:
             return stream.get_final_completion()
 
     def metric(self, name):
-        lines = self.root.get("/metrics", cast_to=str).splitlines()
-        return next(float(line.split()[1]) for line in lines if line.startswith(f"sinter_{name} "))
+        return self.server.metrics()[name]
 
 
 @contextmanager
@@ -326,6 +325,8 @@ class Operation(unittest.TestCase):
         with self.assertRaises(openai.AuthenticationError):
             API.client.with_options(api_key="wrong").models.list()
         with self.assertRaises(openai.NotFoundError):
+            API.root.get("/v1/none", cast_to=object)
+        with self.assertRaisesRegex(openai.BadRequestError, "cannot embed texts"):
             API.client.embeddings.create(model="any", input="text")
         with self.assertRaises(openai.BadRequestError) as caught:
             API.chat(top_p=7)

@@ -15,8 +15,8 @@ from typing import Any
 
 MIB = 1 << 20
 # The driver's own memory on the host, and the buffers through which weights are uploaded.
-CARD_BYTES = 1024 * MIB
-CARD_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "musa": "mthreads.com/gpu"}
+HOST_BYTES_PER_GPU = 1024 * MIB
+GPU_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu", "musa": "mthreads.com/gpu"}
 SLOW_DISK_BYTES_PER_SECOND = 50 * MIB
 PROBE_PERIOD_SECONDS = 5
 
@@ -25,9 +25,9 @@ def limits(report: dict[str, Any], cpus: int) -> dict[str, object]:
     gpus: dict[str, int] = {}
     memory = 0
     for device in report["devices"]:
-        if resource := CARD_RESOURCES.get(device["target"].partition(":")[0]):
+        if resource := GPU_RESOURCES.get(device["target"].partition(":")[0]):
             gpus[resource] = gpus.get(resource, 0) + 1
-            memory += CARD_BYTES
+            memory += HOST_BYTES_PER_GPU
         else:
             memory += sum(device[f"{part}_bytes"] for part in ("weights", "kv", "scratch", "runner"))
     return {"cpu": cpus, "memory": f"{math.ceil(memory / MIB)}Mi", **gpus}

@@ -73,7 +73,7 @@ impl Tensor {
     }
 }
 
-/// FNV-1a over whole words. `bench/record_test_data.py` has its twin.
+/// FNV-1a over whole words. `bench/recordings.py` has its twin.
 pub fn checksum(words: impl IntoIterator<Item = u32>) -> u64 {
     words
         .into_iter()
