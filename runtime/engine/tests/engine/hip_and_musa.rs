@@ -192,6 +192,24 @@ fn the_wrong_gpu_too_little_memory_and_bad_code_are_refused() {
     }
 }
 
+#[test]
+fn a_fat_plan_runs_the_code_for_the_amd_gpu_that_is_there() {
+    let hip = take(&HIP);
+    let fat = |[first, others @ ..]: [&str; 3]| {
+        let fallbacks = others.map(|architecture| rocm(0, architecture)).into();
+        Toy { gpu: rocm(0, first), fallbacks, ..Toy::on([1; 3]) }.write()
+    };
+    // The GPU is a gfx906 without xnack, and would refuse each of the others.
+    let mut list = ["gfx906", "gfx1100", "gfx906:xnack+"];
+    for _ in 0..list.len() {
+        exercise(&mut fat(list).engine(1));
+        list.rotate_right(1);
+    }
+    let refusal = fat(["gfx1100", "gfx90a", "gfx906:xnack+"]).refusal(&Options::default());
+    assert_says(&refusal, "--target rocm:gfx906:sramecc+:xnack-");
+    assert_eq!((hip.live_objects)(), 0);
+}
+
 /// Runs in a process of its own, for its environment and its own `libmusa`.
 #[test]
 fn a_bare_musa_driver_runs_code_that_the_sdk_finishes_once() {

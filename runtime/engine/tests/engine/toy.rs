@@ -44,6 +44,8 @@ pub struct Toy {
     /// Keep the weights in a GGUF of two shards.
     pub external: bool,
     pub edit: fn(&mut Manifest),
+    /// Further kinds of GPU that a fat plan has code for, in place of its first GPU.
+    pub fallbacks: Vec<DeviceKind>,
 }
 
 pub struct Written {
@@ -68,7 +70,7 @@ impl Written {
 impl Toy {
     pub fn on(placement: [u32; 3]) -> Self {
         let gpu = DeviceKind::Simulated { host: host_code(), subgroup: 32 };
-        Self { placement, gpu, external: false, edit: |_| {} }
+        Self { placement, gpu, external: false, edit: |_| {}, fallbacks: Vec::new() }
     }
 
     pub fn write(&self) -> Written {
@@ -102,7 +104,14 @@ impl Toy {
             inspection: None,
         };
         (self.edit)(&mut manifest);
-        writer.finish(&manifest).unwrap();
+        let fallback = |kind: &DeviceKind| {
+            let mut manifest = manifest.clone();
+            manifest.devices[1].kind = kind.clone();
+            manifest
+        };
+        writer
+            .finish_with_fallbacks(&manifest, &Vec::from_iter(self.fallbacks.iter().map(fallback)))
+            .unwrap();
         Written { folder, path }
     }
 
