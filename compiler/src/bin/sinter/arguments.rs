@@ -6,8 +6,7 @@ use clap::{Args, ValueEnum};
 use sinter_compiler::{CacheType, Constraints, CpuCodegen, Options, Override, Pooling, TargetSpec, Weights};
 
 use crate::changes::{Adapters, Keys};
-pub use crate::input::Input;
-use crate::input::hub_name;
+use crate::input::{Input, hub_name};
 
 #[derive(Args)]
 pub struct Compile {

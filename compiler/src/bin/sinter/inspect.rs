@@ -1,7 +1,5 @@
 //! `sinter inspect` and `sinter diff`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
@@ -12,10 +10,11 @@ use sinter_flags::files;
 use sinter_inspect::{Inspection, Layers, Profile, Selection, Stage, json_text};
 use sinter_plan::PlanFile;
 
-use crate::arguments::{Choices, Input};
+use crate::arguments::Choices;
 use crate::changes::{Adapters, Keys};
+use crate::input::Input;
 use crate::job::Job;
-use crate::print;
+use crate::{print, read_at_most};
 
 const LARGEST_PROFILE_MIB: u64 = 16;
 
@@ -187,8 +186,5 @@ fn open_plan(path: &Path) -> Result<Inspection> {
 }
 
 fn read_profile(path: &Path, inspection: &Inspection) -> Result<Profile> {
-    let (mut json, most_bytes) = (Vec::new(), LARGEST_PROFILE_MIB << 20);
-    File::open(path)?.take(most_bytes + 1).read_to_end(&mut json)?;
-    ensure!(json.len() as u64 <= most_bytes, "it is longer than {LARGEST_PROFILE_MIB} MiB");
-    Ok(Profile::parse(&json, inspection)?)
+    Ok(Profile::parse(&read_at_most(path, LARGEST_PROFILE_MIB)?, inspection)?)
 }

@@ -6,17 +6,16 @@
 use std::fmt::Debug;
 
 use anyhow::{Result, ensure};
-use sinter_compiler::{Adapter, Companion, Model, Models, Options, Projector, Weights, add_adapters};
+use sinter_compiler::{Adapter, Model, Models, Options, Projector, Weights, add_adapters};
 use sinter_gguf::Shard;
 
-use crate::arguments::{Choices, Input};
+use crate::arguments::Choices;
 use crate::changes::Keys;
+use crate::input::Input;
 use crate::warn;
 
 pub struct Job {
     pub main: Model,
-    /// Each with the name of its entry point.
-    pub companions: Vec<(String, Model)>,
     pub drafter: Option<Model>,
     pub projector: Option<Projector>,
     pub options: Options,
@@ -43,15 +42,7 @@ impl Job {
         );
         let projector = open_projector(input, choices, &options, &main)?;
         let drafter = choices.drafter().map(|path| input.hub.open(path)).transpose()?;
-        Ok(Self {
-            main,
-            companions: Vec::new(),
-            drafter,
-            projector,
-            options,
-            adapters,
-            keys: choices.keys.clone(),
-        })
+        Ok(Self { main, drafter, projector, options, adapters, keys: choices.keys.clone() })
     }
 
     /// Reads the adapters into the main model and rewrites the projector, which must be done before compiling.
@@ -66,27 +57,21 @@ impl Job {
     pub fn files(&self) -> Result<impl Debug + use<>> {
         let identify = |file: &Shard| Ok((file.path.canonicalize()?, file.stamp(), file.header_hash.clone()));
         let adapters = self.adapters.iter().flat_map(|adapter| adapter.file.files()).map(identify);
-        self.with_models(|models| {
-            models.iter().flat_map(Model::files).map(identify).chain(adapters).collect::<Result<Vec<_>>>()
-        })
+        self.models().iter().flat_map(Model::files).map(identify).chain(adapters).collect::<Result<Vec<_>>>()
     }
 
     /// What shapes the plan beside the files and the options.
     pub fn settings(&self) -> impl Debug + use<> {
-        let names: Vec<String> = self.companions.iter().map(|(name, _)| name.clone()).collect();
         let scales: Vec<f32> = self.adapters.iter().map(|adapter| adapter.scale).collect();
-        (names, scales, self.keys.clone())
+        (scales, self.keys.clone())
     }
 
-    pub fn with_models<T>(&self, work: impl FnOnce(Models) -> T) -> T {
-        let companions: Vec<Companion> =
-            self.companions.iter().map(|(name, model)| Companion { name, model }).collect();
-        work(Models {
-            main: &self.main,
-            companions: &companions,
+    pub fn models(&self) -> Models<'_> {
+        Models {
             drafter: self.drafter.as_ref(),
             projector: self.projector.as_ref().map(Projector::model),
-        })
+            ..Models::only(&self.main)
+        }
     }
 }
 

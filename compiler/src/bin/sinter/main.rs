@@ -10,12 +10,13 @@ mod job;
 mod launch;
 
 use std::fmt::Write as _;
-use std::fs;
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish};
 use sinter_compiler::{compile_models, dry_run_models};
@@ -94,8 +95,8 @@ fn compile(arguments: &Compile) -> Result<()> {
     let started = Instant::now();
     let output = arguments.output.as_ref().filter(|_| !arguments.dry_run);
     let report = match output {
-        Some(output) => job.with_models(|models| compile_models(models, &job.options, output))?,
-        None => job.with_models(|models| dry_run_models(models, &job.options))?,
+        Some(output) => compile_models(job.models(), &job.options, output)?,
+        None => dry_run_models(job.models(), &job.options)?,
     };
     let seconds = started.elapsed().as_secs_f64();
     if let (Some(output), Some(folder)) = (output, &arguments.emit_code) {
@@ -152,14 +153,8 @@ fn tokenize(arguments: &Tokenize) -> Result<()> {
     let tokenizer = sinter_compiler::tokenizer(&model)?;
     warn(tokenizer.warnings());
 
-    let (path, most_bytes) = (&arguments.file, LARGEST_TEXT_MIB << 20);
-    let mut text = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(most_bytes + 1).read_to_end(&mut text))
-        .map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
-    if text.len() as u64 > most_bytes {
-        bail!("{} is longer than {LARGEST_TEXT_MIB} MiB", path.display());
-    }
+    let text = read_at_most(&arguments.file, LARGEST_TEXT_MIB)
+        .map_err(|error| anyhow!("cannot read {}: {error}", arguments.file.display()))?;
 
     let options =
         EncodeOptions { add_special: !arguments.no_bos, parse_special: !arguments.no_parse_special };
@@ -169,6 +164,13 @@ fn tokenize(arguments: &Tokenize) -> Result<()> {
     }
     line.pop();
     print(&(line + "\n"))
+}
+
+fn read_at_most(path: &Path, mebibytes: u64) -> Result<Vec<u8>> {
+    let (mut bytes, most_bytes) = (Vec::new(), mebibytes << 20);
+    File::open(path)?.take(most_bytes + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= most_bytes, "it is longer than {mebibytes} MiB");
+    Ok(bytes)
 }
 
 /// A reader that leaves early, such as `head`, is no error.

@@ -14,8 +14,9 @@ use sinter_compiler::Weights;
 use sinter_flags::{Origin, Parsed, files};
 use sinter_plan::PlanFile;
 
-use crate::arguments::{Choices, Input};
+use crate::arguments::Choices;
 use crate::cache::{Cache, Limit};
+use crate::input::Input;
 use crate::job::Job;
 use crate::warn;
 use context::{Request, Sharing};

@@ -21,8 +21,7 @@ pub fn prepare(mut job: Job, request: &Request, cache: &Cache, limit: u64) -> Re
     if job.options.weights == Weights::Embed {
         job.options.weights = Weights::Shared;
     }
-    let model_bytes: u64 =
-        job.with_models(|models| models.iter().flat_map(Model::tensors).map(|tensor| tensor.bytes).sum());
+    let model_bytes: u64 = job.models().iter().flat_map(Model::tensors).map(|tensor| tensor.bytes).sum();
     let host = Machine::host(job.options.cpu_codegen)?;
     let host_room = if request.is_open() { host_room(&job.options, model_bytes) } else { 0 };
 
@@ -37,7 +36,7 @@ pub fn prepare(mut job: Job, request: &Request, cache: &Cache, limit: u64) -> Re
 
     let job = job.adapted()?;
     let spinner = spinner("Fitting the model to this machine");
-    let dry_run = |options: &Options| job.with_models(|models| dry_run_models(models, options));
+    let dry_run = |options: &Options| dry_run_models(job.models(), options);
     let trained = trained_context(&job.main);
     let (options, report) = match job.options.pooling.is_some() || import::embeds(&job.main) {
         // Texts share no KV pool, so -c is the longest of them.
@@ -69,8 +68,7 @@ pub fn prepare(mut job: Job, request: &Request, cache: &Cache, limit: u64) -> Re
                 cache.trim(limit.saturating_sub(model_bytes));
             }
             let path = shelf.plan_path(&choice.plan);
-            let compiled =
-                job.with_models(|models| compile_models(models, &options, &path)).map_err(advise_on_space)?;
+            let compiled = compile_models(job.models(), &options, &path).map_err(advise_on_space)?;
             // Some need the weights to be read.
             let late: Vec<_> =
                 compiled.warnings.into_iter().filter(|new| !choice.warnings.contains(new)).collect();
