@@ -29,7 +29,7 @@ fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     DeltaAttention { floor: Some(floor), has_full_rank: true, epsilon: None }.build(model, x)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     let keys = model.keys;
     let gate = |key| keys.cap(key).map(|limit| limit.map_or(Gate::Silu, Gate::Held));
     let unrouted = gate("swiglu_clamp_shexp")?;

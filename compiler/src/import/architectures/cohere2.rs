@@ -12,7 +12,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
         let window = sliding_window(model, 4)?;
         Attention { window, ..Attention::new(window.and(Some(RopeLayout::Adjacent))) }.build(model, x)
     };
-    decoder(model, Norm::Centered)?.build(model, attention, |model, x, _| dense_feed_forward(model, x))
+    decoder(model, Norm::Centered)?.build(model, attention, dense_feed_forward)
 }
 
 pub fn decoder(model: &Importer, norm: Norm) -> Result<Decoder> {

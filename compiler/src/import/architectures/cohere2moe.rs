@@ -18,7 +18,7 @@ fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 }
 
 /// A shared expert is averaged with the routed ones.
-fn feed_forward(model: &mut Importer, x: ValueId, layer: u32) -> Result<ValueId> {
-    let sum = glm4moe::feed_forward(model, x, layer)?;
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    let sum = glm4moe::feed_forward(model, x)?;
     scaled(model, "ffn_mean", model.has("ffn_up_shexp.weight").then_some(0.5), sum)
 }

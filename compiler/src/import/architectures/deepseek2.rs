@@ -17,7 +17,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(
         model,
         |model, x| latent_attention(model, ATTENTION, x),
-        |model, x, _| feed_forward(model, gating, x),
+        |model, x| feed_forward(model, gating, x),
     )
 }
 

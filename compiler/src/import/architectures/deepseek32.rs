@@ -24,5 +24,5 @@ pub fn build_with(
         }
         latent_attention(model, LatentAttention { indexer, ..deepseek2::ATTENTION }, x)
     };
-    Decoder::RMS.build(model, attention, |model, x, _| deepseek2::feed_forward(model, Gating::Sigmoid, x))
+    Decoder::RMS.build(model, attention, |model, x| deepseek2::feed_forward(model, Gating::Sigmoid, x))
 }

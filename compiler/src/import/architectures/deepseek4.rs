@@ -13,10 +13,10 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     }
     let hashed_layers = model.keys.count_or_zero("hash_layer_count", limits::LAYERS)?;
     let decoder = Decoder { streams: Some(Streams::read(model, Mixer::Balanced)?), ..Decoder::RMS };
-    decoder.build(model, compressed_attention, |model, x, layer| {
+    decoder.build(model, compressed_attention, |model, x| {
         // It routes the tokens of images.
         model.ignore("exp_probs_b_vl.bias");
-        experts(model, layer < hashed_layers, x)
+        experts(model, model.keys.layer < hashed_layers, x)
     })
 }
 

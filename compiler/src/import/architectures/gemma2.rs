@@ -26,7 +26,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     };
     let attention =
         |model: &mut Importer, x| Attention { window: sliding_window(model, 2)?, ..form }.build(model, x);
-    decoder(model)?.build(model, attention, |model, x, _| feed_forward(model, x))
+    decoder(model)?.build(model, attention, feed_forward)
 }
 
 pub fn decoder(model: &Importer) -> Result<Decoder> {

@@ -21,7 +21,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     let is_stretched =
         model.keys.value("rope.global.freq_base").is_some() && matches!(model.layers, 34 | 48 | 62);
     model.keys.defaults = &DEFAULTS[..1 + usize::from(is_stretched)];
-    decoder(model)?.build(model, attention, |model, x, _| feed_forward(model, x))
+    decoder(model)?.build(model, attention, feed_forward)
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {

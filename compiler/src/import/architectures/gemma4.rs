@@ -5,7 +5,9 @@ use sinter_ir::{EmbedIndex, Op, Unary, ValueId};
 
 use super::gemma2::{decoder, feed_forward};
 use super::gemma3::ATTENTION;
-use crate::import::blocks::{Attention, Caches, Experts, Gate, Norm, expert_width, project, sliding_window};
+use crate::import::blocks::{
+    Attention, Caches, Experts, Gate, Norm, expert_width, project, scale_layer_output, sliding_window,
+};
 use crate::import::hyperparameters::limits;
 use crate::import::{ImportError, Importer, Result};
 
@@ -38,11 +40,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
             if let Some(inputs) = &layer_inputs {
                 stream = inputs.add(model, stream, layer)?;
             }
-            let Some(scale) = model.optional_vector("layer_output_scale.weight", 1)? else {
-                return Ok(stream);
-            };
-            let scale = model.weight(scale);
-            model.mul("layer_output", stream, scale)
+            scale_layer_output(model, stream)
         })?;
     }
     decoder.logits(model, stream, embedding)

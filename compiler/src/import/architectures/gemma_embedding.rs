@@ -8,7 +8,7 @@ use crate::import::blocks::{Attention, sliding_window};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    decoder(model)?.build(model, attention, |model, x, _| feed_forward(model, x))
+    decoder(model)?.build(model, attention, feed_forward)
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {

@@ -10,6 +10,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder { post_norms: true, ..Decoder::RMS }.build(
         model,
         |model, x| attention.build(model, x),
-        |model, x, _| joined_feed_forward(model, x),
+        joined_feed_forward,
     )
 }

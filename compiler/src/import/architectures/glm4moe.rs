@@ -2,8 +2,8 @@
 
 use sinter_ir::{Gating, ValueId};
 
-use super::qwen2;
-use crate::import::blocks::{Attention, Decoder, Experts, dense_feed_forward, is_dense_layer};
+use super::{deepseek2, qwen2};
+use crate::import::blocks::{Attention, Decoder};
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
@@ -14,9 +14,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
 }
 
 /// After a few dense layers, experts that a sigmoid chooses, and a shared one.
-pub fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
-    if is_dense_layer(model)? {
-        return dense_feed_forward(model, x);
-    }
-    Experts::read(model, Gating::Sigmoid)?.build_with_shared(model, x)
+pub fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
+    deepseek2::feed_forward(model, Gating::Sigmoid, x)
 }

@@ -30,7 +30,7 @@ fn positions(model: &mut Importer, cues: Cues) -> Result<ValueId> {
     own_or_shared(model, true, |model| Indexer::read(model)?.by_gated_blocks(model, cues))
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if is_dense_layer(model)? {
         return deepseek4::gates(model)?[1].block(model, "", x, hidden_width(model)?);
     }

@@ -18,7 +18,7 @@ fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     Attention::new(None).build(model, x)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     model.require(&["ffn_up.bias", "ffn_down.bias"])?;
     gelu_feed_forward(model, Unary::Gelu, x)
 }

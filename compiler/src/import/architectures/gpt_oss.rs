@@ -21,7 +21,7 @@ fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     .build(model, x)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     model.require(&["ffn_gate_inp.bias", "ffn_gate_exps.bias", "ffn_up_exps.bias", "ffn_down_exps.bias"])?;
     let gate = Gate::Clamped { slope: 1.702, limit: 7.0 };
     Experts { gate, ..Experts::softmax(expert_width(model)?) }.build(model, x)

@@ -31,7 +31,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder { scales, ..Decoder::RMS }.build(model, mixer, feed_forward)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     match expert_count(model)? {
         0 => dense_feed_forward(model, x),
         _ => Experts::softmax(hidden_width(model)?).build_with_shared(model, x),

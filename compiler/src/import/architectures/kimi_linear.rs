@@ -21,7 +21,7 @@ fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
 }
 
 /// After a few dense layers, experts whose factors sum to one before any scale.
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if is_dense_layer(model)? {
         return dense_feed_forward(model, x);
     }

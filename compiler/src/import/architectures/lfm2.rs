@@ -22,7 +22,7 @@ fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     Attention { window: (window > 0).then_some(window), ..qwen3::ATTENTION }.build(model, x)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     if expert_count(model)? == 0 || is_dense_layer(model)? {
         dense_feed_forward(model, x)
     } else {

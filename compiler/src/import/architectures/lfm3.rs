@@ -10,7 +10,7 @@ use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
     let post_norms = model.has("blk.0.post_attention_norm.weight");
-    Decoder { post_norms, ..Decoder::RMS }.build(model, mixer, |model, x, _| dense_feed_forward(model, x))
+    Decoder { post_norms, ..Decoder::RMS }.build(model, mixer, dense_feed_forward)
 }
 
 fn mixer(model: &mut Importer, x: ValueId) -> Result<ValueId> {

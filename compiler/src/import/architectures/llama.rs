@@ -13,7 +13,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), feed_forward)
 }
 
-pub fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+pub fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     match expert_count(model)? {
         0 => dense_feed_forward(model, x),
         _ => Experts::softmax(hidden_width(model)?).build(model, x),

@@ -11,6 +11,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(model, |model, x| attention.build(model, x), feed_forward)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     Experts { hidden: hidden_width(model)?, ..Experts::normalized(model, Gating::Sigmoid)? }.build(model, x)
 }

@@ -16,7 +16,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
         logit_cap: model.keys.cap("final_logit_softcapping")?,
         ..Decoder::RMS
     };
-    decoder.build(model, attention, |model, x, _| dense_feed_forward(model, x))
+    decoder.build(model, attention, dense_feed_forward)
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {

@@ -12,8 +12,8 @@ const DECODER: Decoder = Decoder { mtp_norm: Some(Norm::Centered), ..Decoder::WI
 const ATTENTION: Attention = Attention::new(None);
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    DECODER.build_layers(model, |model, stream, layer| {
-        if layer < model.layers {
+    DECODER.build_layers(model, |model, stream| {
+        if model.keys.layer < model.layers {
             return DECODER.add_attention(model, stream, block);
         }
         // An MTP block has two.

@@ -7,8 +7,7 @@ use crate::import::blocks::{Attention, Decoder, SlidingRope, dense_feed_forward,
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder { pre_norms: false, post_norms: true, ..Decoder::RMS }
-        .build(model, attention, |model, x, _| dense_feed_forward(model, x))
+    Decoder { pre_norms: false, post_norms: true, ..Decoder::RMS }.build(model, attention, dense_feed_forward)
 }
 
 fn attention(model: &mut Importer, x: ValueId) -> Result<ValueId> {

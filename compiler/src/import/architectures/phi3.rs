@@ -11,9 +11,5 @@ use crate::import::{Importer, Result};
 const ATTENTION: Attention = Attention::new(Some(RopeLayout::Halves));
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder::RMS.build(
-        model,
-        |model, x| ATTENTION.build(model, x),
-        |model, x, _| joined_feed_forward(model, x),
-    )
+    Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), joined_feed_forward)
 }

@@ -11,6 +11,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder { output_bias: model.keys.architecture != "qwen2vl", ..Decoder::RMS }.build(
         model,
         |model, x| ATTENTION.build(model, x),
-        |model, x, _| dense_feed_forward(model, x),
+        dense_feed_forward,
     )
 }

@@ -11,7 +11,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(
         model,
         |model, x| qwen2::ATTENTION.build(model, x),
-        |model, x, _| feed_forward(model, false, x),
+        |model, x| feed_forward(model, false, x),
     )
 }
 

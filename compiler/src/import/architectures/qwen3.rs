@@ -8,9 +8,5 @@ use crate::import::{Importer, Result};
 pub const ATTENTION: Attention = Attention { head_norms: true, ..Attention::new(Some(RopeLayout::Halves)) };
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder::RMS.build(
-        model,
-        |model, x| ATTENTION.build(model, x),
-        |model, x, _| dense_feed_forward(model, x),
-    )
+    Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), dense_feed_forward)
 }

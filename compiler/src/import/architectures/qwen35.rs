@@ -9,11 +9,7 @@ use crate::import::hyperparameters::limits;
 use crate::import::{Importer, Result};
 
 pub fn build(model: &mut Importer) -> Result<ValueId> {
-    Decoder::WITH_POST_ATTENTION_NORM.build(
-        model,
-        |model, x| mixer(model, false, x),
-        |model, x, _| dense_feed_forward(model, x),
-    )
+    Decoder::WITH_POST_ATTENTION_NORM.build(model, |model, x| mixer(model, false, x), dense_feed_forward)
 }
 
 pub fn mixer(model: &mut Importer, consecutive: bool, x: ValueId) -> Result<ValueId> {

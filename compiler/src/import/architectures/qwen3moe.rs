@@ -10,6 +10,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::RMS.build(model, |model, x| ATTENTION.build(model, x), feed_forward)
 }
 
-fn feed_forward(model: &mut Importer, x: ValueId, _layer: u32) -> Result<ValueId> {
+fn feed_forward(model: &mut Importer, x: ValueId) -> Result<ValueId> {
     Experts::softmax(expert_width(model)?).build(model, x)
 }

@@ -13,7 +13,7 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     let form = Streams::read(model, Mixer::Gated)?;
     // Its mixers do the normalizing.
     let decoder = Decoder { streams: Some(form), pre_norms: false, ..Decoder::RMS };
-    decoder.build_layers(model, |model, streams, _| {
+    decoder.build_layers(model, |model, streams| {
         let streams = add_ngrams(model, form, streams)?;
         let streams = decoder.add_attention(model, streams, mixer)?;
         decoder.add_feed_forward(model, streams, |model, x| qwen2moe::feed_forward(model, true, x))

@@ -10,6 +10,6 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
     Decoder::WITH_POST_ATTENTION_NORM.build(
         model,
         |model, x| qwen2::ATTENTION.build(model, x),
-        |model, x, _| dense_feed_forward(model, x),
+        dense_feed_forward,
     )
 }

@@ -10,5 +10,5 @@ pub fn build(model: &mut Importer) -> Result<ValueId> {
         let turns = !(model.keys.layer + 1).is_multiple_of(4);
         Attention::new(turns.then_some(RopeLayout::Adjacent)).build(model, x)
     };
-    Decoder::RMS.build(model, attention, |model, x, _| dense_feed_forward(model, x))
+    Decoder::RMS.build(model, attention, dense_feed_forward)
 }

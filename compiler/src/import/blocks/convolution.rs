@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use sinter_ir::{CacheFormat, Op, RowSlice, ValueId, WeightShape};
+use sinter_ir::{Op, RowSlice, ValueId, WeightShape};
 
-use super::primitives::{apply_linear, project};
+use super::primitives::{apply_linear, keep_latest, project};
 use crate::import::parameter::{Parameter, interleaved};
 use crate::import::{Importer, Result};
 
@@ -45,9 +45,7 @@ impl Taps {
         dilation: u32,
         x: ValueId,
     ) -> Result<ValueId> {
-        let window = Some((self.count - 1) * dilation + 1);
-        let write = Op::CacheWrite { heads: 1, format: CacheFormat::F16, window, stride: 1, packed: false };
-        let latest = model.op(&format!("{name}.latest"), write, &[x])?;
+        let latest = keep_latest(model, &format!("{name}.latest"), x, 1, (self.count - 1) * dilation + 1)?;
         let mut sum = None;
         for index in 0..self.count {
             let (tap, lag) = (self.tap(model, index, &(0..channels)), (self.count - 1 - index) * dilation);

@@ -73,23 +73,23 @@ impl Decoder {
     /// The same, with the name that some files give the norm between the two blocks.
     pub const WITH_POST_ATTENTION_NORM: Self = Self { feed_forward_norm: "post_attention_norm", ..Self::RMS };
 
-    /// Returns as [`build_layers`](Self::build_layers) does. `feed_forward` is also told its layer.
+    /// Returns as [`build_layers`](Self::build_layers) does.
     pub fn build(
         self,
         model: &mut Importer,
         attention: impl Fn(&mut Importer, ValueId) -> Result<ValueId>,
-        feed_forward: impl Fn(&mut Importer, ValueId, u32) -> Result<ValueId>,
+        feed_forward: impl Fn(&mut Importer, ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
-        self.build_layers(model, |model, stream, layer| {
+        self.build_layers(model, |model, stream| {
             if !self.is_parallel {
                 let stream = self.add_attention(model, stream, &attention)?;
-                return self.add_feed_forward(model, stream, |model, x| feed_forward(model, x, layer));
+                return self.add_feed_forward(model, stream, &feed_forward);
             }
             model.taps.streams.push(stream);
             let x = self.norm.apply(model, "attn_norm", stream, model.width)?;
             let attended = attention(model, x)?;
             let stream = model.add("attn_residual", attended, stream)?;
-            let fed = feed_forward(model, x, layer)?;
+            let fed = feed_forward(model, x)?;
             model.add("ffn_residual", fed, stream)
         })
     }
@@ -98,11 +98,10 @@ impl Decoder {
     pub fn build_layers(
         self,
         model: &mut Importer,
-        add_layer: impl Fn(&mut Importer, ValueId, u32) -> Result<ValueId>,
+        add_layer: impl Fn(&mut Importer, ValueId) -> Result<ValueId>,
     ) -> Result<ValueId> {
-        let add_layer = |model: &mut Importer, stream, layer| {
-            model.within(Some(layer), |model| add_layer(model, stream, layer))
-        };
+        let add_layer =
+            |model: &mut Importer, stream, layer| model.within(Some(layer), |model| add_layer(model, stream));
         if let Some(stream) = model.mtp_input {
             return add_layer(model, stream, model.layers);
         }

@@ -2,7 +2,7 @@
 
 use sinter_ir::{Angles, CacheFormat, EmbedIndex, Op, Pairing, ValueId};
 
-use super::primitives::{Norm, add_bias, apply_linear, project};
+use super::primitives::{Norm, add_bias, apply_linear, keep_latest, project};
 use super::rope::{Rope, RopeLayout, context};
 use crate::import::hyperparameters::limits;
 use crate::import::{ImportError, Importer, Result};
@@ -85,7 +85,7 @@ impl Indexer {
         let queries = projected(model, "indexer.q_proj", self.heads)?;
         let queries = positioned(model, "indexer.q_norm", rope, queries)?;
         let each = projected(model, "indexer.k_proj", 1)?;
-        let each = keep_for_pool(model, "indexer.latest_k", each, 1, stride)?;
+        let each = keep_latest(model, "indexer.latest_k", each, 1, stride)?;
         let pooled = model.op("indexer.pooled_k", Op::Pool { stride }, &[each])?;
         let pooled = positioned(model, "indexer.k_norm", at_block_starts(rope, stride), pooled)?;
         self.choose(model, [queries, pooled], None, stride, true)
@@ -202,22 +202,11 @@ pub(super) fn gated_pool(
     let table = model.weight(table);
     let biases = model.op(&format!("{stem}_ape"), Op::Embed(EmbedIndex::Cycle), &[table])?;
     let gates = model.add(&format!("{stem}_gate.placed"), gates, biases)?;
-    let values = keep_for_pool(model, &format!("{stem}.latest_values"), values, parts, stride)?;
-    let gates = keep_for_pool(model, &format!("{stem}.latest_gates"), gates, parts, stride)?;
+    let values = keep_latest(model, &format!("{stem}.latest_values"), values, parts, parts * stride)?;
+    let gates = keep_latest(model, &format!("{stem}.latest_gates"), gates, parts, parts * stride)?;
     model.op(&format!("{stem}.pooled"), Op::Pool { stride }, &[values, gates])
 }
 
 pub(super) fn at_block_starts(rope: Rope, stride: u32) -> Rope {
     Rope { angles: Angles { stride, ..rope.angles }, ..rope }
-}
-
-fn keep_for_pool(model: &mut Importer, name: &str, x: ValueId, parts: u32, stride: u32) -> Result<ValueId> {
-    let write = Op::CacheWrite {
-        heads: parts,
-        format: CacheFormat::F16,
-        window: Some(parts * stride),
-        stride: 1,
-        packed: false,
-    };
-    model.op(name, write, &[x])
 }

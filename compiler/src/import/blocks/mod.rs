@@ -35,6 +35,8 @@ pub use latent_attention::{LatentAttention, latent_attention};
 pub use mamba::mamba2;
 pub use ngrams::add_ngrams;
 pub use pooling::{Head, pooling_of};
-pub use primitives::{Norm, Weighing, add_bias, apply_scale, attend, multiply, project, scaled};
+pub use primitives::{
+    Norm, Weighing, add_bias, apply_scale, attend, keep_latest, multiply, project, scale_layer_output, scaled,
+};
 pub use rope::{Rope, RopeLayout};
 pub use streams::{Mixer, Streams};

@@ -1,10 +1,10 @@
 //! Hashed n-gram embeddings: the latest few tokens pick rows of a very large table, which each residual stream
 //! takes in as far as they agree with it.
 
-use sinter_ir::{Blend, CacheFormat, EmbedIndex, NgramHash, Op, Unary, ValueId};
+use sinter_ir::{Blend, EmbedIndex, NgramHash, Op, Unary, ValueId};
 
 use super::convolution::Taps;
-use super::primitives::{apply_scale, project};
+use super::primitives::{apply_scale, keep_latest, project};
 use super::streams::Streams;
 use crate::import::hyperparameters::limits;
 use crate::import::{ImportError, Importer, Result};
@@ -70,9 +70,7 @@ fn look_up(model: &mut Importer, length: u32) -> Result<(ValueId, u32)> {
     })?;
 
     let own = model.op("ple.tokens", Op::TokenDigits, &[])?;
-    let write =
-        Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(length), stride: 1, packed: false };
-    let latest = model.op("ple.latest_tokens", write, &[own])?;
+    let latest = keep_latest(model, "ple.latest_tokens", own, 1, length)?;
     let earlier =
         (1..length).map(|lag| model.op(&format!("ple.tokens{lag}"), Op::CacheRead { lag }, &[latest]));
     let earlier: Vec<ValueId> = earlier.collect::<Result<_>>()?;

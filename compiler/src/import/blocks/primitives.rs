@@ -100,6 +100,13 @@ pub fn apply_scale(
     model.mul(&format!("{name}.scaled"), x, scale)
 }
 
+/// Multiplies the stream by the layer's trained number, if it has one.
+pub fn scale_layer_output(model: &mut Importer, stream: ValueId) -> Result<ValueId> {
+    let Some(scale) = model.optional_vector("layer_output_scale.weight", 1)? else { return Ok(stream) };
+    let scale = model.weight(scale);
+    model.mul("layer_output", stream, scale)
+}
+
 /// Multiplies by a constant, if there is one.
 pub fn scaled(model: &mut Importer, name: &str, factor: Option<f32>, x: ValueId) -> Result<ValueId> {
     factor.filter(|&factor| factor != 1.0).map_or(Ok(x), |factor| model.unary(name, Unary::Scale(factor), x))
@@ -142,6 +149,12 @@ pub fn write_cache(
     let format = if packed { CacheFormat::F16 } else { format };
     let x = rotate(model, name, x, head_size, format)?;
     model.op(name, Op::CacheWrite { heads, format, window, stride: 1, packed }, &[x])
+}
+
+/// Keeps the rows of the latest `window` positions as half floats, whatever the type of the KV cache.
+pub fn keep_latest(model: &mut Importer, name: &str, x: ValueId, heads: u32, window: u32) -> Result<ValueId> {
+    let (format, window) = (CacheFormat::F16, Some(window));
+    model.op(name, Op::CacheWrite { heads, format, window, stride: 1, packed: false }, &[x])
 }
 
 /// A KV cache of one head, with a row for every `stride` positions.

@@ -9,7 +9,9 @@ use sinter_plan::DRAFT_LOGITS;
 use super::taps::{keep_rows, project_joined};
 use super::{Part, Wiring, check_width, mtp, unsuited};
 use crate::import::architectures::GEMMA_ATTENTION;
-use crate::import::blocks::{Attention, Decoder, Gate, Norm, hidden_width, project, sliding_window};
+use crate::import::blocks::{
+    Attention, Decoder, Gate, Norm, hidden_width, project, scale_layer_output, sliding_window,
+};
 use crate::import::hyperparameters::limits;
 use crate::import::{Imported, Importer, Result};
 
@@ -58,7 +60,6 @@ fn add_layer(model: &mut Importer, target: &Imported, stream: ValueId) -> Result
         DECODER.add_attention(model, stream, |model, x| attention.build_sharing(model, x, &mut caches))?;
     let stream = DECODER
         .add_feed_forward(model, stream, |model, x| Gate::Gelu.block(model, "", x, hidden_width(model)?))?;
-    let scale = model.vector("layer_output_scale.weight", 1)?;
-    let scale = model.weight(scale);
-    model.mul("layer_output", stream, scale)
+    model.require(&["layer_output_scale.weight"])?;
+    scale_layer_output(model, stream)
 }

@@ -11,8 +11,8 @@ use sinter_plan::{DRAFT_LOGITS, DRAFT_SELECTOR, DrafterKind};
 use super::taps::{keep_rows, project_joined};
 use super::{Part, Wiring, check_width, unsuited};
 use crate::import::blocks::{
-    Attention, Decoder, Gate, Norm, RopeLayout, Scales, hidden_width, multiply, project, scaled,
-    sliding_window,
+    Attention, Decoder, Gate, Norm, RopeLayout, Scales, hidden_width, multiply, project, scale_layer_output,
+    scaled, sliding_window,
 };
 use crate::import::hyperparameters::limits;
 use crate::import::parameter::Parameter;
@@ -106,9 +106,7 @@ fn add_layer(
     let stream = add_block(model, "ffn", "post_ffw_norm", stream, |model, x| {
         gate(model)?.block(model, "", x, hidden_width(model)?)
     })?;
-    let Some(scale) = model.optional_vector("layer_output_scale.weight", 1)? else { return Ok(stream) };
-    let scale = model.weight(scale);
-    model.mul("layer_output", stream, scale)
+    scale_layer_output(model, stream)
 }
 
 fn attention(model: &Importer) -> Result<Attention> {

@@ -1,8 +1,8 @@
 //! What a drafter reads of its target's graph, and the blocks that read it.
 
-use sinter_ir::{Blend, CacheFormat, EmbedIndex, Graph, Op, Operation, RowSlice, Type, ValueId, WeightShape};
+use sinter_ir::{Blend, EmbedIndex, Graph, Op, Operation, RowSlice, Type, ValueId, WeightShape};
 
-use crate::import::blocks::{Caches, Decoder, add_bias, apply_scale, multiply};
+use crate::import::blocks::{Caches, Decoder, add_bias, apply_scale, keep_latest, multiply};
 use crate::import::parameter::{Linear, Parameter};
 use crate::import::{Importer, Result};
 
@@ -86,11 +86,7 @@ impl Taps {
 
 /// Keeps each token's row for its own position and the next.
 pub fn keep_rows(model: &mut Importer, name: &str, x: ValueId) -> Result<ValueId> {
-    model.op(
-        name,
-        Op::CacheWrite { heads: 1, format: CacheFormat::F16, window: Some(2), stride: 1, packed: false },
-        &[x],
-    )
+    keep_latest(model, name, x, 1, 2)
 }
 
 /// Multiplies inputs of one width, side by side, by `STEM.weight`. Each meets its own part of the matrix, so
