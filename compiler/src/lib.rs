@@ -18,9 +18,11 @@
 
 mod blueprint;
 mod cost;
+mod decode;
 mod emit;
 mod error;
 mod family;
+mod fit;
 #[doc(hidden)]
 pub mod import;
 mod inspect;

@@ -10,8 +10,8 @@ use std::path::Path;
 use sinter_gguf::{Metadata, Model, Tensor, TensorSpec, TensorType, Writer};
 use sinter_ir::Tensors;
 
+use crate::decode::DecodedTensors;
 use crate::import::vision::{self, ImageTokens, KEYS, Kind, padded_columns, padded_head};
-use crate::verify::DecodedTensors;
 use crate::{Error, ImportError, Result};
 
 /// An image encoder, from a file that llama.cpp calls an mmproj.

@@ -54,11 +54,8 @@ pub fn candidates(
     }
     let ngrams = wanted.is_none_or(|types| types.contains(&SpecType::NgramMod));
     candidates.push(Sources { ngrams, drafter: asked_drafter(models, target, options)? });
-    if options.spec_types.is_none() {
-        let last = candidates.last().expect("one was pushed");
-        if last.drafter.is_none() && options.max_drafts.is_none() {
-            candidates.push(Sources::default());
-        }
+    if is_default && options.max_drafts.is_none() {
+        candidates.push(Sources::default());
     }
     Ok(candidates)
 }

@@ -115,6 +115,5 @@ pub fn marker_warning(vision: &Vision, text: &TextModel) -> Option<String> {
 }
 
 fn has_sections(graph: &Graph) -> bool {
-    let mut operations = graph.node_ids().flat_map(|node| &graph.node(node).operations);
-    operations.any(|operation| matches!(operation.op, Op::Angles(Angles { sections: Some(_), .. })))
+    graph.operations().any(|operation| matches!(operation.op, Op::Angles(Angles { sections: Some(_), .. })))
 }

@@ -173,6 +173,11 @@ impl Graph {
         self.nodes.node_indices()
     }
 
+    /// Every operation, in no particular order.
+    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+        self.nodes.node_weights().flat_map(|node| &node.operations)
+    }
+
     pub fn producer(&self, value: ValueId) -> Option<NodeId> {
         self.producers.get(&value).copied()
     }

@@ -13,7 +13,8 @@ impl Graph {
     ///
     /// Around transfers the order changes so that devices work at the same time. A value leaves a
     /// GPU as soon as it exists, and what GPUs can do of a layer without the host's result is
-    /// started before the host begins. A `dispatch` is followed at once by its `stream`, that one's wave, and any copy for the host's experts.
+    /// started before the host begins. A `dispatch` is followed at once by its `stream`, that one's wave,
+    /// and any copy for the host's experts.
     pub fn schedule(&self) -> Vec<NodeId> {
         let mut unread: Vec<NodeId> =
             self.node_ids().filter(|&node| self.successors(node).next().is_none()).collect();

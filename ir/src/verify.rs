@@ -82,9 +82,8 @@ fn verify_order(graph: &Graph) -> Result<(), VerifyError> {
 }
 
 fn verify_uses(graph: &Graph, output: ValueId) -> Result<(), VerifyError> {
-    let operations = || graph.node_ids().flat_map(|node| &graph.node(node).operations);
-    let read: HashSet<ValueId> = operations().flat_map(|operation| operation.inputs.clone()).collect();
-    for Operation { result, .. } in operations() {
+    let read: HashSet<ValueId> = graph.operations().flat_map(|operation| operation.inputs.clone()).collect();
+    for Operation { result, .. } in graph.operations() {
         let is_kept = *result == output || matches!(graph.ty(*result), Type::Cache(_));
         require!(is_kept || read.contains(result), "nothing reads {}", name(graph, *result));
     }

@@ -8,7 +8,7 @@ use sinter_ir::{
     Builder, EmbedIndex, Graph, Listing, Op, Rows, Type, Weight, WeightShape, WeightSource, verify,
 };
 
-/// Every operation and every setting, exactly as printed.
+/// Attention and experts with their settings, exactly as printed.
 const EVERYTHING: &str = include_str!("../../fuzz/seeds/ir_text/everything.graph");
 
 const START: &str = "weight table: F32[10, 8]\nx = embed(table)\n";
@@ -17,7 +17,7 @@ fn refusal(lines: &str) -> String {
     format!("{START}{lines}").parse::<Graph>().unwrap_err().to_string()
 }
 
-/// Windows, recurrences, and the operations that came with them.
+/// Windows and recurrences, exactly as printed.
 const STATE: &str = include_str!("../../fuzz/seeds/ir_text/state.graph");
 
 #[test]

@@ -130,8 +130,8 @@ impl Rewriter<'_> {
         }
 
         let (layer, name) = (graph.node(combine).layer, graph.value(routing).name.clone());
-        let host_table = self.add(format!("{name}.on_host"), Op::Dispatch, vec![routing], (layer, HOST))?;
-        let gpu_table = self.add(format!("{name}.on_gpu"), Op::Stream, vec![host_table], (layer, gpu))?;
+        let host_table = self.add(format!("{name}.on_host"), Op::Dispatch, vec![routing], layer, HOST)?;
+        let gpu_table = self.add(format!("{name}.on_gpu"), Op::Stream, vec![host_table], layer, gpu)?;
         if !is_shared {
             on_host.iter().for_each(|&matmul| self.graph.push_input(matmul, gpu_table));
             block.into_iter().for_each(|node| self.relocate(node, gpu));
@@ -151,11 +151,11 @@ impl Rewriter<'_> {
             }
             twins.insert(
                 result,
-                self.add(format!("{}.gpu", self.graph.value(result).name), op, own, (layer, gpu))?,
+                self.add(format!("{}.gpu", self.graph.value(result).name), op, own, layer, gpu)?,
             );
         }
         let name = format!("{}.both", self.graph.value(host_sum).name);
-        let sum = self.add(name, Op::Binary(Binary::Add), vec![twins[&host_sum], host_sum], (layer, home))?;
+        let sum = self.add(name, Op::Binary(Binary::Add), vec![twins[&host_sum], host_sum], layer, home)?;
         readers.into_iter().for_each(|reader| self.graph.replace_input(reader, host_sum, sum));
         self.moved.extend((home != HOST).then_some(sum));
         Ok(())
@@ -192,7 +192,8 @@ impl Rewriter<'_> {
         name: String,
         op: Op,
         inputs: Vec<ValueId>,
-        (layer, device): (Option<u32>, u32),
+        layer: Option<u32>,
+        device: u32,
     ) -> Result<ValueId> {
         let types: Vec<&Type> = inputs.iter().map(|&input| self.graph.ty(input)).collect();
         let ty = infer(&op, &types).map_err(|error| Error::Internal(format!("while offloading: {error}")))?;

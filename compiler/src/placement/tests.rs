@@ -8,8 +8,8 @@ use sinter_kernels::Context;
 use sinter_plan::{Capacity, Limits, Region};
 
 use super::{HOST, is_routed};
-use crate::blueprint::{Placed, place};
 use crate::family::Family;
+use crate::fit::{Placed, place};
 use crate::schedule::{
     Action, DeviceContents, NodeDispatch, Program, Violation, audit, audit_ownership, audit_sample,
 };

@@ -140,7 +140,7 @@ impl Report {
         let devices = (0..).zip(blueprint.devices.iter().chain(&idle));
         let layers = main.imported.layers_before_output();
         let mut devices: Vec<_> = devices
-            .map(|(index, contents)| DeviceReport::new(contents, index, (decode, layers), capacity))
+            .map(|(index, contents)| DeviceReport::new(contents, index, decode, layers, capacity))
             .collect();
         devices[blueprint.devices.len()..].iter_mut().for_each(|idle| idle.scratch_bytes = 0);
         devices[0].runner_bytes = runner_bytes(blueprint);
@@ -214,7 +214,13 @@ impl DeviceReport {
         self.total_bytes() + self.runner_bytes
     }
 
-    fn new(contents: &DeviceContents, index: u32, (graph, count): (&Graph, u32), capacity: Capacity) -> Self {
+    fn new(
+        contents: &DeviceContents,
+        index: u32,
+        graph: &Graph,
+        layer_count: u32,
+        capacity: Capacity,
+    ) -> Self {
         let layers = |routed: bool| {
             let held = graph.node_ids().filter(|&node| index == HOST || !reads_table(graph, node));
             let nodes = held.map(|node| graph.node(node)).filter(|node| node.device == index);
@@ -222,7 +228,7 @@ impl DeviceReport {
                 node.operations.iter().any(|each| each.op == Op::Matmul && is_routed(each) == routed)
             });
             matmuls
-                .filter_map(|node| node.layer.filter(|&layer| layer < count))
+                .filter_map(|node| node.layer.filter(|&layer| layer < layer_count))
                 .collect::<BTreeSet<u32>>()
                 .into_iter()
                 .collect()

@@ -37,7 +37,8 @@ use borrowed::Borrowed;
 /// Fuses and schedules a graph whose nodes have their devices, and adds what it needs to each.
 pub fn schedule(
     mut graph: Graph,
-    (role, offloading): (&Role, &Offloading),
+    role: &Role,
+    offloading: &Offloading,
     capacity: Capacity,
     max_tokens: u32,
     no_fuse: &[String],

@@ -80,6 +80,5 @@ pub fn wiring(fed: Vec<ValueId>, part: Part) -> Wiring {
 }
 
 fn is_recurrent_from(graph: &Graph, first: ValueId) -> bool {
-    let mut operations = graph.node_ids().flat_map(|node| &graph.node(node).operations);
-    operations.any(|operation| operation.result >= first && operation.op.is_recurrent())
+    graph.operations().any(|operation| operation.result >= first && operation.op.is_recurrent())
 }

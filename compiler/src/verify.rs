@@ -3,8 +3,6 @@
 //! The reference goes on from what each kernel really stored. So rounding does not add up over the
 //! layers, and the first kernel that differs is the one at fault.
 
-mod tensors;
-
 use std::fmt;
 
 use sinter_gguf::Model;
@@ -13,9 +11,9 @@ use sinter_ir::{CacheFormat, Graph, NodeId, Op, Rows, Stepwise, Token, Type, Val
 use sinter_plan::{Address, Command, Manifest, PAGE_POSITIONS, PlanFile, Pooling, Region};
 use sinter_runtime::{Engine, Probe, Span};
 
+use crate::decode::DecodedTensors;
 use crate::import::{ImportOptions, import};
 use crate::{Error, Result};
-pub(crate) use tensors::DecodedTensors;
 
 /// The most tokens in the step that tries a program.
 const STEP_TOKENS: u32 = 5;
@@ -86,7 +84,7 @@ fn compare_launches(
                 Engine::load(plan, &sinter_runtime::Options { host_expert_share, ..options.clone() })?;
             let mut reference = Stepwise::new(&inspection.imported, &tensors)?;
             reference.stream_experts(on_gpu);
-            try_programs(plan.manifest(), &inspection, (&mut engine, &mut reference), &mut verification)?;
+            try_programs(plan.manifest(), &inspection, &mut engine, &mut reference, &mut verification)?;
         }
     }
     Ok(verification)
@@ -95,7 +93,8 @@ fn compare_launches(
 fn try_programs<'a>(
     manifest: &Manifest,
     inspection: &'a Inspection,
-    (engine, reference): (&mut Engine, &mut Stepwise<'a>),
+    engine: &mut Engine,
+    reference: &mut Stepwise<'a>,
     verification: &mut Verification,
 ) -> Result<()> {
     let context = engine.limits().context.min(engine.pages() * PAGE_POSITIONS);
