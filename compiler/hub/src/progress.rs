@@ -9,7 +9,7 @@ pub(crate) fn byte_progress(title: String, total: Option<u64>) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style);
     if bar.is_hidden() && total.is_none_or(|total| total >= WORTH_A_LINE) {
-        eprintln!("{title}");
+        note(title.clone());
     }
     bar.with_message(title)
 }

@@ -1,5 +1,7 @@
 //! What the compiler records, and its stored form.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use sinter_ir::Graph;
 use sinter_plan::{Address, Capacity, DeviceKind, Grid, Limits, PlanFile, Port};
@@ -182,6 +184,12 @@ impl Inspection {
         let others = self.entry_points.iter().filter_map(|entry_point| entry_point.graph.as_ref());
         let mut graphs = others.map(|graph| &graph.programs).chain([&self.programs]);
         graphs.all(|programs| !programs.is_empty() && programs.iter().all(is_whole))
+    }
+}
+
+impl fmt::Display for NearMiss {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "no {} with {}: {}", self.rule, self.with, self.reason)
     }
 }
 

@@ -233,9 +233,7 @@ fn node_box(node: &Node, number: usize, shape: &Shape, place: Rectangle) -> Stri
         node.launch.map(|launch| format!("{} on {}", node.kernel().unwrap_or("a copy"), launch.device)),
     );
     notes.extend((!node.rules.is_empty()).then(|| format!("by {}", node.rules.join(", "))));
-    notes.extend(
-        node.near_misses.iter().map(|miss| format!("no {} with {}: {}", miss.rule, miss.with, miss.reason)),
-    );
+    notes.extend(node.near_misses.iter().map(ToString::to_string));
     let mut svg = format!(
         "<g class=\"node\" data-node=\"{number}\" transform=\"translate({x} {y})\"><title>{}</title>\
          <rect width=\"{width}\" height=\"{height}\" rx=\"6\" fill=\"{colour}\" fill-opacity=\".13\" stroke=\"{colour}\"/>",

@@ -50,7 +50,7 @@ fn listing(view: &View, selection: Selection) -> String {
 fn comment(node: &Node, stage: Stage) -> Vec<String> {
     let Some(launch) = node.launch.filter(|_| stage == Stage::Placed) else {
         let misses = node.near_misses.iter();
-        return misses.map(|miss| format!("no {} with {}: {}", miss.rule, miss.with, miss.reason)).collect();
+        return misses.map(ToString::to_string).collect();
     };
     let mut lines = vec![match (&launch.kernel, launch.grid) {
         (Some(kernel), Some(grid)) => format!("{kernel} on {}, {} blocks across", launch.device, grid.x),

@@ -121,7 +121,7 @@ impl Architecture {
             ));
         }
         let mut architecture =
-            Self::named(name, at_most("vocab_size", count(config, "vocab_size")?, MOST_TOKENS)?);
+            Self::named(name, at_most("vocab_size", config.count("vocab_size")?, MOST_TOKENS)?);
         architecture.tied_output = config.get("tie_word_embeddings")?.unwrap_or(name == "gpt2");
         match name {
             "bert" => architecture.bert = Some(Bert::read(&mut architecture, config)?),
@@ -195,29 +195,29 @@ impl Architecture {
     }
 
     fn read_gpt2(&mut self, config: &Json) -> Outcome<()> {
-        insist(config, "activation_function", "gelu_new")?;
-        insist(config, "scale_attn_weights", true)?;
-        insist(config, "scale_attn_by_inverse_layer_idx", false)?;
-        let width = count(config, "n_embd")?;
-        self.set("block_count", count(config, "n_layer")?);
-        self.set("context_length", count(config, "n_positions")?);
+        config.insist("activation_function", "gelu_new")?;
+        config.insist("scale_attn_weights", true)?;
+        config.insist("scale_attn_by_inverse_layer_idx", false)?;
+        let width = config.count("n_embd")?;
+        self.set("block_count", config.count("n_layer")?);
+        self.set("context_length", config.count("n_positions")?);
         self.set("embedding_length", width);
         self.set("feed_forward_length", config.get("n_inner")?.unwrap_or(width.saturating_mul(4)));
-        self.set("attention.head_count", count(config, "n_head")?);
+        self.set("attention.head_count", config.count("n_head")?);
         self.set("attention.layer_norm_epsilon", config.get::<f32>("layer_norm_epsilon")?.unwrap_or(1e-5));
         Ok(())
     }
 
     /// Llama and the models that follow its configuration.
     fn read_rotary(&mut self, config: &Json) -> Outcome<()> {
-        insist(config, "hidden_act", "silu")?;
-        insist(config, "partial_rotary_factor", 1.0)?;
-        let (width, heads) = (count(config, "hidden_size")?, count(config, "num_attention_heads")?);
+        config.insist("hidden_act", "silu")?;
+        config.insist("partial_rotary_factor", 1.0)?;
+        let (width, heads) = (config.count("hidden_size")?, config.count("num_attention_heads")?);
         let head_size = at_most("head_dim", config.get("head_dim")?.unwrap_or(width / heads), LARGEST_HEAD)?;
-        self.set("block_count", count(config, "num_hidden_layers")?);
+        self.set("block_count", config.count("num_hidden_layers")?);
         self.set("context_length", context_length(config, self.name)?);
         self.set("embedding_length", width);
-        self.set("feed_forward_length", count(config, "intermediate_size")?);
+        self.set("feed_forward_length", config.count("intermediate_size")?);
         self.set("attention.head_count", heads);
         self.set("attention.head_count_kv", config.get("num_key_value_heads")?.unwrap_or(heads));
         self.set("attention.key_length", head_size);
@@ -229,9 +229,9 @@ impl Architecture {
             self.set(key, config.get::<f32>(setting)?.unwrap_or(1.0));
         }
         if let Some(experts) = config.get::<u32>("num_local_experts")?.or(config.get("num_experts")?) {
-            insist(config, "norm_topk_prob", true)?;
+            config.insist("norm_topk_prob", true)?;
             self.set("expert_count", experts);
-            self.set("expert_used_count", count(config, "num_experts_per_tok")?);
+            self.set("expert_used_count", config.count("num_experts_per_tok")?);
             if let Some(hidden) = config.get::<u32>("moe_intermediate_size")? {
                 self.set("expert_feed_forward_length", hidden);
             }
@@ -249,8 +249,8 @@ impl Architecture {
         match config.get(&key("rope_type"))?.or(config.get(&key("type"))?).unwrap_or("default") {
             "default" => {}
             kind @ ("linear" | "yarn") => {
-                insist(config, &key("beta_fast"), 32.0)?;
-                insist(config, &key("beta_slow"), 1.0)?;
+                config.insist(&key("beta_fast"), 32.0)?;
+                config.insist(&key("beta_slow"), 1.0)?;
                 if let Some(name) = ["attention_factor", "mscale_all_dim"]
                     .iter()
                     .find(|name| !config.value[section][name].is_null())
@@ -284,7 +284,7 @@ impl Architecture {
 fn context_length(config: &Json, architecture: &str) -> Outcome<u32> {
     let slides = config.get("use_sliding_window")?.unwrap_or(architecture == "llama");
     let window = config.get::<NonZeroU32>("sliding_window")?.filter(|_| slides);
-    Ok(count(config, "max_position_embeddings")?.min(window.map_or(u32::MAX, u32::from)))
+    Ok(config.count("max_position_embeddings")?.min(window.map_or(u32::MAX, u32::from)))
 }
 
 /// Pairs that turn fewer than `few` times over the original context are slowed by the whole factor,
@@ -302,26 +302,9 @@ pub fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str
     table.iter().find(|&&(known, _)| known == name).map(|&(_, translation)| translation)
 }
 
-pub fn count(config: &Json, key: &str) -> Outcome<u32> {
-    config.require::<NonZeroU32>(key).map(u32::from)
-}
-
 fn at_most(key: &str, value: u32, limit: u32) -> Outcome<u32> {
     if (1..=limit).contains(&value) {
         return Ok(value);
     }
     Err(Refusal(format!("`{key}` is {value}, outside 1 to {limit}")))
-}
-
-/// Refuses a setting that GGUF cannot express, unless it has its usual value.
-pub fn insist<'a, T>(config: &'a Json, key: &str, usual: T) -> Outcome<()>
-where
-    T: serde::Deserialize<'a> + PartialEq + std::fmt::Debug,
-{
-    match config.get::<T>(key)? {
-        Some(other) if other != usual => {
-            Err(Refusal(format!("`{key}` is {other:?}; only {usual:?} is supported")))
-        }
-        _ => Ok(()),
-    }
 }

@@ -1,6 +1,6 @@
 //! The settings and the tensors of BERT, RoBERTa and XLM-RoBERTa.
 
-use super::architecture::{Architecture, Destination, count, insist, lookup};
+use super::architecture::{Architecture, Destination, lookup};
 use super::json::Json;
 use super::{Outcome, Refusal};
 
@@ -40,21 +40,21 @@ pub struct Bert {
 
 impl Bert {
     pub fn read(architecture: &mut Architecture, config: &Json) -> Outcome<Self> {
-        insist(config, "hidden_act", "gelu")?;
-        insist(config, "position_embedding_type", "absolute")?;
-        insist(config, "is_decoder", false)?;
+        config.insist("hidden_act", "gelu")?;
+        config.insist("position_embedding_type", "absolute")?;
+        config.insist("is_decoder", false)?;
         let is_bert = config.require::<&str>("model_type")? == "bert";
         let first_position =
             if is_bert { 0 } else { config.get::<u32>("pad_token_id")?.unwrap_or(1).saturating_add(1) };
-        let context = count(config, "max_position_embeddings")?.saturating_sub(first_position);
+        let context = config.count("max_position_embeddings")?.saturating_sub(first_position);
         if context == 0 {
             return Err(Refusal("`pad_token_id` leaves no positions".into()));
         }
-        architecture.set("block_count", count(config, "num_hidden_layers")?);
+        architecture.set("block_count", config.count("num_hidden_layers")?);
         architecture.set("context_length", context);
-        architecture.set("embedding_length", count(config, "hidden_size")?);
-        architecture.set("feed_forward_length", count(config, "intermediate_size")?);
-        architecture.set("attention.head_count", count(config, "num_attention_heads")?);
+        architecture.set("embedding_length", config.count("hidden_size")?);
+        architecture.set("feed_forward_length", config.count("intermediate_size")?);
+        architecture.set("attention.head_count", config.count("num_attention_heads")?);
         architecture
             .set("attention.layer_norm_epsilon", config.get::<f32>("layer_norm_eps")?.unwrap_or(1e-12));
         architecture.set("attention.causal", false);

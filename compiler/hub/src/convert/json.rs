@@ -1,6 +1,8 @@
 //! The JSON files of a repository, with errors that name the file and the key.
 
+use std::fmt::Debug;
 use std::fs;
+use std::num::NonZeroU32;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -43,6 +45,20 @@ impl Json {
 
     pub fn require<'a, T: Deserialize<'a>>(&'a self, path: &str) -> Outcome<T> {
         self.get(path)?.ok_or_else(|| Refusal(format!("{} has no `{path}`", self.file)))
+    }
+
+    pub fn count(&self, path: &str) -> Outcome<u32> {
+        self.require::<NonZeroU32>(path).map(u32::from)
+    }
+
+    /// Refuses a setting that GGUF cannot express, unless it has its usual value.
+    pub fn insist<'a, T: Deserialize<'a> + PartialEq + Debug>(&'a self, path: &str, usual: T) -> Outcome<()> {
+        match self.get::<T>(path)? {
+            Some(other) if other != usual => {
+                Err(Refusal(format!("`{path}` is {other:?}; only {usual:?} is supported")))
+            }
+            _ => Ok(()),
+        }
     }
 }
 

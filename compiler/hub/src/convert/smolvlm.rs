@@ -1,7 +1,7 @@
 //! SmolVLM, whose checkpoint becomes two files: a Llama, and a projector with a SigLIP encoder.
 
 use super::Outcome;
-use super::architecture::{Architecture, Destination, count, insist, lookup};
+use super::architecture::{Architecture, Destination, lookup};
 use super::json::Json;
 
 pub const PROCESSOR_FILE: &str = "preprocessor_config.json";
@@ -56,7 +56,7 @@ pub fn text_config(mut config: Json) -> Json {
 }
 
 pub fn projector(config: &Json, processor: &Json) -> Outcome<Architecture> {
-    insist(config, "vision_config/hidden_act", "gelu_pytorch_tanh")?;
+    config.insist("vision_config/hidden_act", "gelu_pytorch_tanh")?;
     let mut projector = Architecture::of_projector();
     projector.set("projector_type", "idefics3");
     projector.set("has_vision_encoder", true);
@@ -67,9 +67,9 @@ pub fn projector(config: &Json, processor: &Json) -> Outcome<Architecture> {
     }
     let epsilon: f32 = config.get("vision_config/layer_norm_eps")?.unwrap_or(1e-6);
     projector.set("vision.attention.layer_norm_epsilon", epsilon);
-    projector.set("vision.projection_dim", count(config, "text_config/hidden_size")?);
+    projector.set("vision.projection_dim", config.count("text_config/hidden_size")?);
     projector.set("vision.projector.scale_factor", config.get::<u32>("scale_factor")?.unwrap_or(2));
-    projector.set("vision.preproc_image_size", count(processor, "size/longest_edge")?);
+    projector.set("vision.preproc_image_size", processor.count("size/longest_edge")?);
     for key in ["image_mean", "image_std"] {
         projector.set(&format!("vision.{key}"), processor.require::<Vec<f32>>(key)?);
     }

@@ -241,8 +241,7 @@ impl TokenizerFiles {
     ) -> Outcome<()> {
         // The tokenizer's own choice comes first, then those of the model and of generation.
         let ids = |role: &str| -> Outcome<Vec<u32>> {
-            let named = &self.settings.value[format!("{role}_token")];
-            let text = named.as_str().or(named["content"].as_str());
+            let text = self.token_for(role);
             let mut ids =
                 Vec::from_iter(tokens.iter().position(|token| Some(&**token) == text).map(|id| id as u32));
             for file in [config, &self.generation] {
@@ -283,6 +282,12 @@ impl TokenizerFiles {
             metadata.insert(format!("tokenizer.ggml.{key}"), adds);
         }
         Ok(())
+    }
+
+    /// The text of the token that `tokenizer_config.json` gives a role, such as `bos`.
+    fn token_for(&self, role: &str) -> Option<&str> {
+        let named = &self.settings.value[format!("{role}_token")];
+        named.as_str().or(named["content"].as_str())
     }
 
     fn describe_templates(&self, metadata: &mut Metadata) -> Outcome<()> {

@@ -6,7 +6,6 @@ use serde_json::Value;
 use sinter_gguf::Metadata;
 
 use super::{TokenType, TokenizerFiles, steps};
-use crate::convert::architecture::insist;
 use crate::convert::{Outcome, Refusal};
 
 impl TokenizerFiles {
@@ -23,10 +22,10 @@ impl TokenizerFiles {
                 return Err(Refusal(format!("its WordPiece tokenizer has no {known}")));
             }
         }
-        insist(file, "normalizer/clean_text", true)?;
-        insist(file, "normalizer/handle_chinese_chars", true)?;
-        insist(file, "model/continuing_subword_prefix", "##")?;
-        insist(file, "model/max_input_chars_per_word", 100)?;
+        file.insist("normalizer/clean_text", true)?;
+        file.insist("normalizer/handle_chinese_chars", true)?;
+        file.insist("model/continuing_subword_prefix", "##")?;
+        file.insist("model/max_input_chars_per_word", 100)?;
         let lowercase = file.get("normalizer/lowercase")?.unwrap_or(true);
         metadata.insert("tokenizer.ggml.model", "bert");
         metadata.insert("tokenizer.ggml.normalizer.lowercase", lowercase);
@@ -35,8 +34,7 @@ impl TokenizerFiles {
 
         let roles = [("bos", "cls", "[CLS]"), ("seperator", "sep", "[SEP]"), ("unknown", "unk", "[UNK]")];
         for (key, role, usual) in roles {
-            let named = &self.settings.value[format!("{role}_token")];
-            let text = named.as_str().or(named["content"].as_str()).unwrap_or(usual);
+            let text = self.token_for(role).unwrap_or(usual);
             let id = tokens.iter().position(|token| token == text);
             let id = id.ok_or_else(|| Refusal(format!("its vocabulary lacks {text}")))?;
             metadata.insert(format!("tokenizer.ggml.{key}_token_id"), id as u32);
@@ -50,7 +48,7 @@ impl TokenizerFiles {
 
     pub(super) fn describe_unigram(&self, tokens: usize, metadata: &mut Metadata) -> Outcome<()> {
         let file = &self.tokenizer;
-        insist(file, "model/byte_fallback", false)?;
+        file.insist("model/byte_fallback", false)?;
         let (mut collapses, mut trims) = (false, false);
         let normalizers = steps(&file.value["normalizer"], "normalizers");
         for step in normalizers.into_iter().chain(steps(&file.value["pre_tokenizer"], "pretokenizers")) {
