@@ -50,7 +50,7 @@ use std::path::Path;
 pub use error::{Error, Result};
 pub use import::ImportError;
 #[doc(hidden)]
-pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, kernel_code};
+pub use inspect::{CodeForm, all_kernel_code, inspect, inspect_import, inspect_models, kernel_code};
 #[doc(hidden)]
 pub use local::{add_every_gpu, resolve_vendors};
 #[doc(hidden)]

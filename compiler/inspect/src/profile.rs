@@ -31,6 +31,7 @@ struct KernelTime {
 impl Profile {
     /// Refuses the profile of another plan.
     pub fn parse(json: &[u8], inspection: &Inspection) -> Result<Self> {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let profile: Self = serde_json::from_slice(json).map_err(|error| {
             Error(format!(
                 "it is not the output of `sinter-run profile --json`: {}",

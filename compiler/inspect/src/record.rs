@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use sinter_ir::Graph;
-use sinter_plan::{Address, Capacity, DeviceKind, Grid, Limits, PlanFile, Port};
+use sinter_plan::{Address, Capacity, DeviceKind, Grid, IMAGE, Limits, PlanFile, Port, Vision};
 
 use crate::{Error, Layers, Result, Selection, Stage, plain};
 
@@ -23,6 +23,11 @@ pub struct Inspection {
     pub max_outputs: Option<u32>,
     #[serde(default)]
     pub max_drafts: u32,
+    /// A plan's manifest has these two, so they are not stored.
+    #[serde(skip)]
+    pub has_axes: bool,
+    #[serde(skip)]
+    pub image_capacity: Option<Capacity>,
     /// The host comes first.
     pub devices: Vec<Device>,
     /// In order of `max_tokens`.
@@ -130,6 +135,8 @@ impl Inspection {
             let producer = plain(&plan.manifest().producer);
             refuse(&format!("holds graphs from {producer}, which this release cannot read"))
         })?;
+        record.has_axes = plan.manifest().capacity().has_axes;
+        record.image_capacity = plan.manifest().vision.as_ref().map(Vision::capacity);
         if record.entry_points.is_empty() {
             record.entry_points = plan.manifest().entry_points.iter().map(EntryPoint::declared).collect();
         }
@@ -140,12 +147,18 @@ impl Inspection {
         let plain = Capacity::of(self.limits?);
         let kv_pages = self.kv_pages.unwrap_or(plain.kv_pages);
         Some(Capacity {
-            has_axes: false,
+            has_axes: self.has_axes,
             kv_pages,
             outputs: self.max_outputs.unwrap_or(plain.outputs),
             drafts: self.max_drafts,
             ..plain
         })
+    }
+
+    /// That of the graph that is shown, since an image encoder has its own.
+    pub fn shown_capacity(&self) -> Option<Capacity> {
+        let is_encoder = self.entry_points.get(self.shown).is_some_and(|shown| shown.name == IMAGE);
+        if is_encoder { self.image_capacity } else { self.capacity() }
     }
 
     /// Compressed JSON.

@@ -130,7 +130,11 @@ impl Site<'_> {
         if let DeviceKind::Simulated { host, .. } = &device.kind {
             machine.simulate_on(host);
         }
-        let candidates = self.origin.kernels(machine.target(), inspection.capacity().ok_or_else(foreign)?);
+        let capacity = match self.origin {
+            Origin::Node(..) => inspection.shown_capacity(),
+            Origin::Sample { .. } => inspection.capacity(),
+        };
+        let candidates = self.origin.kernels(machine.target(), capacity.ok_or_else(foreign)?);
         let kernel = candidates.into_iter().find(|kernel| fingerprint(kernel) == self.launch.fingerprint);
         let kernel = kernel.ok_or_else(foreign)?;
         Ok((machine, Kernel { name, ..kernel }))

@@ -8,7 +8,7 @@ use sinter_gguf::Model;
 use sinter_inspect::{Argument, Decisions, EntryPoint, GraphRecord, Inspection, Launch, NearMiss};
 use sinter_ir::{Node, NodeId, Type, ValueId};
 use sinter_kernels::Context;
-use sinter_plan::{Address, Region, Retention, sampling};
+use sinter_plan::{Address, Region, Retention, Vision, sampling};
 
 pub use code::{CodeForm, all_kernel_code, kernel_code};
 
@@ -19,7 +19,12 @@ use crate::{Models, Options, Report, Result};
 
 /// Makes every decision about a model, but lowers no code and reads no weights.
 pub fn inspect(model: &Model, options: &Options) -> Result<Inspection> {
-    let blueprint = Blueprint::new(Models::only(model), options)?;
+    inspect_models(Models::only(model), options)
+}
+
+/// [`inspect`] for a plan with several graphs.
+pub fn inspect_models(models: Models, options: &Options) -> Result<Inspection> {
+    let blueprint = Blueprint::new(models, options)?;
     Ok(record(&blueprint, &Report::new(&blueprint, options)))
 }
 
@@ -60,6 +65,8 @@ pub(crate) fn record(blueprint: &Blueprint, report: &Report) -> Inspection {
         kv_pages: Some(blueprint.capacity.kv_pages),
         max_outputs: Some(blueprint.capacity.outputs),
         max_drafts: blueprint.capacity.drafts,
+        has_axes: blueprint.capacity.has_axes,
+        image_capacity: blueprint.vision.as_ref().map(Vision::capacity),
         devices: devices.collect(),
         programs,
         report_text: report.to_string(),

@@ -1,7 +1,7 @@
 //! `sinter inspect` and `sinter diff`.
 
 use serde_json::json;
-use sinter_inspect::{Inspection, Layers, Selection, Stage, json_text};
+use sinter_inspect::{Inspection, Layers, Profile, Selection, Stage, json_text};
 use sinter_ir::Graph;
 
 use crate::command::Folder;
@@ -115,6 +115,22 @@ fn code_that_the_plan_does_not_hold_is_not_shown() {
     assert!(show(&inspection).is_ok());
     inspection.programs[0].decisions.last_mut().unwrap().launch.fingerprint.push('0');
     assert!(show(&inspection).unwrap_err().to_string().contains("would not generate"));
+}
+
+#[test]
+fn a_drafter_is_part_of_a_model_and_fixed_in_a_plan() {
+    let folder = Folder::new();
+    let summary = folder.succeed(&format!("{INSPECT} -md small.gguf --spec-type draft-simple"));
+    assert!(summary.contains("exports  draft.logits("), "{summary}");
+    folder.succeed(&format!("{COMPILE} -o a.plan"));
+    folder.refuse("inspect a.plan -md small.gguf", "already fixed");
+    folder.refuse("inspect a.plan --mmproj small.gguf", "already fixed");
+}
+
+#[test]
+fn a_profile_may_start_with_a_byte_order_mark() {
+    let json = r#"{"decode": {"tokens": 1, "steps": 1, "kernels": []}}"#;
+    assert!(Profile::parse(format!("\u{feff}{json}").as_bytes(), &small_inspection()).is_ok());
 }
 
 #[test]

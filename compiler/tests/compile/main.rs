@@ -4,6 +4,7 @@ mod capacity;
 mod command;
 mod explorer;
 mod faults;
+mod images;
 mod inspect;
 mod interpreter;
 mod small_model;

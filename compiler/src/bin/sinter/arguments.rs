@@ -228,6 +228,15 @@ impl Choices {
         self.model_draft.as_ref().or(self.hf_repo_draft.as_ref())
     }
 
+    /// Whether no flag asks for anything that a finished plan has already fixed.
+    pub fn are_default(&self) -> bool {
+        self.options() == Options::default()
+            && self.drafter().is_none()
+            && self.images.mmproj.is_none()
+            && self.adapters == Adapters::default()
+            && self.keys == Keys::default()
+    }
+
     pub fn options(&self) -> Options {
         Options {
             targets: self.targets.clone(),

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use sinter_codegen::Form;
-use sinter_compiler::{CodeForm, Options};
+use sinter_compiler::CodeForm;
 use sinter_flags::files;
 use sinter_inspect::{Inspection, Layers, Profile, Selection, Stage, json_text};
 use sinter_plan::PlanFile;
 
 use crate::arguments::Choices;
-use crate::changes::{Adapters, Keys};
 use crate::input::Input;
 use crate::job::Job;
 use crate::{print, read_at_most};
@@ -117,20 +116,18 @@ impl Inspect {
         let (path, options) = (&self.input.path()?, self.choices.options());
         if files::is_plan(path) {
             ensure!(
-                options == Options::default()
-                    && (&self.choices.adapters, &self.choices.keys)
-                        == (&Adapters::default(), &Keys::default()),
+                self.choices.are_default(),
                 "{} is a plan, whose targets and limits are already fixed",
                 path.display()
             );
             return open_plan(path);
         }
-        let model = Job::open(&self.input, &self.choices)?.adapted()?.main;
+        let job = Job::open(&self.input, &self.choices)?.adapted()?;
         Ok(match self.stage {
             Some(StageName::Imported) if format != Some(Format::Html) && self.entry_point.is_none() => {
-                sinter_compiler::inspect_import(&model, &options)?
+                sinter_compiler::inspect_import(&job.main, &options)?
             }
-            _ => sinter_compiler::inspect(&model, &options)?,
+            _ => sinter_compiler::inspect_models(job.models(), &options)?,
         })
     }
 
