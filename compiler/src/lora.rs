@@ -105,8 +105,7 @@ impl Adapter {
             };
             if tensor == a {
                 let a_axis = rank_axis(model.tensor(base), base, a, b)?;
-                let scale =
-                    if alpha == 0.0 { self.scale } else { self.scale * alpha / b.dimensions[0] as f32 };
+                let scale = if alpha == 0.0 { self.scale } else { self.scale * alpha / shape(b)[0] as f32 };
                 if !scale.is_finite() {
                     return Err(format!(
                         "its alpha of {alpha} and the scale of {} give no finite factor",

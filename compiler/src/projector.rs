@@ -80,6 +80,9 @@ impl<'a> Rewriter<'a> {
     }
 
     fn add(&mut self, name: String, tensor: &'a Tensor, decoded: &DecodedTensors) -> Result<()> {
+        if tensor.bytes == 0 {
+            return Err(unsuitable(tensor));
+        }
         let floats = || decoded.floats(&tensor.name).ok_or_else(|| unsuitable(tensor));
         let length = |axis: usize| tensor.dimensions.get(axis).map_or(1, |&length| length as usize);
         let (width, kind) = (self.projector.width as usize, self.projector.kind);
@@ -134,7 +137,7 @@ impl<'a> Rewriter<'a> {
 
     /// For what only needs its rows reordered, or zeros. Each number of a vector counts as a row.
     fn add_rows(&mut self, name: &str, tensor: &'a Tensor) -> Result<()> {
-        let is_vector = tensor.dimensions[1..].iter().all(|&length| length == 1);
+        let is_vector = tensor.dimensions.iter().skip(1).all(|&length| length == 1);
         let columns = if is_vector { 1 } else { tensor.dimensions[0] };
         let count = (tensor.dimensions.iter().product::<u64>() / columns) as usize;
         if is_vector && tensor.ty.block_elements > 1 {

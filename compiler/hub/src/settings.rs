@@ -66,7 +66,9 @@ impl Settings {
         let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).or_else(|| in_home("hub"));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
         Ok(Self {
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            token: token
+                .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
+                .filter(|token| !token.is_empty()),
             offline: is_on(text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE"))),
             ..Self::new(&endpoint, cache.ok_or(Error::NoCacheFolder)?)
         })
@@ -110,7 +112,7 @@ mod tests {
     #[test]
     fn the_token_variable_wins_over_the_stored_token() {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("token"), "stored\n").unwrap();
+        fs::write(folder.path().join("token"), "\u{feff}stored\r\n").unwrap();
         let home = ("HF_HOME", folder.path().to_str().unwrap());
         assert_eq!(settings(&[home]).unwrap().token.as_deref(), Some("stored"));
         assert_eq!(settings(&[home, ("HF_TOKEN", "given")]).unwrap().token.as_deref(), Some("given"));

@@ -55,7 +55,13 @@ impl<'a> Hyperparameters<'a> {
         let value = match self.value(key) {
             None => return Ok(None),
             Some(Value::Array(values)) if values.len() == self.blocks as usize => {
-                &values[self.layer as usize]
+                // An MTP head's file may leave the head out of its count of blocks.
+                let lacking = || MetadataError::Wrong {
+                    key: self.full_name(key),
+                    expected: format!("an array that reaches block {}", self.layer),
+                    found: format!("one of {} values", values.len()),
+                };
+                values.get(self.layer as usize).ok_or_else(lacking)?
             }
             Some(array @ Value::Array(_)) => {
                 return self.wrong(

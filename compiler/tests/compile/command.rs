@@ -1,10 +1,11 @@
 //! The `sinter` command.
 
 use std::fs;
+use std::io::Write;
 use std::process::{Command, Output};
 
 use serde_json::Value;
-use sinter_gguf::{Metadata, Writer};
+use sinter_gguf::{Metadata, TensorSpec, TensorType, Writer};
 use sinter_ir::Graph;
 use tempfile::TempDir;
 
@@ -135,6 +136,8 @@ fn a_refusal_is_one_line_and_leaves_the_earlier_plan() {
         ("compile small.gguf -o a.plan -ot (=CPU", "regular expression"),
         ("compile small.gguf -o a.plan --target cpu=1KiB", "budget"),
         ("compile small.gguf -o a.plan -np 0", "-np"),
+        ("compile small.gguf -o a.plan --embeddings", "needs --pooling"),
+        ("compile small.gguf -o a.plan --embeddings --override-kv general.architecture=str:t5", "\"t5\""),
         ("compile small.gguf -o absent/a.plan", "absent/a.plan"),
         ("compile small.gguf -o small.gguf", "overwritten"),
         ("inspect small.gguf -o small.gguf", "overwritten"),
@@ -195,4 +198,25 @@ fn tokenize_takes_a_vocabulary_alone() {
     assert_eq!(folder.succeed("tokenize vocabulary.gguf -f text"), "0 3 2 0\n");
     assert_eq!(folder.succeed("tokenize vocabulary.gguf -f text --no-bos --no-parse-special"), "3 2 4 5 6\n");
     folder.refuse("tokenize vocabulary.gguf -f absent", "cannot read absent");
+}
+
+#[test]
+fn an_adapter_whose_factor_has_no_dimensions_has_rank_one() {
+    let folder = Folder::new();
+    SmallModel { experts: Some(1), ..SmallModel::PLAIN }.write(&folder.0.path().join("small.gguf"));
+    let mut metadata = Metadata::default();
+    metadata.insert("general.architecture", "llama");
+    metadata.insert("general.type", "adapter");
+    metadata.insert("adapter.type", "lora");
+    metadata.insert("adapter.lora.alpha", 2.0);
+    let factors = [("a", vec![64]), ("b", vec![])].map(|(factor, dimensions)| TensorSpec {
+        name: format!("blk.0.ffn_gate_inp.weight.lora_{factor}"),
+        ty: TensorType::F32,
+        dimensions,
+    });
+    let mut writer = Writer::new(Vec::new(), &metadata, &factors).unwrap();
+    writer.write_all(&[0; 4 * 65]).unwrap();
+    folder.write("lora.gguf", &writer.finish().unwrap());
+    let graph = folder.succeed("inspect small.gguf --lora lora.gguf --stage imported --layer 0");
+    assert!(graph.contains("factor=2.0"), "{graph}");
 }

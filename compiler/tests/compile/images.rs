@@ -78,3 +78,19 @@ fn every_kernel_of_a_model_with_images_can_be_shown() {
         }
     }
 }
+
+#[test]
+fn a_tensor_without_dimensions_or_without_numbers_is_refused() {
+    let folder = Folder::new();
+    let line = "compile small.gguf --dry-run --mmproj mmproj.gguf";
+    folder.write("mmproj.gguf", &projector(&[("v.post_ln.weight", &[])]));
+    folder.refuse(line, "`post_ln.weight` has the shape []");
+
+    // The writer takes no empty tensor, so its one length is changed afterwards.
+    let mut empty = projector(&[("v.post_ln.weight", &[32])]);
+    let name_and_rank = b"v.post_ln.weight\x01\0\0\0";
+    let start = empty.windows(name_and_rank.len()).position(|bytes| bytes == name_and_rank).unwrap();
+    empty[start + name_and_rank.len()] = 0;
+    folder.write("mmproj.gguf", &empty);
+    folder.refuse(line, "the shape of `v.post_ln.weight`");
+}

@@ -6,6 +6,7 @@
 use std::fmt::Debug;
 
 use anyhow::{Result, ensure};
+use sinter_compiler::import::{embeds, import};
 use sinter_compiler::{Adapter, Model, Models, Options, Projector, Weights, add_adapters};
 use sinter_gguf::Shard;
 
@@ -36,10 +37,12 @@ impl Job {
         );
         let mut main = input.open()?;
         choices.keys.apply(main.metadata_mut())?;
-        ensure!(
-            !choices.embeddings || options.pooling.is_some() || sinter_compiler::import::embeds(&main),
-            "--embeddings needs --pooling mean, cls or last here, since the file is that of a model which generates"
-        );
+        if choices.embeddings && options.pooling.is_none() {
+            ensure!(
+                import(&main, &Default::default())?.embedding.is_some(),
+                "--embeddings needs --pooling mean, cls or last here, since the file is that of a model which generates"
+            );
+        }
         let projector = open_projector(input, choices, &options, &main)?;
         let drafter = choices.drafter().map(|path| input.hub.open(path)).transpose()?;
         Ok(Self { main, drafter, projector, options, adapters, keys: choices.keys.clone() })
@@ -92,8 +95,7 @@ fn open_projector(
     let open = || {
         let Some(path) = input.hub.fetch_projector(&input.path()?)? else { return Ok(None) };
         ensure!(options.weights != Weights::External, "it does not go with --weights external");
-        let embeds = options.pooling.is_some() || sinter_compiler::import::embeds(main);
-        ensure!(!embeds, "images cannot be embedded");
+        ensure!(options.pooling.is_none() && !embeds(main), "images cannot be embedded");
         Ok(Some(Projector::open(path)?))
     };
     Ok(open().unwrap_or_else(|error| {

@@ -4,7 +4,7 @@ use sinter_gguf::Value;
 use sinter_ir::CacheFormat;
 
 use super::fixture::{ARCHITECTURES, Fixture};
-use crate::import::ImportError;
+use crate::import::{ImportError, attach};
 
 #[test]
 fn names_an_unknown_architecture_and_the_known_ones() {
@@ -71,6 +71,19 @@ fn explains_numbers_that_do_not_fit_together() {
     narrow_heads.options.cache_v = CacheFormat::Q8_0;
     narrow_heads.assert_refused("a quantized KV cache with heads of 16 numbers");
     assert_eq!(llama().without(".weight").import().unwrap_err(), ImportError::NoTensors);
+}
+
+#[test]
+fn an_mtp_head_past_the_arrays_of_its_file_is_refused() {
+    let target = Fixture::new("llama").import().unwrap();
+    let head = Fixture::new("llama")
+        .key("attention.head_count", vec![2, 2])
+        .tensor("blk.2.nextn.eh_proj.weight", &[128, 64])
+        .tensor("blk.2.nextn.enorm.weight", &[64])
+        .tensor("blk.2.nextn.hnorm.weight", &[64])
+        .tensor("blk.2.attn_norm.weight", &[64]);
+    let message = attach(&target, &head.open(), &head.options).unwrap_err().to_string();
+    assert!(message.contains("head_count` should be an array that reaches block 2"), "{message}");
 }
 
 /// The fixture verifies every graph that does import.
