@@ -1,7 +1,7 @@
 //! What the threads of a block compute together. All of them must call each function, and each ends with a
 //! barrier.
 
-use crate::lang::ir::Scalar;
+use crate::lang::gpu::PrefixSum;
 use crate::lang::*;
 
 pub(crate) const SUBGROUP: u32 = 32;
@@ -11,13 +11,6 @@ pub(crate) struct Block {
     pub threads: u32,
     /// A word for each subgroup, and at least two.
     words: Ptr,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct PrefixSum {
-    /// Over the threads before this one.
-    pub before: Val,
-    pub total: Val,
 }
 
 impl Block {
@@ -32,21 +25,21 @@ impl Block {
     }
 
     pub fn prefix_sum(self, value: Val) -> PrefixSum {
-        let zero = if element(value) == F32 { float(0.0) } else { int(0) };
-        let mut within = PrefixSum { before: zero, total: value };
+        let zero = if value.element() == F32 { float(0.0) } else { int(0) };
+        let mut within = PrefixSum { before: zero, all: value };
         for distance in (0..SUBGROUP.ilog2()).map(|level| 1 << level) {
-            let other_half = gpu::shuffle_xor(within.total, distance);
+            let other_half = gpu::shuffle_xor(within.all, distance);
             let is_upper_half = (gpu::thread() & distance).differs(0);
             within.before = within.before + is_upper_half.select(other_half, zero);
-            within.total = within.total + other_half;
+            within.all = within.all + other_half;
         }
         let own_subgroup = gpu::thread() / SUBGROUP;
-        let mut across = PrefixSum { before: zero, total: zero };
-        for (subgroup, total) in (0..).zip(self.of_each_subgroup(within.total)) {
-            across.before = own_subgroup.equals(int(subgroup)).select(across.total, across.before);
-            across.total = across.total + total;
+        let mut across = PrefixSum { before: zero, all: zero };
+        for (subgroup, total) in (0..).zip(self.of_each_subgroup(within.all)) {
+            across.before = own_subgroup.equals(int(subgroup)).select(across.all, across.before);
+            across.all = across.all + total;
         }
-        PrefixSum { before: across.before + within.before, total: across.total }
+        PrefixSum { before: across.before + within.before, all: across.all }
     }
 
     /// Gives every thread the values that thread `source` has.
@@ -54,11 +47,11 @@ impl Block {
         let place = |index: usize| self.words.at(index as u32, 4);
         when(gpu::thread().equals(source), || {
             for (index, value) in values.into_iter().enumerate() {
-                place(index).store(element(value), value);
+                place(index).store(value.element(), value);
             }
         });
         gpu::barrier();
-        let values = std::array::from_fn(|index| place(index).load(element(values[index]), 1));
+        let values = std::array::from_fn(|index| place(index).load(values[index].element(), 1));
         gpu::barrier();
         values
     }
@@ -66,15 +59,11 @@ impl Block {
     /// Takes a value on which the threads of each subgroup agree.
     fn of_each_subgroup(self, value: Val) -> Vec<Val> {
         let (subgroup, lane) = (gpu::thread() / SUBGROUP, gpu::thread() % SUBGROUP);
-        when(lane.equals(0), || self.words.at(subgroup, 4).store(element(value), value));
+        when(lane.equals(0), || self.words.at(subgroup, 4).store(value.element(), value));
         gpu::barrier();
-        let load = |subgroup: u32| self.words.at(subgroup, 4).load(element(value), 1);
+        let load = |subgroup: u32| self.words.at(subgroup, 4).load(value.element(), 1);
         let values = (0..self.threads / SUBGROUP).map(load).collect();
         gpu::barrier();
         values
     }
-}
-
-fn element(value: Val) -> Element {
-    if value.scalar() == Scalar::F32 { F32 } else { I32 }
 }

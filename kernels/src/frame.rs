@@ -9,7 +9,7 @@ use sinter_plan::{Grid, PAGE_POSITIONS, Retention, StepLayout};
 use crate::lang::ir::GpuOp;
 use crate::lang::*;
 use crate::storage::row_bytes;
-use crate::{Argument, Context, Generated, Gpu, Target, Task};
+use crate::{Argument, Context, Generated, Target, Task};
 
 /// With more rows than this, even row-wise kernels fill a GPU for a while.
 const BRIEF_ROWS: u32 = 128;
@@ -36,12 +36,7 @@ impl<'a> Frame<'a> {
         let step = context.step_layout();
         let frame =
             Self { task, context, step, threads, arguments: RefCell::default(), locals: RefCell::default() };
-        let kernel = trace(name, threads, || body(&frame));
-        let kernel = match context.target {
-            Target::Gpu(gpu) if !gpu.shuffles => exchange::replace_shuffles(kernel),
-            Target::Gpu(Gpu { wmma: Some(fragments), .. }) => wmma::replace_wgmmas(kernel, fragments),
-            _ => kernel,
-        };
+        let kernel = legalize(trace(name, threads, || body(&frame)), &context.target);
         Generated { kernel, grid, arguments: frame.arguments.into_inner() }
     }
 
@@ -263,5 +258,5 @@ fn each_lane(x: Val, function: fn(Val) -> Val) -> Val {
     if x.lanes() == 1 {
         return function(x);
     }
-    vector(&(0..x.lanes()).map(|lane| function(x.lane(lane))).collect::<Vec<_>>())
+    vector_from_fn(x.lanes(), |lane| function(x.lane(lane)))
 }

@@ -38,10 +38,7 @@ pub fn self_test(target: &Target) -> SelfTest {
             });
         }
     });
-    let kernel = match target {
-        Target::Gpu(gpu) if !gpu.shuffles => exchange::replace_shuffles(kernel),
-        _ => kernel,
-    };
+    let kernel = legalize(kernel, target);
 
     let input: Vec<u32> = (1..=WORDS).map(|index| index.wrapping_mul(0x9e37_79b9)).collect();
     let answer = |index: usize| {

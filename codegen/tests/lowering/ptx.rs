@@ -210,7 +210,8 @@ fn wgmma_loop() -> Kernel {
             let a = [0, 1, 2, 3].map(|part| mine(1).at(step, 8192).at(part, 2048).load(I32, 4) & 0x0f0f_0f0f);
             signal(GpuOp::WgmmaFence);
             let started = (0u32..).zip(a).fold(current(), |sums, (part, a)| {
-                wgmma([0, 1, 2, 3].map(|lane| a.lane(lane)), rows.at(step & 1, 128 * 128).at(part, 32), &sums)
+                let a = Left::Registers([0, 1, 2, 3].map(|lane| a.lane(lane)));
+                wgmma(a, rows.at(step & 1, 128 * 128).at(part, 32), false, &sums)
             });
             signal(GpuOp::WgmmaCommit);
             sums.iter().zip(wgmma_wait(1, &started)).for_each(|(sum, value)| sum.set(value));
@@ -248,7 +249,7 @@ fn what_a_gpu_lacks_is_refused() {
 }
 
 #[test]
-fn sampling_kernels_assemble() {
+fn sampling_kernels_use_no_atomics_and_no_stack() {
     for gpu_name in ["sm_75", "sm_90"] {
         let machine = Machine::parse(&format!("cuda:{gpu_name}"), CpuCodegen::Auto).unwrap();
         let Target::Gpu(gpu) = machine.target() else { unreachable!() };

@@ -172,7 +172,7 @@ fn missing_waits() {
 #[test]
 fn misused_wgmma() {
     use GpuOp::{Barrier, ProxyFence, WgmmaCommit, WgmmaFence};
-    let start = |rows: Ptr| wgmma([int(0); 4], rows, &[float(0.0); 4]);
+    let start = |rows: Ptr| wgmma(Left::Registers([int(0); 4]), rows, false, &[float(0.0); 4]);
     let prepare = |signals: &[GpuOp]| {
         let rows = local(1024);
         rows.at(thread(), 8).store(I32, int(0).splat(2));
@@ -192,7 +192,7 @@ fn misused_wgmma() {
         let rows = prepare(&ready);
         when(thread().lt(96), || drop(start(rows)));
     });
-    // The barrier does not free the rows, since the product has not been waited for.
+    // The barrier does not free the rows, since the wgmma has not been waited for.
     assert_fault!(STRICT, (_, Problem::Race { .. }), || {
         let rows = prepare(&ready);
         let sums = start(rows);

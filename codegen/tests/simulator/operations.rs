@@ -181,7 +181,7 @@ fn wgmma_with_a_in_local_memory_and_b_transposed() {
         let mut sums = vec![float(1.0); COLUMNS as usize / 2];
         signal(GpuOp::WgmmaFence);
         for step in 0..4 {
-            sums = wgmma_with(Left::Local(a.plus(32 * step)), b.plus(4096 * step), true, &sums);
+            sums = wgmma(Left::Local(a.plus(32 * step)), b.plus(4096 * step), true, &sums);
         }
         signal(GpuOp::WgmmaCommit);
         store_sums(argument(2), &wgmma_wait(0, &sums));
@@ -207,7 +207,7 @@ fn wgmma_multiply() {
         for step in 0..4 {
             let tiles = [0, 1024, 16, 1040].map(|tile| a.plus(32 * step + tile).load_int());
             signal(GpuOp::WgmmaFence);
-            sums = wgmma(tiles, b.plus(32 * step), &sums);
+            sums = wgmma(Left::Registers(tiles), b.plus(32 * step), false, &sums);
         }
         signal(GpuOp::WgmmaCommit);
         store_sums(argument(2), &wgmma_wait(0, &sums));

@@ -27,6 +27,8 @@ use gather::{Gather, List};
 
 /// Stands for minus infinity in a running maximum, whose differences must stay numbers.
 const NO_SCORE: f32 = -1e38;
+/// What the system and the epilogue take of a block's local memory, on tensor cores.
+const SPARE_LOCAL_BYTES: u32 = 1024;
 
 pub(crate) struct Attention<'a> {
     task: &'a Task,

@@ -270,7 +270,7 @@ impl Block<'_> {
         when(self.queries.hides_any(first, PAGE_POSITIONS), || {
             let own = self.queries.position(row) - first;
             for (i, place) in (0..).zip(&places) {
-                let positions = vector(&(i * lanes..(i + 1) * lanes).map(int).collect::<Vec<_>>());
+                let positions = vector_from_fn(lanes, |lane| int(i * lanes + lane));
                 let seen = self.queries.sees(row, own - positions);
                 place.store(F32, seen.select(place.load(F32, lanes), f32::NEG_INFINITY));
             }

@@ -148,10 +148,7 @@ impl Stager<'_> {
             let to = to.skip_columns(first_column);
             for turn in Deal::new(rows, cache.head_size / PIECE, self.frame.threads, 32).turns() {
                 let head = self.queries.head_of(self.frame, queries, cache.head_size, turn.row + turn.top);
-                let from = head.at(turn.cell, 32).plus(32 * turn.left);
-                let [low, high] = [from, from.plus(16)].map(|place| place.load(F32, 4));
-                let words =
-                    [(low, 0), (low, 2), (high, 0), (high, 2)].map(|(floats, lane)| pack(floats, lane));
+                let words = gpu::load_as_halves(head.at(turn.cell, 32).plus(32 * turn.left));
                 when(turn.inside, || to.piece(turn, 1, 0).store(I32, vector(&words)));
             }
         }
@@ -169,8 +166,11 @@ impl Stager<'_> {
             };
             let (upper, lower) = (row(0), row(8));
             operands.extend((0..cache.head_size).step_by(16).map(|column| {
-                [(upper, column), (lower, column), (upper, column + 8), (lower, column + 8)]
-                    .map(|(row, column)| row.map_or(int(0), |row| pack(row.plus(4 * column).load(F32, 2), 0)))
+                [(upper, column), (lower, column), (upper, column + 8), (lower, column + 8)].map(
+                    |(row, column)| {
+                        row.map_or(int(0), |row| gpu::pack_lanes(row.plus(4 * column).load(F32, 2), 0))
+                    },
+                )
             }));
         }
         operands
@@ -209,15 +209,11 @@ impl Fetched {
                 }
                 _ => ((numbers >> (turn.cell % 2 * 4)) & 0x0f0f_0f0f, 8, scale * 0x1_0001),
             };
-            // The half float with bits 0x6400 + n is 1024 + n.
-            let zero = int((0x6400 + bias) * 0x1_0001);
-            let two = |word: u32, selector: u16| {
-                let raised = gpu::permute_bytes(codes.lane(word), int(0x64), selector);
-                gpu::halves_mul_add(gpu::halves_sub(raised, zero), scale, int(0))
-            };
+            let to_halves = gpu::bytes_to_halves(bias);
+            let two = |word: u32, pair| gpu::halves_mul_add(to_halves(codes.lane(word), pair), scale, int(0));
             when(turn.inside, || {
                 for piece in 0..2 {
-                    let words = [2 * piece, 2 * piece + 1].map(|word| [two(word, 0x4140), two(word, 0x4342)]);
+                    let words = [2 * piece, 2 * piece + 1].map(|word| [two(word, 0), two(word, 1)]);
                     to.piece(turn, 2, piece).store(I32, vector(words.as_flattened()));
                 }
             });
@@ -273,9 +269,4 @@ impl Deal {
             })
         })
     }
-}
-
-/// Two neighbouring lanes as a word of half floats.
-fn pack(floats: Val, first_lane: u32) -> Val {
-    gpu::pack_halves(floats.lane(first_lane), floats.lane(first_lane + 1))
 }

@@ -20,7 +20,7 @@ use super::results::{Parts, Results, Split};
 use super::schedule::{Bound, Schedule};
 use super::softmax::Softmax;
 use super::staging::{Fetched, Layout, Source, Staged, Stager};
-use super::{Attention, Queries};
+use super::{Attention, Queries, SPARE_LOCAL_BYTES};
 use crate::frame::Frame;
 use crate::lang::ir::{Access, GpuOp};
 use crate::lang::*;
@@ -36,8 +36,6 @@ const MOST_KEPT_COLUMNS: u32 = 128;
 const RESIDENT_THREADS: u32 = 256;
 /// With an f16 cache, a second block on a processor pays only if each has this many stages.
 const SHARING_STAGES: u32 = 8;
-/// What the system and the epilogue take of a block's local memory.
-const SPARE_LOCAL_BYTES: u32 = 1024;
 
 #[derive(Clone, Copy)]
 struct Shape {

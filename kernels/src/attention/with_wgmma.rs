@@ -18,7 +18,7 @@ use super::results::{Results, Split};
 use super::schedule::{Bound, Schedule};
 use super::softmax::Softmax;
 use super::staging::{Layout, Source, Staged, Stager};
-use super::{Attention, Queries};
+use super::{Attention, Queries, SPARE_LOCAL_BYTES};
 use crate::frame::Frame;
 use crate::lang::gpu::Left;
 use crate::lang::ir::GpuOp;
@@ -33,8 +33,6 @@ const NARROW_HEAD: u32 = 128;
 const KEY_BUFFERS: u32 = 2;
 /// A warpgroup that lags is still reading one more.
 const VALUE_BUFFERS: u32 = 3;
-/// What the epilogue may take of a block's local memory.
-const SPARE_LOCAL_BYTES: u32 = 1024;
 
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
@@ -186,7 +184,7 @@ impl Block<'_> {
         let turn = refill.turn.get();
         let stage = |cache: ValueId, pages: &[Var], turn: Val, to: Staged| {
             when(turn.ge(0) & turn.lt(self.turns), || {
-                let pages: Vec<Val> = pages.iter().map(|page| page.get()).collect();
+                let pages = Var::get_all(pages);
                 let positions = self.shape.positions;
                 self.stager.stage(&Source { cache, positions, pages: &pages, first: int(0), last: None }, to);
             });
@@ -228,23 +226,16 @@ impl Block<'_> {
 
     fn start_dots(&self, queries: &[Left], turn: Val) -> Vec<Val> {
         let keys = self.keys(turn);
-        let mut dots = vec![float(0.0); self.shape.positions as usize / 2];
-        gpu::signal(GpuOp::WgmmaFence);
-        for (step, &queries) in (0..).zip(queries) {
-            dots = gpu::wgmma_with(queries, keys.skip_columns(16 * step).start, false, &dots);
-        }
-        gpu::signal(GpuOp::WgmmaCommit);
-        dots
+        let factors =
+            (0..).zip(queries).map(|(step, &queries)| (queries, keys.skip_columns(16 * step).start));
+        gpu::wgmma_group(factors, false, vec![float(0.0); self.shape.positions as usize / 2])
     }
 
-    fn start_mix(&self, weights: &[[Var; 4]], turn: Val, mut sums: Vec<Val>) -> Vec<Val> {
+    fn start_mix(&self, weights: &[[Var; 4]], turn: Val, sums: Vec<Val>) -> Vec<Val> {
         let values = self.values(turn).start;
-        gpu::signal(GpuOp::WgmmaFence);
-        for (step, weights) in (0..).zip(weights) {
-            let values = values.plus(step * 16 * 2 * self.shape.value_size);
-            sums = gpu::wgmma_with(Left::Registers(weights.map(Var::get)), values, true, &sums);
-        }
-        gpu::signal(GpuOp::WgmmaCommit);
-        sums
+        let factors = (0..).zip(weights).map(|(step, weights)| {
+            (Left::Registers(weights.map(Var::get)), values.plus(step * 16 * 2 * self.shape.value_size))
+        });
+        gpu::wgmma_group(factors, true, sums)
     }
 }

@@ -6,11 +6,11 @@
 
 use sinter_plan::PAGE_POSITIONS;
 
-use super::Attention;
 use super::results::{Results, Split};
 use super::schedule::{Bound, Schedule};
 use super::softmax::Softmax;
 use super::staging::{Layout, Source, Staged, Stager};
+use super::{Attention, SPARE_LOCAL_BYTES};
 use crate::frame::Frame;
 use crate::lang::gpu::Left;
 use crate::lang::ir::GpuOp;
@@ -19,8 +19,6 @@ use crate::{Generated, Gpu};
 
 const THREADS: u32 = 256;
 const MOST_ROWS: u32 = THREADS / 2;
-/// What the epilogue may take of a block's local memory.
-const SPARE_LOCAL_BYTES: u32 = 1024;
 
 /// The queries and sums of wider heads would not fit a thread's registers.
 pub(super) fn suits(attention: &Attention, gpu: Gpu) -> bool {
@@ -101,11 +99,7 @@ fn attend(results: Results, split: Split) {
 }
 
 /// Adds a wgmma for every 16 terms.
-fn multiply(left: &[[Val; 4]], right: impl Fn(u32) -> Ptr, transposed: bool, mut sums: Vec<Val>) -> Vec<Val> {
-    gpu::signal(GpuOp::WgmmaFence);
-    for (step, &left) in (0..).zip(left) {
-        sums = gpu::wgmma_with(Left::Registers(left), right(step), transposed, &sums);
-    }
-    gpu::signal(GpuOp::WgmmaCommit);
-    gpu::wgmma_wait(0, &sums)
+fn multiply(left: &[[Val; 4]], right: impl Fn(u32) -> Ptr, transposed: bool, sums: Vec<Val>) -> Vec<Val> {
+    let factors = (0..).zip(left).map(|(step, &left)| (Left::Registers(left), right(step)));
+    gpu::wgmma_wait(0, &gpu::wgmma_group(factors, transposed, sums))
 }

@@ -4,6 +4,7 @@ use sinter_ir::{Operation, Type};
 use sinter_plan::Grid;
 
 use crate::frame::Frame;
+use crate::lang::gpu::PrefixSum;
 use crate::lang::*;
 use crate::storage::{ExpertTiles, RoutingRow};
 use crate::{Context, Generated, Target, Task};
@@ -49,13 +50,6 @@ struct Sorter<'a> {
     tile: u32,
 }
 
-/// A count over the threads of a block.
-struct Scan {
-    /// Over the threads before this one.
-    before: Val,
-    total: Val,
-}
-
 impl Sorter<'_> {
     /// A counting sort by one thread.
     fn count_and_place(&self) {
@@ -94,13 +88,13 @@ impl Sorter<'_> {
             earlier.update(|count| count + chosen.lt(expert).select(1, 0));
             own.update(|count| count + chosen.equals(expert).select(1, 0));
         });
-        let (start, own) = (self.scan(earlier.get()).total, self.scan(own.get()));
+        let (start, own) = (self.scan(earlier.get()).all, self.scan(own.get()));
 
         let first_tile = expert + start / self.tile;
-        let end_tile = expert + 1 + (start + own.total) / self.tile;
+        let end_tile = expert + 1 + (start + own.all) / self.tile;
         self.frame.share(end_tile - first_tile, |index| {
             let done = index * self.tile;
-            self.store_tile(first_tile + index, expert, start + done, own.total - done);
+            self.store_tile(first_tile + index, expert, start + done, own.all - done);
         });
         when(expert.equals(self.experts - 1) & gpu::thread().equals(0), || {
             self.tiles.count.store(I32, end_tile)
@@ -129,7 +123,7 @@ impl Sorter<'_> {
         });
     }
 
-    fn scan(&self, count: Val) -> Scan {
+    fn scan(&self, count: Val) -> PrefixSum {
         let (lane, subgroup) = (gpu::thread() % 32, gpu::thread() / 32);
         let (mut before, mut total) = (int(0), count);
         for mask in [1, 2, 4, 8, 16] {
@@ -141,9 +135,9 @@ impl Sorter<'_> {
         let totals = local(4 * subgroups);
         when(lane.equals(0), || totals.at(subgroup, 4).store(I32, total));
         gpu::barrier();
-        (0..subgroups).fold(Scan { before, total: int(0) }, |scan, other| {
+        (0..subgroups).fold(PrefixSum { before, all: int(0) }, |scan, other| {
             let count = totals.at(other, 4).load_int();
-            Scan { before: scan.before + subgroup.gt(other).select(count, 0), total: scan.total + count }
+            PrefixSum { before: scan.before + subgroup.gt(other).select(count, 0), all: scan.all + count }
         })
     }
 

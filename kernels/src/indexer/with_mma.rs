@@ -56,9 +56,7 @@ impl Block<'_> {
         tile.frame.share(tile.tokens * heads * pieces, |index| {
             let (row, piece) = (index / pieces, index % pieces);
             let from = tile.query(row / heads, (row % heads).min(real_heads - 1)).at(piece, 32);
-            let [low, high] = [from, from.plus(16)].map(|place| place.load(F32, 4));
-            let words = [(low, 0), (low, 2), (high, 0), (high, 2)]
-                .map(|(floats, lane)| gpu::pack_halves(floats.lane(lane), floats.lane(lane + 1)));
+            let words = gpu::load_as_halves(from);
             self.queries.at(row, self.query_stride).at(piece, 16).store(I32, vector(&words));
         });
         tile.frame.share(tile.tokens * heads, |row| {

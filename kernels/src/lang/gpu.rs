@@ -2,7 +2,7 @@
 
 use super::ir::{GpuOp, Op, Type};
 use super::trace::{effect, emit, emit_many, with_kernel};
-use super::{Ptr, Val, float, int};
+use super::{F32, Ptr, Val, float, int};
 
 /// Asks that this many blocks fit on one processor at once.
 pub fn keep_resident(blocks: u32) {
@@ -42,6 +42,7 @@ pub fn reduce(value: Val, threads: u32, combine: impl Fn(Val, Val) -> Val) -> Va
 }
 
 /// The sums of a value over some threads.
+#[derive(Clone, Copy)]
 pub struct PrefixSum {
     /// Over those before this thread.
     pub before: Val,
@@ -80,6 +81,24 @@ pub fn pick_bytes(a: Val, b: Val, selector: Val) -> Val {
 
 pub fn pack_halves(low: Val, high: Val) -> Val {
     emit(Op::Gpu(GpuOp::PackHalves), &[low, high], Type::I32)
+}
+
+/// Two neighbouring lanes as a word of half floats.
+pub fn pack_lanes(floats: Val, first: u32) -> Val {
+    pack_halves(floats.lane(first), floats.lane(first + 1))
+}
+
+/// Eight floats from memory, as four words of half floats.
+pub fn load_as_halves(start: Ptr) -> [Val; 4] {
+    let [low, high] = [start, start.plus(16)].map(|place| place.load(F32, 4));
+    [(low, 0), (low, 2), (high, 0), (high, 2)].map(|(floats, first)| pack_lanes(floats, first))
+}
+
+/// Gives the function from a word's first or second pair of unsigned bytes to two half floats, less `bias`.
+pub fn bytes_to_halves(bias: u32) -> impl Fn(Val, usize) -> Val {
+    // The half float with bits 0x6400 + n is 1024 + n.
+    let zero = int((0x6400 + bias) * 0x1_0001);
+    move |word, pair| halves_sub(permute_bytes(word, int(0x64), [0x4140, 0x4342][pair]), zero)
 }
 
 pub fn halves_sub(a: Val, b: Val) -> Val {
@@ -149,17 +168,21 @@ pub enum Left {
     Local(Ptr),
 }
 
-pub fn wgmma(a: [Val; 4], b: Ptr, c: &[Val]) -> Vec<Val> {
-    wgmma_with(Left::Registers(a), b, false, c)
-}
-
-pub fn wgmma_with(a: Left, b: Ptr, transposed: bool, c: &[Val]) -> Vec<Val> {
+pub fn wgmma(a: Left, b: Ptr, transposed: bool, c: &[Val]) -> Vec<Val> {
     let op = GpuOp::Wgmma { columns: 2 * c.len() as u32, transposed };
     let a = match a {
         Left::Registers(words) => words.to_vec(),
         Left::Local(rows) => vec![rows.address()],
     };
     emit_many(Op::Gpu(op), &[&a[..], &[b.address()], c].concat(), &vec![Type::F32; c.len()])
+}
+
+/// Starts a group that adds `a * transpose(b)` to the sums, for each `(a, b)` in turn.
+pub fn wgmma_group(factors: impl Iterator<Item = (Left, Ptr)>, transposed: bool, sums: Vec<Val>) -> Vec<Val> {
+    signal(GpuOp::WgmmaFence);
+    let sums = factors.fold(sums, |sums, (a, b)| wgmma(a, b, transposed, &sums));
+    signal(GpuOp::WgmmaCommit);
+    sums
 }
 
 pub fn wgmma_wait(unfinished: u32, c: &[Val]) -> Vec<Val> {

@@ -341,7 +341,7 @@ pub enum GpuOp {
     /// before wgmmas read them.
     ProxyFence,
     /// `(a..., b..., c...)`: gives `c + a * transpose(b)`, with all three 16 by 16, by a whole wave.
-    /// Generators write wgmmas, and `lang/wmma.rs` turns them into these.
+    /// Generators write wgmmas, and `lang/wmma/` turns them into these.
     Wmma(Fragments),
 
     /// Lets the next launch start. That one then runs as far as its [`Self::AwaitPrevious`].
@@ -361,6 +361,17 @@ impl Type {
 
     pub fn with_lanes(self, lanes: u32) -> Self {
         Self { lanes, ..self }
+    }
+}
+
+impl Compare {
+    pub fn holds<T: Ord>(self, a: T, b: T) -> bool {
+        match self {
+            Self::Equal => a == b,
+            Self::NotEqual => a != b,
+            Self::Less => a < b,
+            Self::LessOrEqual => a <= b,
+        }
     }
 }
 

@@ -22,15 +22,19 @@ pub mod ir;
 pub mod math;
 mod memory;
 mod print;
+mod rewrite;
 pub(crate) mod tables;
 mod trace;
 mod value;
 mod verify;
-pub mod wmma;
+mod wmma;
 
 pub use control::{Var, branch, repeat, repeat_range, repeat_while, when};
 pub use ir::Element::{self, F16, F32, I8, I32, U8, U16};
 pub use memory::{LINE_BYTES, Ptr, argument, local, matrix_operation, table};
+pub(crate) use rewrite::legalize;
 pub use trace::trace;
-pub use value::{Operand, Val, block_x, block_y, first_block, float, int, transposed, vector};
+pub use value::{
+    Operand, Val, block_x, block_y, first_block, float, int, transposed, vector, vector_from_fn,
+};
 pub use verify::{VerifyError, verify};

@@ -96,12 +96,7 @@ impl Printer<'_> {
                     self.list(&operands[1..])
                 )
             }
-            Op::Unary(inner) => format!("{} {list}", words(inner)),
-            Op::Binary(inner) => format!("{} {list}", words(inner)),
-            Op::Compare(inner) => format!("{} {list}", words(inner)),
-            Op::Cpu(inner) => format!("{} {list}", words(inner)),
-            Op::Gpu(inner) => format!("{} {list}", words(inner)),
-            _ => format!("{} {list}", words(op)),
+            _ => format!("{} {list}", mnemonic(op)),
         };
         let defined = ty.map(|ty| format!("{}: {ty} = ", self.list(results))).unwrap_or_default();
         Some(defined + expression.trim_end())
@@ -127,8 +122,19 @@ fn inline_text(op: &Op, ty: Type) -> Option<String> {
     })
 }
 
+pub(super) fn mnemonic(op: &Op) -> String {
+    match op {
+        Op::Unary(inner) => words(inner),
+        Op::Binary(inner) => words(inner),
+        Op::Compare(inner) => words(inner),
+        Op::Cpu(inner) => words(inner),
+        Op::Gpu(inner) => words(inner),
+        _ => words(op),
+    }
+}
+
 /// `ShuffleXor(4)` as `shuffle_xor(4)`, so that a new operation needs no entry here.
-pub(super) fn words(op: &impl fmt::Debug) -> String {
+fn words(op: &impl fmt::Debug) -> String {
     let mut text = String::new();
     for character in format!("{op:?}").chars() {
         if character.is_ascii_uppercase() && text.ends_with(|last: char| last.is_ascii_alphanumeric()) {

@@ -4,8 +4,8 @@
 //! at a time, and local memory a bank at a time. Where there is room, each entry is repeated across
 //! the banks, so that no two threads meet in one.
 
-use super::ir::{Kernel, Op, Statement, ValueId};
-use super::trace::{nested, trace, with_kernel};
+use super::ir::{Kernel, Op};
+use super::rewrite::{expand_operations, old_value, retrace};
 use super::{I32, Ptr, Val, gpu, local, repeat_range, table};
 
 /// A block of this many threads has a processor to itself, and enough work to repay large copies.
@@ -13,7 +13,7 @@ const LARGE_BLOCK: u32 = 512;
 const MOST_REPEATED_BYTES: u32 = 48 << 10;
 
 /// The kernel with its tables copied at its start, unless that would pass `most_bytes` of local memory.
-pub(crate) fn keep_local(mut kernel: Kernel, most_bytes: u32) -> Kernel {
+pub(crate) fn keep_local(kernel: Kernel, most_bytes: u32) -> Kernel {
     let is_looked_up = |&(index, _): &(u32, _)| kernel.uses(|op| *op == Op::Lookup(index));
     let tables: Vec<(u32, Vec<u32>)> = (0..).zip(kernel.tables.clone()).filter(is_looked_up).collect();
     let bytes: u32 = tables.iter().map(|(_, words)| (4 * words.len() as u32).next_multiple_of(64)).sum();
@@ -24,9 +24,8 @@ pub(crate) fn keep_local(mut kernel: Kernel, most_bytes: u32) -> Kernel {
     let fits =
         |copies: &u32| kernel.threads >= LARGE_BLOCK && copies * bytes <= room.min(MOST_REPEATED_BYTES);
     let copies = [32, 16].into_iter().find(fits).unwrap_or(1);
-    let (threads, body) = (kernel.threads, std::mem::take(&mut kernel.body));
-    trace("", threads, || {
-        with_kernel(|open| *open = kernel);
+    let threads = kernel.threads;
+    retrace(kernel, |body| {
         let copy = |(index, words): &(u32, Vec<u32>)| {
             let entries = words.len() as u32;
             let start = local(4 * entries * copies);
@@ -43,7 +42,10 @@ pub(crate) fn keep_local(mut kernel: Kernel, most_bytes: u32) -> Kernel {
         };
         let tables: Vec<LocalTable> = tables.iter().map(copy).collect();
         gpu::barrier();
-        record(body, &tables);
+        expand_operations(body, &|op, operands| {
+            let table = tables.iter().find(|table| *op == Op::Lookup(table.index))?;
+            Some(table.look_up(old_value(operands[0])))
+        });
     })
 }
 
@@ -55,35 +57,8 @@ struct LocalTable {
     copies: u32,
 }
 
-fn record(statements: Vec<Statement>, tables: &[LocalTable]) {
-    let inner = |statements| nested(|| record(statements, tables)).0;
-    for statement in statements {
-        let kept = match statement {
-            Statement::Do { op: Op::Lookup(index), operands, results } => {
-                let table = tables.iter().find(|table| table.index == index).expect("every table was copied");
-                table.look_up(operands[0], results);
-                continue;
-            }
-            Statement::Do { .. } => statement,
-            Statement::If { condition, then, otherwise } => {
-                Statement::If { condition, then: inner(then), otherwise: inner(otherwise) }
-            }
-            Statement::While { head, condition, body } => {
-                Statement::While { head: inner(head), condition, body: inner(body) }
-            }
-        };
-        with_kernel(|kernel| kernel.body.push(kept));
-    }
-}
-
 impl LocalTable {
-    fn look_up(&self, id: ValueId, found: Vec<ValueId>) {
-        let entry = Val { id, ty: with_kernel(|kernel| kernel.values[id.0 as usize]), known: None };
-        self.start.at(entry & (self.entries - 1), 4 * self.copies).load_int();
-        // The load defines the lookup's result.
-        with_kernel(|kernel| match kernel.body.last_mut() {
-            Some(Statement::Do { results, .. }) => *results = found,
-            _ => unreachable!("a load was just recorded"),
-        });
+    fn look_up(&self, entry: Val) -> Val {
+        self.start.at(entry & (self.entries - 1), 4 * self.copies).load_int()
     }
 }

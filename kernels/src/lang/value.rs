@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use super::ir::{Binary, Compare, CpuOp, Op, Scalar, Type, Unary, ValueId};
+use super::ir::{Binary, Compare, CpuOp, Element, Op, Scalar, Type, Unary, ValueId};
 use super::trace::{emit, intern_table};
 
 /// A number or a vector of numbers in the kernel being traced.
@@ -55,6 +55,10 @@ pub fn vector(lanes: &[Val]) -> Val {
     emit(Op::Vector, lanes, lanes[0].ty.with_lanes(lanes.len() as u32))
 }
 
+pub fn vector_from_fn(lanes: u32, lane: impl FnMut(u32) -> Val) -> Val {
+    vector(&(0..lanes).map(lane).collect::<Vec<_>>())
+}
+
 /// Transposes a square of vectors, by swapping ever smaller blocks across its diagonal.
 pub fn transposed(mut square: Vec<Val>) -> Vec<Val> {
     let lanes = square.len() as u32;
@@ -94,13 +98,20 @@ fn matched<const N: usize>(values: [Val; N]) -> [Val; N] {
     values.map(|value| value.splat(lanes))
 }
 
+/// An operation whose operands and result have one type.
+fn lanewise<const N: usize>(op: Op, operands: [Val; N]) -> Val {
+    let operands = matched(operands);
+    emit(op, &operands, operands[0].ty)
+}
+
 impl Val {
     pub fn lanes(self) -> u32 {
         self.ty.lanes
     }
 
-    pub fn scalar(self) -> Scalar {
-        self.ty.scalar
+    /// The element that holds one of its lanes whole.
+    pub fn element(self) -> Element {
+        if self.ty.scalar == Scalar::F32 { Element::F32 } else { Element::I32 }
     }
 
     /// Its bits, if tracing knows them.
@@ -166,8 +177,7 @@ impl Val {
     }
 
     pub fn mul_add(self, factor: impl Operand, addend: impl Operand) -> Val {
-        let operands = matched([self, factor.val(), addend.val()]);
-        emit(Op::MulAdd, &operands, operands[0].ty)
+        lanewise(Op::MulAdd, [self, factor.val(), addend.val()])
     }
 
     pub fn abs(self) -> Val {
@@ -246,32 +256,27 @@ impl Val {
 
     /// See [`Op::Dot4`].
     pub fn dot4(self, unsigned: Val, signed: Val) -> Val {
-        let operands = matched([self, unsigned, signed]);
-        emit(Op::Dot4, &operands, operands[0].ty)
+        lanewise(Op::Dot4, [self, unsigned, signed])
     }
 
     /// See [`Op::SignedDot4`].
     pub fn signed_dot4(self, a: Val, b: Val) -> Val {
-        let operands = matched([self, a, b]);
-        emit(Op::SignedDot4, &operands, operands[0].ty)
+        lanewise(Op::SignedDot4, [self, a, b])
     }
 
     /// See [`CpuOp::DotPairs`].
     pub fn dot_pairs(self, unsigned: Val, signed: Val) -> Val {
-        let operands = matched([self, unsigned, signed]);
-        emit(Op::Cpu(CpuOp::DotPairs), &operands, operands[0].ty)
+        lanewise(Op::Cpu(CpuOp::DotPairs), [self, unsigned, signed])
     }
 
     /// See [`CpuOp::DotOctets`].
     pub fn dot_octets(self, a: Val, b: Val) -> Val {
-        let operands = matched([self, a, b]);
-        emit(Op::Cpu(CpuOp::DotOctets), &operands, operands[0].ty)
+        lanewise(Op::Cpu(CpuOp::DotOctets), [self, a, b])
     }
 
     /// See [`CpuOp::DotHalves`].
     pub fn dot_halves(self, other: Val) -> Val {
-        let operands = matched([self, other]);
-        emit(Op::Cpu(CpuOp::DotHalves), &operands, operands[0].ty)
+        lanewise(Op::Cpu(CpuOp::DotHalves), [self, other])
     }
 
     /// The sum of the two signed halves.
@@ -281,8 +286,7 @@ impl Val {
 
     /// See [`CpuOp::ApplySigns`].
     pub fn apply_signs(self, signs: Val) -> Val {
-        let operands = matched([self, signs]);
-        emit(Op::Cpu(CpuOp::ApplySigns), &operands, operands[0].ty)
+        lanewise(Op::Cpu(CpuOp::ApplySigns), [self, signs])
     }
 
     /// See [`CpuOp::ByteTable`].
@@ -312,13 +316,7 @@ impl Val {
         let [a, b] = matched([self, other]);
         let ty = Type::BOOL.with_lanes(a.ty.lanes);
         if let (Scalar::I32, Some(a), Some(b)) = (a.ty.scalar, a.known, b.known) {
-            let holds = match op {
-                Compare::Equal => a == b,
-                Compare::NotEqual => a != b,
-                Compare::Less => (a as i32) < b as i32,
-                Compare::LessOrEqual => a as i32 <= b as i32,
-            };
-            return constant(holds.into(), ty);
+            return constant(op.holds(a.cast_signed(), b.cast_signed()).into(), ty);
         }
         emit(Op::Compare(op), &[a, b], ty)
     }

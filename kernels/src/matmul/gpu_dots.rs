@@ -166,7 +166,7 @@ impl Block<'_> {
                     .for_each(|(to, value)| to.set(value));
             };
             let words = next_words.iter().map(|words| {
-                let words: Vec<Val> = words.iter().map(|word| word.get()).collect();
+                let words = Var::get_all(words);
                 layout.words(move |word| words[word as usize])
             });
             let words: Vec<_> = words.collect();

@@ -195,9 +195,7 @@ impl Block<'_> {
                     let sums = self.multiply(&layout, &words, &inputs, index % units);
                     if rounds > depth {
                         let next = index + depth * team;
-                        when(next.lt(count), || {
-                            buffer.iter().zip(load(next)).for_each(|(word, value)| word.set(value))
-                        });
+                        when(next.lt(count), || Var::set_all(buffer, load(next)));
                     }
                     for (row, sums) in (0..).zip(sums) {
                         self.add_up(self.place(index / units, int(row), subgroup), sums);

@@ -125,7 +125,7 @@ impl Evaluator<'_> {
                 };
                 match frame.lanes() {
                     lanes if times.is_multiple_of(lanes) => of(0).splat(lanes),
-                    lanes => vector(&(0..lanes).map(of).collect::<Vec<_>>()),
+                    lanes => vector_from_fn(lanes, of),
                 }
             }
             Op::Resize { from, to } => {
@@ -134,7 +134,7 @@ impl Evaluator<'_> {
                     let place = self.start(inputs[0], self.row).at(group * from + index.min(from - 1), 4);
                     index.lt(from).select(place.load_float(), 0.0)
                 };
-                vector(&(0..frame.lanes()).map(of).collect::<Vec<_>>())
+                vector_from_fn(frame.lanes(), of)
             }
             Op::Temperature { length, scale } => {
                 let steps = 0..frame.context.limits.context.div_ceil(length);
@@ -179,7 +179,7 @@ impl Evaluator<'_> {
                 let start = frame.row(inputs[0], self.row).if_else(is_left, frame.row(inputs[1], self.row));
                 start.at(is_left.select(column, column - left), 4).load(F32, frame.lanes())
             }
-            Op::Collect(pool) => self.pooled(pool, inputs[0], column),
+            Op::Collect(pool) => self.collected(pool, inputs[0], column),
             Op::Input { width } => {
                 let port = frame.argument(Argument::Port { of: operation.result, columns: width });
                 port.at(self.row, 4 * width).at(column, 4).load(F32, frame.lanes())
@@ -211,7 +211,7 @@ impl Evaluator<'_> {
     }
 
     /// A mean adds its tokens in order, so it does not depend on where they lie in the step.
-    fn pooled(&self, pool: Pool, x: ValueId, column: Val) -> Val {
+    fn collected(&self, pool: Pool, x: ValueId, column: Val) -> Val {
         let (frame, width) = (self.frame, self.frame.task.width(x));
         let own = frame.step_word(frame.step.outputs, self.row);
         let load =
@@ -265,8 +265,7 @@ impl Evaluator<'_> {
         let mut frequency = table(&frequencies).at(column, 4).load(F32, lanes);
         if let Some(divisors) = divisors {
             let divisors = frame.value(divisors).at(column, 2);
-            let each: Vec<Val> = (0..lanes).map(|lane| divisors.plus(lane / 2 * 4).load_float()).collect();
-            frequency = frequency / vector(&each);
+            frequency = frequency / vector_from_fn(lanes, |lane| divisors.plus(lane / 2 * 4).load_float());
         }
         let position = match angles.settled {
             true => frame.settled(frame.step_word(frame.step.token_spans, self.row)),
@@ -296,6 +295,6 @@ impl Evaluator<'_> {
         if !partial {
             return turned;
         }
-        (vector(&(0..lanes).map(int).collect::<Vec<_>>()) + index).lt(rotated).select(turned, x)
+        (vector_from_fn(lanes, int) + index).lt(rotated).select(turned, x)
     }
 }

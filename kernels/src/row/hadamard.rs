@@ -12,13 +12,14 @@ impl Bundle<'_> {
             let before = self.vectors.clone();
             for (index, own) in self.vectors.iter_mut().enumerate() {
                 let sign = |is_second: bool| float(if is_second { -1.0 } else { 1.0 });
-                let each_lane =
-                    |value: &dyn Fn(u32) -> Val| vector(&(0..lanes).map(value).collect::<Vec<_>>());
                 let (sign, partner) = if distance < lanes {
-                    (each_lane(&|lane| sign(lane & distance != 0)), own.shuffle(|lane| lane ^ distance))
+                    (
+                        vector_from_fn(lanes, |lane| sign(lane & distance != 0)),
+                        own.shuffle(|lane| lane ^ distance),
+                    )
                 } else if distance < apart {
                     let sign = (gpu::thread() & (distance / lanes)).equals(0).select(1.0, -1.0);
-                    (sign, each_lane(&|lane| gpu::shuffle_xor(own.lane(lane), distance / lanes)))
+                    (sign, vector_from_fn(lanes, |lane| gpu::shuffle_xor(own.lane(lane), distance / lanes)))
                 } else {
                     let step = (distance / apart) as usize;
                     (sign(index & step != 0), before[index ^ step])

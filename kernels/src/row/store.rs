@@ -163,7 +163,7 @@ impl Bundle<'_> {
         when(self.live, || {
             for pair in 0..2 {
                 let place = first.plus(16 * pair);
-                let pack = |vector: &Val| gpu::pack_halves(vector.lane(2 * pair), vector.lane(2 * pair + 1));
+                let pack = |&vector: &Val| gpu::pack_lanes(vector, 2 * pair);
                 let words: Vec<Val> = self.vectors.iter().map(pack).collect();
                 place.store(I32, if groups == 1 { words[0] } else { vector(&words) });
                 let missing = (span.next_multiple_of(CHUNK) - span) / GROUP;

@@ -14,10 +14,10 @@ mod window;
 
 use sinter_plan::{Grid, RowCount, sampling};
 
-use crate::Gpu;
 use crate::block::SUBGROUP;
 use crate::lang::ir::{GpuOp, Kernel};
 use crate::lang::*;
+use crate::{Gpu, Target};
 
 /// The tokens of one thread's load.
 const QUAD: u32 = 4;
@@ -75,7 +75,7 @@ pub fn sampling(gpu: Gpu, logits: LogitsShape) -> Sampling {
             body(&ports);
         });
         SamplingLaunch {
-            kernel: if gpu.shuffles { kernel } else { exchange::replace_shuffles(kernel) },
+            kernel: legalize(kernel, &Target::Gpu(gpu)),
             grid: Grid::tiled(blocks, RowCount::Outputs, 1),
             arguments: ports.arguments(),
         }

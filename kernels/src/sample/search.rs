@@ -158,7 +158,7 @@ impl<'a> Search<'a> {
     /// the goal relative to that thread. The first with any weight always qualifies, whatever was rounded.
     fn cross(&self, weight: Val, goal: Goal) -> Crossing {
         let sum = self.block.prefix_sum(weight);
-        let amount = goal.amount.get() + goal.share.get() * sum.total;
+        let amount = goal.amount.get() + goal.share.get() * sum.all;
         let is_reached = weight.gt(0.0) & sum.before.le(amount);
         let thread = self.block.reduce(is_reached.select(gpu::thread(), 0), Val::max);
         let [before, weight] = self.block.broadcast(thread, [sum.before, weight]);

@@ -35,16 +35,16 @@ impl Shortlist {
         // A column that overflowed counts as too many.
         let found = found.get();
         let sum = block.prefix_sum(found.le(Columns::HEIGHT).select(found, block.threads + 1));
-        let fits = sum.total.le(block.threads);
+        let fits = sum.all.le(block.threads);
         when(fits, || {
             let tokens = local(4 * block.threads);
             repeat(found, |index| tokens.at(sum.before + index, 4).store(I32, columns.own(index).load_int()));
-            self.count.set(sum.total);
+            self.count.set(sum.all);
             self.take(row, tokens);
 
             let (token, position) =
                 (self.token.get(), window.position(key(self.logit.get()), self.token.get()));
-            let rank = rank(block, Entry { position, tiebreak: token }, sum.total);
+            let rank = rank(block, Entry { position, tiebreak: token }, sum.all);
             when(self.has_own(), || tokens.at(rank, 4).store(I32, token));
             self.take(row, tokens);
         });

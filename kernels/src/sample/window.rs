@@ -134,7 +134,7 @@ impl Window {
         let list = local(4 * block.threads);
         when(is_live, || list.at(live.before, 4).store(I32, group));
         gpu::barrier();
-        LiveGroups { list, count: live.total }
+        LiveGroups { list, count: live.all }
     }
 
     /// Visits every token of the live groups.

@@ -7,7 +7,7 @@
 use super::signature::Signature;
 use super::{Verdict, require};
 use crate::Target;
-use crate::lang::ir::{Binary, Compare, GpuOp, Kernel, Op, Scalar, ValueId};
+use crate::lang::ir::{Binary, GpuOp, Kernel, Op, Scalar, ValueId};
 
 /// For each witness, an integer or a boolean, or the offset of a local pointer.
 type Known = [Option<i64>; 2];
@@ -97,7 +97,7 @@ impl LocalBounds {
             Op::LocalBase => Some(0),
             Op::Offset { stride } => operand(0)?.checked_add(operand(1)?.checked_mul(stride)?),
             Op::Binary(op) => binary(op, operand(0)? as i32, operand(1)? as i32).map(i64::from),
-            Op::Compare(op) => Some(compare(op, operand(0)?, operand(1)?).into()),
+            Op::Compare(op) => Some(op.holds(operand(0)?, operand(1)?).into()),
             Op::Select => operand(if operand(0)? == 1 { 1 } else { 2 }),
             _ => None,
         }
@@ -121,13 +121,4 @@ fn binary(op: Binary, a: i32, b: i32) -> Option<i32> {
         Binary::ShiftRight => unsigned_a.checked_shr(unsigned_b)?.cast_signed(),
         Binary::ShiftRightSigned => a.checked_shr(unsigned_b)?,
     })
-}
-
-fn compare(op: Compare, a: i64, b: i64) -> bool {
-    match op {
-        Compare::Equal => a == b,
-        Compare::NotEqual => a != b,
-        Compare::Less => a < b,
-        Compare::LessOrEqual => a <= b,
-    }
 }

@@ -10,7 +10,7 @@ mod tests;
 
 use self::local_bounds::{LocalBounds, Reach};
 use super::ir::{Kernel, Op, Statement, Type, ValueId};
-use super::print::words;
+use super::print::mnemonic;
 use crate::Target;
 
 /// A kernel that breaks a rule of the IR, or asks for what its target lacks.
@@ -138,14 +138,7 @@ fn describe(op: &Op, operands: &[ValueId], results: &[ValueId]) -> String {
     let list = |values: &[ValueId]| {
         values.iter().map(|value| format!("v{}", value.0)).collect::<Vec<_>>().join(", ")
     };
-    let name = match op {
-        Op::Unary(inner) => words(inner),
-        Op::Binary(inner) => words(inner),
-        Op::Compare(inner) => words(inner),
-        Op::Cpu(inner) => words(inner),
-        Op::Gpu(inner) => words(inner),
-        _ => words(op),
-    };
+    let name = mnemonic(op);
     let defined = if results.is_empty() { String::new() } else { list(results) + " = " };
     format!("`{}`", format!("{defined}{name} {}", list(operands)).trim_end())
 }

@@ -16,18 +16,17 @@ use std::collections::{HashMap, HashSet};
 
 use self::wave::Wave;
 use super::ir::{GpuOp, Kernel, Op, Statement, ValueId};
-use super::trace::{nested, trace, with_kernel};
+use super::rewrite::{old_value, retrace};
+use super::trace::{nested, with_kernel};
 use super::{I32, Ptr, Val, gpu};
 use crate::Fragments;
 
-pub fn replace_wgmmas(mut kernel: Kernel, fragments: Fragments) -> Kernel {
+pub(super) fn replace_wgmmas(kernel: Kernel, fragments: Fragments) -> Kernel {
     if !kernel.uses(|op| matches!(op, Op::Gpu(GpuOp::Wgmma { .. }))) {
         return kernel;
     }
     assert!(kernel.threads.is_multiple_of(fragments.lanes()), "a block is whole waves");
-    let (threads, body) = (kernel.threads, std::mem::take(&mut kernel.body));
-    let mut kernel = trace("", threads, || {
-        with_kernel(|open| *open = kernel);
+    let mut kernel = retrace(kernel, |body| {
         let (replaced, constants, offsets) = Default::default();
         Rewriter { wave: Wave::new(fragments), replaced, constants, offsets }.record(body);
     });
@@ -121,11 +120,7 @@ impl Rewriter {
     }
 
     fn value(&self, id: ValueId) -> Val {
-        let own = || Val {
-            id,
-            ty: with_kernel(|kernel| kernel.values[id.0 as usize]),
-            known: self.constants.get(&id).copied(),
-        };
+        let own = || Val { known: self.constants.get(&id).copied(), ..old_value(id) };
         self.replaced.get(&id).copied().unwrap_or_else(own)
     }
 }

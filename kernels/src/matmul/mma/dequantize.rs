@@ -42,13 +42,10 @@ fn half_group(layout: &Layout, group: &Group, half: u32) -> [[Val; 2]; 4] {
     };
     let scale = twice(&|group, span| integers.scale.of(group, span));
     let offset = integers.offset.map_or(int(0), |offset| twice(&offset));
-    // The half float with bits 0x6400 + n is 1024 + n.
-    let zero = int((0x6400 + integers.bias) * 0x1_0001);
+    let to_halves = gpu::bytes_to_halves(integers.bias);
     let quads = (integers.quads)(group);
     std::array::from_fn(|quad| {
-        [0x4140, 0x4342].map(|selector| {
-            let raised = gpu::permute_bytes(quads[first as usize / 4 + quad], int(0x64), selector);
-            gpu::halves_mul_add(gpu::halves_sub(raised, zero), scale, offset)
-        })
+        [0, 1]
+            .map(|pair| gpu::halves_mul_add(to_halves(quads[first as usize / 4 + quad], pair), scale, offset))
     })
 }

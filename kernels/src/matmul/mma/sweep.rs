@@ -5,7 +5,7 @@ use super::ring::{BAND_COLUMNS, LINE_BYTES, Ring};
 use super::tiling::MMA_ROWS;
 use super::{Block, choose_among};
 use crate::format::{Layout, PANEL_ROWS};
-use crate::lang::ir::GpuOp;
+use crate::lang::gpu::Left;
 use crate::lang::*;
 use crate::matmul::results::Results;
 
@@ -84,7 +84,7 @@ impl<'a> Sweep<'a> {
         repeat_range(self.first_round, self.end_round, 1, |round| {
             let current = self.take_unit(round, next_words);
             let words = layout.words(|word| current[word as usize]);
-            let mut running: Vec<Val> = sums.iter().map(|sum| sum.get()).collect();
+            let mut running = Var::get_all(&sums);
             let mut stage = None;
             let bands = layout.columns() / BAND_COLUMNS;
             let load_band = if tiling.has_spare_registers(rows) { 0 } else { bands / 2 };
@@ -102,9 +102,9 @@ impl<'a> Sweep<'a> {
                     false => multiply_by_mma(operands, lines, ring.lane_row(), running),
                 };
             }
-            sums.iter().zip(running).for_each(|(sum, value)| sum.set(value));
+            Var::set_all(&sums, running);
         });
-        let sums: Vec<Val> = sums.iter().map(|sum| sum.get()).collect();
+        let sums = Var::get_all(&sums);
         let sums = if tiling.wgmma { gpu::wgmma_wait(0, &sums) } else { sums };
         sums.into_iter().map(|sum| sum * gain(&layout).recip()).collect()
     }
@@ -120,8 +120,7 @@ impl<'a> Sweep<'a> {
     /// Loads the next round's words, and prefetches those of a later one.
     fn request_following(&self, round: Val, next_words: &[Var]) {
         let tiling = self.block.tiling;
-        let following = self.load((round + 1).min(self.end_round - 1));
-        next_words.iter().zip(following).for_each(|(word, value)| word.set(value));
+        Var::set_all(next_words, self.load((round + 1).min(self.end_round - 1)));
         let lead = tiling.lead_rounds(&self.layout);
         self.prefetch(round + (1 + lead), (gpu::thread() % 32).equals(0));
     }
@@ -150,13 +149,10 @@ impl<'a> Sweep<'a> {
 }
 
 /// Leaves one group of wgmma operations running.
-fn multiply_by_wgmma(operands: [[Val; 4]; 4], lines: Ptr, mut sums: Vec<Val>) -> Vec<Val> {
-    gpu::signal(GpuOp::WgmmaFence);
-    for (step, weights) in (0..).zip(operands) {
-        sums = gpu::wgmma(weights, lines.plus(32 * step), &sums);
-    }
-    gpu::signal(GpuOp::WgmmaCommit);
-    gpu::wgmma_wait(1, &sums)
+fn multiply_by_wgmma(operands: [[Val; 4]; 4], lines: Ptr, sums: Vec<Val>) -> Vec<Val> {
+    let factors =
+        (0..).zip(operands).map(|(step, weights)| (Left::Registers(weights), lines.plus(32 * step)));
+    gpu::wgmma_wait(1, &gpu::wgmma_group(factors, false, sums))
 }
 
 /// `row` is the one of every eight that this thread points at. One load serves two MMAs.

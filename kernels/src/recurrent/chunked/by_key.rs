@@ -103,7 +103,7 @@ fn load_words(place: Ptr) -> [Val; 2] {
 
 impl Token {
     fn times(self, factors: Val) -> Self {
-        let factors = [0, 2].map(|lane| gpu::pack_halves(factors.lane(lane), factors.lane(lane + 1)));
+        let factors = [0, 2].map(|lane| gpu::pack_lanes(factors, lane));
         let scale = |words: [Val; 2]| [0, 1].map(|i| gpu::halves_mul_add(words[i], factors[i], int(0)));
         Self { key: scale(self.key), query: scale(self.query) }
     }

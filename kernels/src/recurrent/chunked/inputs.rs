@@ -117,7 +117,7 @@ fn normalize(block: &Block, loaded: &[Val], to: Prepared, start: Ptr, lengths: F
         let scale = block.inverse_length(vectors, 4);
         for (step, &floats) in (0..).zip(vectors) {
             let unit = floats * scale;
-            let words = [0, 2].map(|lane| gpu::pack_halves(unit.lane(lane), unit.lane(lane + 1)));
+            let words = [0, 2].map(|lane| gpu::pack_lanes(unit, lane));
             to.own_words(start, step)[row].store(I32, vector(&words));
         }
         if !block.form.recalls() {
