@@ -6,8 +6,8 @@ use sinter_plan::{Grid, RowCount};
 use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::frame::Frame;
 use crate::lang::*;
-use crate::ngrams::load_digits;
-use crate::{Argument, Context, Generated, Target, Task, Unsupported};
+use crate::storage::load_digits;
+use crate::{Argument, Context, Generated, Task, Unsupported};
 
 /// A block for each row that is looked up, in which a thread decodes one lane of a unit at a time.
 pub(crate) fn generate(
@@ -24,7 +24,7 @@ pub(crate) fn generate(
     };
     let layout = Layout::of_weight(weight, &context.target)?;
     let grid = Grid::tiled(task.width(operation.result) / columns, RowCount::Tokens, 1);
-    let threads = if matches!(context.target, Target::Gpu(_)) { 128 } else { 1 };
+    let threads = context.target.block_threads(128);
     let name = format!("embed_{}", layout.format.name.to_lowercase());
     Ok(Frame::trace(&name, (task, context), threads, grid, |frame| {
         let row = match index {

@@ -9,6 +9,7 @@ use sinter_plan::{Grid, PAGE_POSITIONS, Retention, StepLayout};
 use crate::lang::ir::GpuOp;
 use crate::lang::*;
 use crate::storage::row_bytes;
+use crate::task::row_count;
 use crate::{Argument, Context, Generated, Target, Task};
 
 /// With more rows than this, even row-wise kernels fill a GPU for a while.
@@ -45,7 +46,7 @@ impl<'a> Frame<'a> {
     /// The next launch may start from then on. Any sooner, and launches further ahead would crowd
     /// the processors unevenly.
     pub fn await_inputs(&self) {
-        if matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch) {
+        if self.context.target.has_early_launch() {
             gpu::signal(GpuOp::AwaitPrevious);
             gpu::signal(GpuOp::LaunchDependents);
         }
@@ -57,14 +58,14 @@ impl<'a> Frame<'a> {
         if self.context.max_rows(self.task.rows()) > BRIEF_ROWS {
             return self.await_inputs();
         }
-        if matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch) {
+        if self.context.target.has_early_launch() {
             gpu::signal(GpuOp::LaunchDependents);
             gpu::signal(GpuOp::AwaitPrevious);
         }
     }
 
     pub fn is_gpu(&self) -> bool {
-        matches!(self.context.target, Target::Gpu(_))
+        self.context.target.is_gpu()
     }
 
     /// The columns that a thread handles at once.
@@ -186,9 +187,13 @@ impl<'a> Frame<'a> {
         self.pool_page(span, position) * PAGE_POSITIONS + position % PAGE_POSITIONS
     }
 
+    fn has_one_span(&self) -> bool {
+        self.context.limits.sequences == 1 || self.context.max_tokens == 1
+    }
+
     /// The first token and the token count of a span.
     pub fn span(&self, index: Val) -> (Val, Val) {
-        if self.context.limits.sequences == 1 || self.context.max_tokens == 1 {
+        if self.has_one_span() {
             return (int(0), self.row_count(Rows::Tokens));
         }
         (self.step_word(self.step.spans, index * 2), self.step_word(self.step.spans + 1, index * 2))
@@ -211,13 +216,12 @@ impl<'a> Frame<'a> {
     }
 
     /// With each span cut into tiles of up to `tile` tokens, runs `body` on the span, the first
-    /// token and the token count of tile `index`, if there is one. Indexes are those of a [`Grid`]
-    /// with a row for each span beyond the first.
+    /// token and the token count of tile `index`, if there is one. Indexes are the rows of a [`span_grid`].
     ///
     /// Finding a tile takes no search. The first indexes are the spans' first tiles. Each of the
     /// others stands for a token at a multiple of `tile`, and has the next tile that starts from there.
     pub fn with_span_tile(&self, index: Val, tile: u32, body: impl FnOnce(Val, Val, Val)) {
-        if self.context.limits.sequences == 1 || self.context.max_tokens == 1 {
+        if self.has_one_span() {
             let tokens =
                 if tile == 1 { int(1) } else { (self.row_count(Rows::Tokens) - index * tile).min(tile) };
             return body(int(0), index * tile, tokens);
@@ -252,6 +256,11 @@ impl<'a> Frame<'a> {
         self.barrier();
         arrived.load_int().equals(expected)
     }
+}
+
+/// A row of `across` blocks for every `tile` rows of each span.
+pub(crate) fn span_grid(across: u32, rows: Rows, tile: u32) -> Grid {
+    Grid { per_span: u32::from(tile > 1), ..Grid::tiled(across, row_count(rows), tile) }
 }
 
 fn each_lane(x: Val, function: fn(Val) -> Val) -> Val {

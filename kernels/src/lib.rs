@@ -36,10 +36,11 @@ pub use readback::{decode_routing, decode_row};
 pub use recurrent::state_bytes;
 pub use sample::{LogitsShape, Sampling, SamplingArgument, SamplingLaunch, sampling};
 pub use self_test::{SelfTest, self_test};
-use sinter_ir::{Op, Operation};
 pub use storage::{page_bytes, positions_row_bytes, routing_row_bytes, row_bytes, value_bytes};
 pub use target::{Cpu, Dot, Fragments, Gpu, Memory, Target};
 pub use task::{Argument, Context, Generated, Task, Unsupported};
+
+use sinter_ir::{Op, Operation};
 
 use crate::attention::Attention;
 use crate::matmul::Matmul;
@@ -61,7 +62,8 @@ pub fn generate(task: &Task, context: &Context) -> Result<Generated, Unsupported
             Op::TopK { .. } => indexer::top_k(task, context, operation),
             Op::StreamFactors(settings) => streams::factors(task, context, operation, settings)?,
             Op::Sum { group } => streams::sum(task, context, operation, group)?,
-            _ => experts::tile_by_expert(task, context, operation),
+            Op::TileByExpert { .. } => experts::tile_by_expert(task, context, operation),
+            ref other => return Err(Unsupported(format!("{other:?} has no kernel"))),
         },
     };
     match context.target {

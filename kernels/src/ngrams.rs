@@ -5,14 +5,15 @@ use sinter_plan::{Grid, RowCount};
 
 use crate::frame::Frame;
 use crate::lang::*;
-use crate::{Context, Generated, Target, Task};
+use crate::storage::load_digits;
+use crate::{Context, Generated, Task};
 
 /// The lowest comes first.
 type Limbs = [Val; 4];
 
 /// A block for each token, whose threads share the heads.
 pub(crate) fn hash(task: &Task, context: &Context, operation: &Operation, hash: &NgramHash) -> Generated {
-    let threads = if matches!(context.target, Target::Gpu(_)) { 32 } else { 1 };
+    let threads = context.target.block_threads(32);
     Frame::trace("hash_ngrams", (task, context), threads, Grid::tiled(1, RowCount::Tokens, 1), |frame| {
         frame.await_inputs_briefly();
         let (token, mut is_cut) = (block_y(), false.val());
@@ -41,11 +42,6 @@ pub(crate) fn hash(task: &Task, context: &Context, operation: &Operation, hash: 
             digits.plus(4).store(F32, (row / DIGIT_BASE).to_float());
         });
     })
-}
-
-/// The number that two [digits](DIGIT_BASE) stand for.
-pub(crate) fn load_digits(place: Ptr) -> Val {
-    place.load_float().round() + place.plus(4).load_float().round() * DIGIT_BASE
 }
 
 /// The low 64 bits of the product.

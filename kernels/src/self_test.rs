@@ -18,15 +18,14 @@ pub struct SelfTest {
 /// Each result mixes three words by integer and float arithmetic. On a GPU one of them passes
 /// through shared memory and a barrier, and one through a shuffle.
 pub fn self_test(target: &Target) -> SelfTest {
-    let is_gpu = matches!(target, Target::Gpu(_));
-    let kernel = trace("self_test", if is_gpu { WORDS } else { 1 }, || {
+    let kernel = trace("self_test", target.block_threads(WORDS), || {
         let (input, output) = (argument(0), argument(1));
         let finish = |index: Val, own: Val, mirrored: Val, neighbour: Val| {
             let halved = (own & 255).to_float().mul_add(0.5, 1.0);
             output.at(index, 4).store(I32, (own * mirrored + neighbour) ^ halved.to_bits());
         };
         let word = |start: Ptr, index: Val| start.at(index, 4).load_int();
-        if is_gpu {
+        if target.is_gpu() {
             let (index, shared) = (gpu::thread(), local(4 * WORDS));
             let own = word(input, index);
             shared.at(index, 4).store(I32, own);

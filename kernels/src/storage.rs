@@ -1,13 +1,11 @@
 //! How activations, routings and KV caches lie in memory.
 
-use sinter_ir::{Activation, Cache, CacheFormat, Encoding, Selection, Type};
+use sinter_ir::{Activation, Cache, CacheFormat, DIGIT_BASE, Encoding, Selection, Type};
 use sinter_plan::{PAGE_POSITIONS, offload};
 
 use crate::Context;
+use crate::format::GROUP;
 use crate::lang::*;
-
-/// The weights that a decoder yields at once.
-pub(crate) const GROUP: u32 = 32;
 
 /// The bias of six-bit weights.
 pub(crate) const CENTRE: u32 = 32;
@@ -73,6 +71,11 @@ pub(crate) fn column_bytes(encoding: Encoding, columns: u32) -> u32 {
         Encoding::Int8 { block } => columns / block * Int8Block(block).bytes(),
         Encoding::F16 { span } => columns / span * 2 * span.next_multiple_of(CHUNK),
     }
+}
+
+/// The number that two [digits](DIGIT_BASE) stand for.
+pub(crate) fn load_digits(place: Ptr) -> Val {
+    place.load_float().round() + place.plus(4).load_float().round() * DIGIT_BASE
 }
 
 /// The words of an [`Encoding::Int8`] block of 32 or 256 columns. The sums of its bytes let a

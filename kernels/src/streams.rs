@@ -8,7 +8,7 @@ use sinter_plan::Grid;
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::task::row_count;
-use crate::{Context, Generated, Target, Task, Unsupported};
+use crate::{Context, Generated, Task, Unsupported};
 
 /// A thread takes a row, and keeps a square of so many streams in its registers.
 const MOST_STREAMS: u32 = 8;
@@ -25,7 +25,7 @@ pub(crate) fn factors(
             "{streams} residual streams are not supported: the most is {MOST_STREAMS}"
         )));
     }
-    let threads = if matches!(context.target, Target::Gpu(_)) { BLOCK_ROWS } else { 1 };
+    let threads = context.target.block_threads(BLOCK_ROWS);
     let grid = Grid::tiled(1, row_count(task.rows()), BLOCK_ROWS);
     Ok(Frame::trace("stream_factors", (task, context), threads, grid, |frame| {
         frame.await_inputs_briefly();
@@ -85,7 +85,7 @@ pub(crate) fn sum(
     if !group.is_multiple_of(16) {
         return Err(Unsupported(format!("a sum of {group} is not supported: it must be a multiple of 16")));
     }
-    let threads = if matches!(context.target, Target::Gpu(_)) { 32 } else { 1 };
+    let threads = context.target.block_threads(32);
     let grid = Grid::tiled(task.width(operation.result), row_count(task.rows()), 1);
     Ok(Frame::trace("sum", (task, context), threads, grid, |frame| {
         frame.await_inputs_briefly();

@@ -6,6 +6,27 @@ pub enum Target {
     Gpu(Gpu),
 }
 
+impl Target {
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Self::Gpu(_))
+    }
+
+    /// The threads of a block: so many on a GPU, and one on a CPU.
+    pub(crate) fn block_threads(&self, on_gpu: u32) -> u32 {
+        if self.is_gpu() { on_gpu } else { 1 }
+    }
+
+    /// See [`Gpu::has_mma`].
+    pub(crate) fn has_mma(&self) -> bool {
+        matches!(self, Self::Gpu(gpu) if gpu.has_mma())
+    }
+
+    /// See [`Gpu::early_launch`].
+    pub(crate) fn has_early_launch(&self) -> bool {
+        matches!(self, Self::Gpu(gpu) if gpu.early_launch)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cpu {
     /// 32-bit lanes in a vector register: 4, 8 or 16.

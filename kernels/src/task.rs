@@ -145,3 +145,8 @@ pub(crate) fn row_count(rows: Rows) -> RowCount {
         Rows::Outputs => RowCount::Outputs,
     }
 }
+
+/// The largest divisor of a number, up to a limit. It is at least one.
+pub(crate) fn largest_divisor(number: u32, limit: u32) -> u32 {
+    (1..=limit).rfind(|&divisor| number.is_multiple_of(divisor)).unwrap_or(1)
+}

@@ -10,18 +10,18 @@ mod staging;
 mod with_mma;
 mod with_wgmma;
 mod with_wmma;
-mod without_tiles;
+mod without_mma;
 
 use std::f32::consts::LOG2_E;
 
 use sinter_ir::{Cache, CacheFormat, Op, Rows, Sight, ValueId, paired_operands};
 use sinter_plan::{Grid, PAGE_POSITIONS};
 
-use crate::frame::Frame;
+use crate::frame::{Frame, span_grid};
 use crate::lang::*;
 use crate::row::{Area, Chain};
 use crate::storage::CacheRows;
-use crate::task::row_count;
+use crate::task::largest_divisor;
 use crate::{Context, Generated, Target, Task, Unsupported};
 use gather::{Gather, List};
 
@@ -147,11 +147,11 @@ impl<'a> Attention<'a> {
                 match with_wgmma::Shape::choose(self, gpu).filter(|_| self.gather.is_none()) {
                     Some(shape) => Ok(with_wgmma::generate(self, gpu, shape)),
                     // The widest heads leave no room for a tile in a small shared memory.
-                    None => with_mma::generate(self, gpu).or_else(|_| without_tiles::generate(self, gpu)),
+                    None => with_mma::generate(self, gpu).or_else(|_| without_mma::generate(self, gpu)),
                 }
             }
             Target::Gpu(gpu) if with_wmma::suits(self, gpu) => Ok(with_wmma::generate(self, gpu)),
-            Target::Gpu(gpu) => without_tiles::generate(self, gpu),
+            Target::Gpu(gpu) => without_mma::generate(self, gpu),
         }
     }
 
@@ -188,10 +188,6 @@ impl<'a> Attention<'a> {
         self.caches().any(|cache| self.is_quantized(cache))
     }
 
-    fn on_tensor_cores(&self) -> bool {
-        matches!(self.context.target, Target::Gpu(gpu) if gpu.has_mma())
-    }
-
     /// The KV caches that it reads, each once.
     fn caches(&self) -> impl Iterator<Item = ValueId> + '_ {
         let keys = self.parts.iter().map(|&(_, keys)| keys);
@@ -217,15 +213,18 @@ impl<'a> Attention<'a> {
 
     /// The most heads of a group, up to a limit, that divide it evenly.
     fn heads_per_block(&self, limit: u32) -> u32 {
-        (1..=limit.min(self.group)).rfind(|&heads| self.group.is_multiple_of(heads)).unwrap_or(1)
+        largest_divisor(self.group, limit)
+    }
+
+    /// The blocks that cover a token, with so many heads each.
+    fn head_blocks(&self, heads: u32) -> u32 {
+        self.kv_heads * self.group / heads
     }
 
     /// Across, a block for every `heads` heads, `copies` times; down, one for every `tokens` tokens
     /// of each span.
     fn grid(&self, heads: u32, copies: u32, tokens: u32) -> Grid {
-        let grid =
-            Grid::tiled(self.kv_heads * self.group / heads * copies, row_count(self.task.rows()), tokens);
-        Grid { per_span: u32::from(tokens > 1), ..grid }
+        span_grid(self.head_blocks(heads) * copies, self.task.rows(), tokens)
     }
 
     /// Runs `body` on the queries of a place in [`Self::grid`], unless it is past the last span.

@@ -37,7 +37,7 @@ pub(super) fn generate(attention: &Attention, cpu: Cpu) -> Generated {
     let tile_rows = (heads * tokens).div_ceil((heads * tokens).div_ceil(TILE_ROWS));
     let rows = (heads * tokens).next_multiple_of(tile_rows);
     let shape = Shape { rows, value_size, lanes: cpu.lanes };
-    let teams = attention.kv_heads * attention.group / heads;
+    let teams = attention.head_blocks(heads);
     let splits = if attention.max_tokens() == 1 {
         (WANTED_BLOCKS / teams).clamp(1, most_segments(attention))
     } else {
@@ -222,13 +222,9 @@ impl Block<'_> {
             return Lookahead::new(std::iter::empty());
         }
         let page = queries.page(frame, (first + PAGE_POSITIONS).min(queries.positions() - 1));
-        let mut caches: Vec<_> = attention.key_parts().map(|(_, keys, ..)| keys).collect();
-        if !caches.contains(&attention.values) {
-            caches.push(attention.values);
-        }
         // Packed rows were written just now, and a head's do not lie together.
-        caches.retain(|&cache| !attention.task.cache(cache).packed);
-        let rows = caches.into_iter().map(|cache| queries.cache_rows(frame, cache, page));
+        let caches = attention.caches().filter(|&cache| !attention.task.cache(cache).packed);
+        let rows = caches.map(|cache| queries.cache_rows(frame, cache, page));
         Lookahead::new(rows.map(|rows| (rows.number(int(0)), CacheRows::bytes(rows.cache))))
     }
 

@@ -132,7 +132,7 @@ impl Results<'_> {
         when(is_last, || {
             let parts = Parts { start_of: &start_of, count: split.count, access: Access::Coherent };
             // Threads without tensor cores have fewer registers.
-            let loads = if self.attention.on_tensor_cores() { LOADS_TOGETHER } else { LOADS_TOGETHER / 2 };
+            let loads = if frame.context.target.has_mma() { LOADS_TOGETHER } else { LOADS_TOGETHER / 2 };
             let few_rows = (2 * frame.threads / (self.attention.value_size() / 4)).max(1);
             let has_few_rows =
                 if self.most_rows <= few_rows { true.val() } else { self.queries.rows().le(few_rows) };

@@ -266,7 +266,7 @@ impl Schedule<'_> {
     }
 
     fn head_blocks(&self) -> u32 {
-        self.attention.kv_heads * self.attention.group / self.heads
+        self.attention.head_blocks(self.heads)
     }
 
     fn most_runs(&self) -> u32 {

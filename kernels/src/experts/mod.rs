@@ -10,12 +10,12 @@ use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::RoutingRow;
 use crate::task::row_count;
-use crate::{Context, Generated, Target, Task};
+use crate::{Context, Generated, Task};
 
 /// A block for each row: one subgroup on a GPU, whose threads share the experts.
 pub(crate) fn route(task: &Task, context: &Context, operation: &Operation, route: Route) -> Generated {
     let experts = task.width(operation.inputs[0]);
-    let threads = if matches!(context.target, Target::Gpu(_)) { 32 } else { 1 };
+    let threads = context.target.block_threads(32);
     Frame::trace("route", (task, context), threads, Grid::tiled(1, row_count(task.rows()), 1), |frame| {
         let chooser = Chooser { frame, experts, gates: local(4 * experts), keys: local(4 * experts) };
         frame.await_inputs_briefly();

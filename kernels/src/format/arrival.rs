@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use sinter_ir::{Weight, WeightShape};
 use sinter_plan::offload::TABLE_UNIT_BYTES;
 
+use super::file_row::shifted;
 use super::{Format, GROUP, Layout, PANEL_ROWS};
 use crate::lang::ir::Kernel;
 use crate::lang::*;
@@ -118,9 +119,7 @@ impl ArrivingMatrix {
             let mut words = vec![int(0); to.lane_words() as usize];
             for ((word, host_word, distance), mask) in moves(&from, &to, lane) {
                 let bits = load(host_word);
-                let moved =
-                    if distance >= 0 { bits << distance as u32 } else { bits >> distance.unsigned_abs() };
-                words[word as usize] = words[word as usize] | (moved & mask);
+                words[word as usize] = words[word as usize] | (shifted(bits, distance) & mask);
             }
             for run in to.runs().iter().filter(|run| lane == 0 || run.lane_stride > 0) {
                 let place = destination.at(index, to.unit_bytes()).at(lane_row, run.row_stride);

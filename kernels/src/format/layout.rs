@@ -21,10 +21,12 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
+use sinter_ir::{Weight, WeightShape};
+
 use super::{Field, Format, GROUP};
-use crate::Target;
 use crate::lang::ir::Access;
 use crate::lang::{I32, Ptr, Val, gpu};
+use crate::{Target, Unsupported};
 
 pub const PANEL_ROWS: u32 = 16;
 
@@ -68,10 +70,31 @@ pub struct Group<'a> {
 }
 
 impl Layout {
-    pub fn new(format: &'static Format, target: &Target) -> Self {
+    /// The layout of a weight's matrices, if their shape allows one.
+    pub fn of_weight(weight: &Weight, target: &Target) -> Result<Self, Unsupported> {
+        let WeightShape::Matrices { count, rows, columns } = weight.shape else {
+            unreachable!("only matrices have a layout");
+        };
+        let (source, transposed) = (Format::named(&weight.format)?, weight.source.transposed);
+        let layout = Self::new(if transposed { Format::named("F16")? } else { source }, target);
+        let (row_multiple, column_multiple) = match (transposed, count) {
+            (true, _) => (source.block, layout.columns()),
+            (false, 1) => (1, source.block),
+            (false, _) => (GROUP, source.block),
+        };
+        if !rows.is_multiple_of(row_multiple) || !columns.is_multiple_of(column_multiple) {
+            return Err(Unsupported(format!(
+                "a matrix of {rows} by {columns} is not supported: \
+                 it must be a multiple of {row_multiple} by {column_multiple}"
+            )));
+        }
+        Ok(layout)
+    }
+
+    fn new(format: &'static Format, target: &Target) -> Self {
         let byte_tables = matches!(target, Target::Cpu(cpu) if cpu.byte_tables);
-        let picks_bytes = matches!(target, Target::Gpu(gpu) if gpu.has_mma());
-        Self { byte_tables, picks_bytes, ..Self::of(format, matches!(target, Target::Gpu(_))) }
+        let picks_bytes = target.has_mma();
+        Self { byte_tables, picks_bytes, ..Self::of(format, target.is_gpu()) }
     }
 
     pub(super) fn of(format: &'static Format, tiled: bool) -> Self {

@@ -5,18 +5,22 @@
 
 mod arrival;
 mod codebook;
+mod file_row;
 mod layout;
 mod places;
 mod repack;
 mod types;
 
 pub use arrival::{Arrival, ArrivingMatrix};
+pub use file_row::block_decoder;
 pub(crate) use layout::{Group, Layout, PANEL_ROWS, Words};
-pub use repack::{RepackKernel, RepackPiece, block_decoder, repack, weight_bytes};
+pub use repack::{RepackKernel, RepackPiece, repack, weight_bytes};
 
 use crate::Unsupported;
 use crate::lang::{Ptr, Val};
-pub(crate) use crate::storage::GROUP;
+
+/// The weights that a decoder yields at once.
+pub(crate) const GROUP: u32 = 32;
 
 /// The names of the weight formats, as GGUF spells them.
 pub fn format_names() -> Vec<&'static str> {

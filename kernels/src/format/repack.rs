@@ -1,10 +1,9 @@
 //! The kernels that turn a file's tensors into the layouts that other kernels read.
 
-use std::collections::{BTreeMap, HashMap};
-
 use sinter_ir::{Pairing, RowSlice, Weight, WeightShape};
 
-use super::{Format, GROUP, Layout, PANEL_ROWS, Source};
+use super::file_row::{FileRow, gather_lane};
+use super::{Format, GROUP, Layout, PANEL_ROWS};
 use crate::lang::ir::Kernel;
 use crate::lang::*;
 use crate::storage::padded_width;
@@ -68,7 +67,7 @@ pub fn repack(weight: &Weight, target: &Target) -> Result<Vec<RepackPiece>, Unsu
     };
     let kernel = |form| RepackKernel {
         format: format.name,
-        tiled: matches!(target, Target::Gpu(_)),
+        tiled: target.is_gpu(),
         slice: source.slice,
         pairing: source.pairing,
         form,
@@ -126,34 +125,11 @@ pub fn repack(weight: &Weight, target: &Target) -> Result<Vec<RepackPiece>, Unsu
     Ok(pieces)
 }
 
-impl Layout {
-    /// The layout of a weight's matrices, if their shape allows one.
-    pub(crate) fn of_weight(weight: &Weight, target: &Target) -> Result<Self, Unsupported> {
-        let WeightShape::Matrices { count, rows, columns } = weight.shape else {
-            unreachable!("only matrices have a layout");
-        };
-        let (source, transposed) = (Format::named(&weight.format)?, weight.source.transposed);
-        let layout = Self::new(if transposed { Format::named("F16")? } else { source }, target);
-        let (row_multiple, column_multiple) = match (transposed, count) {
-            (true, _) => (source.block, layout.columns()),
-            (false, 1) => (1, source.block),
-            (false, _) => (GROUP, source.block),
-        };
-        if !rows.is_multiple_of(row_multiple) || !columns.is_multiple_of(column_multiple) {
-            return Err(Unsupported(format!(
-                "a matrix of {rows} by {columns} is not supported: \
-                 it must be a multiple of {row_multiple} by {column_multiple}"
-            )));
-        }
-        Ok(layout)
-    }
-}
-
 impl RepackKernel {
     /// Any target can run it: the host when compiling, or the weight's own device when loading.
     pub fn generate(&self, runner: &Target) -> Kernel {
         let format = Format::named(self.format).expect("`repack` found the format");
-        let threads = if matches!(runner, Target::Gpu(_)) { 128 } else { 1 };
+        let threads = runner.block_threads(128);
         trace(&format!("repack_{}", self.format.to_lowercase()), threads, || {
             let (source, destination) = (argument(0), argument(1));
             let each = |count: u32, item: &dyn Fn(Val)| {
@@ -207,15 +183,6 @@ impl RepackKernel {
     }
 }
 
-/// A CPU kernel that turns one block of a file, at its first argument, into floats at its second.
-pub fn block_decoder(format: &str) -> Result<Kernel, Unsupported> {
-    let format = Format::named(format)?;
-    Ok(trace(&format!("decode_{}", format.name.to_lowercase()), 1, || {
-        let source = FileRow { format, start: argument(0), blocks: 1, aligned_loads: false };
-        (0..).zip(source.decode(int(0))).for_each(|(i, weight)| argument(1).plus(4 * i).store(F32, weight));
-    }))
-}
-
 /// Writes one unit's words for all the lanes of a row.
 fn store_lanes(layout: &Layout, sources: &[FileRow], unit: Val, destination: Ptr, lane_row: Val) {
     for lane in 0..layout.lanes_per_row {
@@ -248,86 +215,4 @@ fn store_column(layout: &Layout, panels: Ptr, columns: u32, column: Val, values:
             .plus(row / PANEL_ROWS * layout.panel_bytes(columns) + offset(row % PANEL_ROWS, 0))
             .store(F16, value);
     }
-}
-
-/// A row of a tensor as the file stores it.
-struct FileRow {
-    format: &'static Format,
-    start: Ptr,
-    blocks: u32,
-    aligned_loads: bool,
-}
-
-impl FileRow {
-    fn decode(&self, block: Val) -> Vec<Val> {
-        let layout = Layout::of(self.format, false);
-        let gathered = gather_lane(&layout, std::slice::from_ref(self), block, 0);
-        let words = layout.words(|word| gathered[&word]);
-        (0..self.format.block / GROUP).flat_map(|group| self.format.floats(&words.group(0, group))).collect()
-    }
-
-    /// The widest load that is safe anywhere in a block.
-    fn load_bytes(&self) -> u32 {
-        if self.aligned_loads { 1 << self.format.bytes.trailing_zeros().min(2) } else { 4 }
-    }
-
-    /// The first byte of the load that brings a byte of a block.
-    fn load_start(&self, byte: u32) -> u32 {
-        let bytes = self.load_bytes();
-        // Fields tend to be aligned to the end of a block, when its size is odd.
-        let skew = self.format.bytes % bytes;
-        ((byte + bytes - skew) / bytes * bytes + skew).saturating_sub(bytes)
-    }
-}
-
-/// One lane's words of the unit that starts at a block. Blocks past the row's end give zeros.
-///
-/// Bits that come from one load and move the same distance share a shift and a mask.
-fn gather_lane(layout: &Layout, sources: &[FileRow], first_block: Val, lane: u32) -> BTreeMap<u32, Val> {
-    let format = layout.format;
-    let mut words: BTreeMap<u32, Val> = BTreeMap::new();
-    let mut merge = |word: u32, bits: Val| {
-        words.entry(word).and_modify(|merged| *merged = *merged | bits).or_insert(bits);
-    };
-    for (row, source) in (0..).zip(sources) {
-        let element = [U8, U16, I32][source.load_bytes().ilog2() as usize];
-        for own_group in 0..layout.groups_per_lane() {
-            let column = (own_group * layout.lanes_per_row + lane) * GROUP;
-            let block_index = first_block + column / format.block;
-            let padded = !(source.blocks * format.block).is_multiple_of(layout.columns());
-            let present = if padded { block_index.lt(source.blocks) } else { true.val() };
-            let block = source.start.at(present.select(block_index, 0), format.bytes);
-
-            let mut masks: BTreeMap<(u32, u32, i32), u32> = BTreeMap::new();
-            for field in format.fields.iter().filter(|field| own_group == 0 || !field.is_shared()) {
-                for entry in 0..GROUP.div_ceil(field.per) {
-                    let to = layout.place(field.name, row, own_group, entry);
-                    let entry = column % format.block / field.per + entry;
-                    let from: &dyn Fn(u32) -> u32 = match field.source {
-                        Source::Packed(byte) => &move |bit| 8 * byte + entry * field.bits + bit,
-                        Source::Placed(byte, place) => &move |bit| 8 * byte + place(entry, bit),
-                        Source::Computed(compute) => {
-                            merge(to / 32, present.select(compute(block, entry), 0) << (to % 32));
-                            continue;
-                        }
-                    };
-                    for (from, to) in (0..field.bits).map(|bit| (from(bit), to + bit)) {
-                        let start = source.load_start(from / 8);
-                        let distance = (to % 32) as i32 - (from - 8 * start) as i32;
-                        *masks.entry((to / 32, start, distance)).or_default() |= 1 << (to % 32);
-                    }
-                }
-            }
-            let mut loads = HashMap::new();
-            for ((word, start, distance), mask) in masks {
-                let bits = *loads
-                    .entry(start)
-                    .or_insert_with(|| present.select(block.plus(start).load(element, 1), 0));
-                let moved =
-                    if distance >= 0 { bits << distance as u32 } else { bits >> distance.unsigned_abs() };
-                merge(word, moved & mask);
-            }
-        }
-    }
-    words
 }

@@ -7,13 +7,12 @@
 mod on_cpu;
 mod top_k;
 mod with_mma;
-mod without_tiles;
+mod without_mma;
 
 use sinter_ir::{Cache, CacheFormat, Operation, Rows};
-use sinter_plan::{Grid, RowCount};
 pub(crate) use top_k::top_k;
 
-use crate::frame::Frame;
+use crate::frame::{Frame, span_grid};
 use crate::lang::*;
 use crate::storage::{CacheRows, relevance_row_bytes};
 use crate::{Context, Generated, Target, Task, Unsupported};
@@ -53,7 +52,7 @@ pub(crate) fn relevance(
     Ok(match context.target {
         Target::Cpu(cpu) => on_cpu::generate(indexer, cpu),
         Target::Gpu(gpu) => {
-            with_mma::generate(indexer, gpu).unwrap_or_else(|| without_tiles::generate(indexer, gpu))
+            with_mma::generate(indexer, gpu).unwrap_or_else(|| without_mma::generate(indexer, gpu))
         }
     })
 }
@@ -69,10 +68,7 @@ impl<'a> Indexer<'a> {
     /// Across the grid are the splits.
     #[track_caller]
     fn trace(self, threads: u32, splits: u32, tile_tokens: u32, body: impl FnOnce(Tile)) -> Generated {
-        let grid = Grid {
-            per_span: u32::from(tile_tokens > 1),
-            ..Grid::tiled(splits, RowCount::Tokens, tile_tokens)
-        };
+        let grid = span_grid(splits, Rows::Tokens, tile_tokens);
         Frame::trace("indexer", (self.task, self.context), threads, grid, |frame| {
             frame.await_inputs();
             frame.with_span_tile(block_y(), tile_tokens, |span, first_token, tokens| {
@@ -80,11 +76,6 @@ impl<'a> Indexer<'a> {
                 body(Tile { indexer: self, frame, span, first_token, tokens, rows });
             });
         })
-    }
-
-    /// The most heads, up to a limit, that divide them evenly.
-    fn heads_together(self, limit: u32) -> u32 {
-        (1..=limit).rfind(|&heads| self.heads.is_multiple_of(heads)).unwrap_or(1)
     }
 }
 
@@ -107,6 +98,16 @@ impl Tile<'_> {
         let weights = self.indexer.operation.inputs.get(2);
         weights
             .map_or(float(1.0), |&row| self.frame.row(row, self.first_token + token).at(head, 4).load_float())
+    }
+
+    /// Adds some heads' weighted parts to the relevances of some rows. `dots` has those rows for each head.
+    fn add_heads(&self, token: Val, first_head: Val, dots: &[Vec<Var>], totals: &[Var]) {
+        for (head, dots) in (0u32..).zip(dots) {
+            let weight = self.weight(token, first_head + head);
+            for (total, dot) in totals.iter().zip(dots) {
+                total.update(|total| dot.get().max(0.0).mul_add(weight, total));
+            }
+        }
     }
 
     fn result(&self, token: Val, row: Val) -> Ptr {

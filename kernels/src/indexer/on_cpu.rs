@@ -3,6 +3,7 @@
 
 use super::{Indexer, Tile};
 use crate::lang::*;
+use crate::task::largest_divisor;
 use crate::{Cpu, Generated};
 
 const TILE_HEADS: u32 = 4;
@@ -54,7 +55,7 @@ impl Group<'_> {
 
     fn rate(&self, token: Val, result: Ptr) {
         let (indexer, lanes) = (self.tile.indexer, self.lanes);
-        let (size, together) = (indexer.keys.head_size, indexer.heads_together(TILE_HEADS));
+        let (size, together) = (indexer.keys.head_size, largest_divisor(indexer.heads, TILE_HEADS));
         let zeros = || (0..self.vectors).map(|_| Var::new(float(0.0).splat(lanes))).collect::<Vec<_>>();
         let totals = zeros();
         repeat_range(0, indexer.heads, together, |first_head| {
@@ -69,12 +70,7 @@ impl Group<'_> {
                     dots.iter().zip(&keys).for_each(|(dot, key)| dot.update(|dot| key.mul_add(query, dot)));
                 }
             });
-            for (head, dots) in (0..together).zip(&dots) {
-                let weight = self.tile.weight(token, first_head + head);
-                for (total, dot) in totals.iter().zip(dots) {
-                    total.update(|total| dot.get().max(0.0).mul_add(weight, total));
-                }
-            }
+            self.tile.add_heads(token, first_head, &dots, &totals);
         });
         (0..).zip(totals).for_each(|(vector, total)| result.plus(4 * lanes * vector).store(F32, total.get()));
     }

@@ -104,9 +104,7 @@ impl<'a> Matmul<'a> {
         if !before.is_empty() && context.max_rows(activation.rows) > 1 {
             return refuse("every block would repeat the prologue for many rows");
         }
-        if before.iter().any(|operation| operation.op == Op::Combine)
-            && matches!(context.target, Target::Gpu(_))
-        {
+        if before.iter().any(|operation| operation.op == Op::Combine) && context.target.is_gpu() {
             return refuse("every block would read every expert's output");
         }
         if !before.is_empty()
@@ -129,7 +127,7 @@ impl<'a> Matmul<'a> {
                 matrices.push(Matrix {
                     weight: matmul.inputs[0],
                     layout: Layout::of_weight(weight, &context.target)?,
-                    is_pooled: matmul.inputs.len() == 4 && matches!(context.target, Target::Gpu(_)),
+                    is_pooled: matmul.inputs.len() == 4 && context.target.is_gpu(),
                 });
                 width = rows;
             }
@@ -166,7 +164,7 @@ impl<'a> Matmul<'a> {
 
     /// An epilogue sees only the columns of its own block.
     fn check_epilogue(&self, segment: &Segment) -> Result<(), Unsupported> {
-        let on_gpu = matches!(self.context.target, Target::Gpu(_));
+        let on_gpu = self.context.target.is_gpu();
         let format = |matrix: &Matrix| matrix.layout.format.name;
         if segment.matrices.len() > 2 {
             return Err(Unsupported("an epilogue combines at most two matmuls".into()));
@@ -254,7 +252,7 @@ impl<'a> Matmul<'a> {
         };
         if self.expert_tiles().is_none() {
             let expert = RoutingRow::new(frame.value(choice), self.slices, index).expert(slice);
-            let starts_early = matches!(self.context.target, Target::Gpu(gpu) if gpu.early_launch);
+            let starts_early = self.context.target.has_early_launch();
             let access = if starts_early { ir::Access::Coherent } else { ir::Access::Plain };
             return self.with_expert(frame, expert.load_as(I32, 1, access), |matrix| {
                 body(&Batch { count: int(1), matrix, first: index, members: Members::Consecutive { slice } })

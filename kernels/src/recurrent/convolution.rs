@@ -4,13 +4,12 @@
 //! tile of a span. Only a span's first tile reaches back into the state, so that block alone can
 //! write it without a race.
 
-use sinter_ir::Operation;
-use sinter_plan::{Grid, RowCount};
+use sinter_ir::{Operation, Rows};
 
 use super::{Recurrence, Span};
-use crate::frame::Frame;
+use crate::frame::{Frame, span_grid};
 use crate::lang::*;
-use crate::{Generated, Target, Task, Unsupported};
+use crate::{Generated, Task, Unsupported};
 
 const TILE_TOKENS: u32 = 16;
 
@@ -35,9 +34,8 @@ pub(super) fn generate(recurrence: &Recurrence) -> Generated {
     let (input, taps) = (operation.inputs[0], &operation.inputs[1..]);
     let (width, kept_rows) = (task.width(input), ring_rows(operation.inputs.len(), context.max_drafts));
     let tile = if context.max_tokens == 1 { 1 } else { TILE_TOKENS };
-    let threads = if matches!(context.target, Target::Gpu(_)) { 128 } else { 1 };
-    let grid =
-        Grid { per_span: u32::from(tile > 1), ..Grid::tiled(recurrence.blocks(), RowCount::Tokens, tile) };
+    let threads = context.target.block_threads(128);
+    let grid = span_grid(recurrence.blocks(), Rows::Tokens, tile);
     Frame::trace("convolve", (task, context), threads, grid, |frame| {
         frame.await_inputs();
         frame.with_span_tile(block_y(), tile, |span, first_token, tokens| {

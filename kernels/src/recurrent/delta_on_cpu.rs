@@ -11,8 +11,7 @@ use crate::Cpu;
 use crate::lang::*;
 
 pub(super) fn run(block: &Block, cpu: Cpu) {
-    let (size, lanes, decay, recalls) =
-        (block.head_size, cpu.lanes, block.form.decay(), block.form.recalls());
+    let (size, lanes, decay, recalls) = (block.key_size, cpu.lanes, block.form.decay(), block.form.recalls());
     // Each vector across needs three registers through a pass.
     let vectors = if cpu.registers >= 32 && block.columns.is_multiple_of(4 * lanes) { 4 } else { 2 };
     let (row_bytes, zeros) = (4 * lanes * vectors, float(0.0).splat(lanes));

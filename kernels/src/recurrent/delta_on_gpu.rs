@@ -14,11 +14,11 @@ pub(super) fn run(block: &Block) {
     let (team, member) = (gpu::thread() / TEAM_THREADS, gpu::thread() % TEAM_THREADS);
     // A thread's share of a column, a query or a key.
     let share = |start: Ptr| {
-        let pieces = 0..block.head_size / 4 / TEAM_THREADS;
+        let pieces = 0..block.key_size / 4 / TEAM_THREADS;
         pieces.map(move |piece| start.at(member, 16).plus(16 * TEAM_THREADS * piece))
     };
     let columns: Vec<Val> = (0..block.columns).step_by(TEAMS as usize).map(|first| team + first).collect();
-    let stored = |column: Val| share(block.state.at(column, 4 * block.head_size));
+    let stored = |column: Val| share(block.state.at(column, 4 * block.key_size));
     let dot = |entries: &[Var], vector: &[Val]| {
         let sums =
             entries.iter().zip(vector).fold(float(0.0), |sum, (entry, &x)| entry.get().mul_add(x, sum));

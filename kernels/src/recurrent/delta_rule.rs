@@ -28,7 +28,7 @@ pub(super) struct Block<'a> {
     pub frame: &'a Frame<'a>,
     pub form: Form,
     /// The rows of the matrix.
-    pub head_size: u32,
+    pub key_size: u32,
     pub columns: u32,
     pub span: Span,
     run_tokens: u32,
@@ -89,16 +89,12 @@ pub(super) fn block_columns(form: Form, context: &Context) -> Result<u32, Unsupp
 }
 
 pub(super) fn has_chunked_form(context: &Context) -> bool {
-    matches!(context.target, Target::Gpu(gpu) if gpu.has_mma())
-        && context.max_tokens > FEW_TOKENS_ON_TENSOR_CORES
+    context.target.has_mma() && context.max_tokens > FEW_TOKENS_ON_TENSOR_CORES
 }
 
 pub(super) fn generate(recurrence: &Recurrence, form: Form) -> Generated {
     let Recurrence { task, context, columns, .. } = *recurrence;
-    let threads = match context.target {
-        Target::Cpu(_) => 1,
-        Target::Gpu(_) => delta_on_gpu::TEAMS * delta_on_gpu::TEAM_THREADS,
-    };
+    let threads = context.target.block_threads(delta_on_gpu::TEAMS * delta_on_gpu::TEAM_THREADS);
     let grid = Grid { per_span: 1, ..Grid::fixed(recurrence.blocks(), 1) };
     Frame::trace(
         if form.recalls() { "delta_rule" } else { "state_space" },
@@ -106,16 +102,16 @@ pub(super) fn generate(recurrence: &Recurrence, form: Form) -> Generated {
         threads,
         grid,
         |frame| {
-            let (span, head_size) = (Span::new(frame, block_y()), form.key_size);
+            let (span, key_size) = (Span::new(frame, block_y()), form.key_size);
             let layout = Layout { form, max_drafts: context.max_drafts };
             let state = recurrence.state(frame, span);
             let log = Log::open(layout, state, span, columns);
-            let state = state.at(block_x(), 4 * columns * head_size);
+            let state = state.at(block_x(), 4 * columns * key_size);
             let token_bytes = staged_bytes(form, columns);
             let block = |run_tokens: u32, least_bytes: u32| {
                 let run_tokens = run_tokens.min(context.max_tokens + context.max_drafts);
                 let memory = local(least_bytes.max(run_tokens * token_bytes));
-                Block { recurrence, frame, form, head_size, columns, span, run_tokens, log, state, memory }
+                Block { recurrence, frame, form, key_size, columns, span, run_tokens, log, state, memory }
             };
             match context.target {
                 Target::Cpu(cpu) => delta_on_cpu::run(&block(RUN_TOKENS.max(layout.rows()), 0), cpu),
@@ -177,10 +173,10 @@ impl Block<'_> {
 
     /// This block's part of one token's inputs.
     fn part_of(&self, queries: Ptr, Row { keys, values, log_decays, strengths }: Row) -> Inputs {
-        let [query, key] = [queries, keys].map(|start| start.at(self.key_head().0, 4 * self.head_size));
+        let [query, key] = [queries, keys].map(|start| start.at(self.key_head().0, 4 * self.key_size));
         let (log_decay, strength) = match self.form.decay() {
             Decay::Whole => (log_decays.at(self.head(), 4), strengths.at(self.head(), 4)),
-            Decay::Rows => (log_decays.at(self.head(), 4 * self.head_size), strengths.at(self.head(), 4)),
+            Decay::Rows => (log_decays.at(self.head(), 4 * self.key_size), strengths.at(self.head(), 4)),
             Decay::Columns => (log_decays, strengths),
         };
         Inputs { query, key, values: values.at(block_x(), 4 * self.columns), log_decay, strength }
@@ -209,7 +205,7 @@ impl Block<'_> {
 
     pub fn inputs(&self, token: Val) -> Inputs {
         let (inputs, key_bytes) =
-            (&self.recurrence.operation.inputs, 4 * self.form.key_heads * self.head_size);
+            (&self.recurrence.operation.inputs, 4 * self.form.key_heads * self.key_size);
         let row = |index: usize| self.frame.row(inputs[index], token);
         let ([queries, keys, values], gates) = match self.form.kind {
             Kind::StateSpace(_) => {
@@ -228,7 +224,7 @@ impl Block<'_> {
     }
 
     pub fn result_scale(&self) -> f32 {
-        (self.head_size as f32).sqrt().recip()
+        (self.key_size as f32).sqrt().recip()
     }
 
     /// What normalizes a query or a key, of which each of `team` threads has some vectors.
@@ -245,11 +241,11 @@ impl Block<'_> {
 
     pub fn staged(&self, token: Val) -> Staged {
         let query = self.memory.at(token, staged_bytes(self.form, self.columns));
-        let values = query.plus(8 * self.head_size);
+        let values = query.plus(8 * self.key_size);
         let (results, decay) = (values.plus(4 * self.columns), values.plus(8 * self.columns));
         Staged {
             query,
-            key: query.plus(4 * self.head_size),
+            key: query.plus(4 * self.key_size),
             values,
             results,
             decay,

@@ -51,10 +51,10 @@ impl Block<'_> {
             |gates: Ptr| self.heads_of(team).map(|(head, _)| gates.at(head, 4).load_float()).collect();
         let (log_decays, strengths) = match self.form.decay() {
             Decay::Whole => (vec![inputs.log_decay.load_float()], vec![inputs.strength.load_float()]),
-            Decay::Rows => (team.load(inputs.log_decay, self.head_size), vec![inputs.strength.load_float()]),
+            Decay::Rows => (team.load(inputs.log_decay, self.key_size), vec![inputs.strength.load_float()]),
             Decay::Columns => (of_heads(inputs.log_decay), of_heads(inputs.strength)),
         };
-        let [query, key] = [inputs.query, inputs.key].map(|start| team.load(start, self.head_size));
+        let [query, key] = [inputs.query, inputs.key].map(|start| team.load(start, self.key_size));
         Loaded { query, key, values: team.load(inputs.values, self.columns), log_decays, strengths }
     }
 

@@ -9,12 +9,13 @@ mod store;
 
 pub(crate) use chain::Chain;
 pub(crate) use run::Area;
+use sinter_ir::Op;
 use sinter_plan::Grid;
 
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::task::row_count;
-use crate::{Context, Generated, Target, Task};
+use crate::{Context, Generated, Task};
 
 /// The columns of a GPU block, where a chain's rows can be cut.
 const GPU_BLOCK_COLUMNS: u32 = 2048;
@@ -22,7 +23,7 @@ const GPU_BLOCK_COLUMNS: u32 = 2048;
 /// A kernel of chains alone. A block takes part of a row on a GPU, and a few rows on a CPU.
 pub(crate) fn generate(task: &Task, context: &Context, chains: &[Chain]) -> Generated {
     let rows = task.rows();
-    let on_gpu = matches!(context.target, Target::Gpu(_));
+    let on_gpu = context.target.is_gpu();
     let tile = if on_gpu { 1 } else { (context.max_rows(rows) / 64).clamp(1, 8) };
     let block_columns = |chain: &Chain| {
         let can_cut = on_gpu && GPU_BLOCK_COLUMNS.is_multiple_of(chain.granule);
@@ -30,7 +31,7 @@ pub(crate) fn generate(task: &Task, context: &Context, chains: &[Chain]) -> Gene
     };
     let blocks = |chain: &Chain| chain.width.div_ceil(block_columns(chain));
     let grid = Grid::tiled(chains.iter().map(blocks).sum(), row_count(rows), tile);
-    Frame::trace(&name(task), (task, context), if on_gpu { 256 } else { 1 }, grid, |frame| {
+    Frame::trace(&name(task), (task, context), context.target.block_threads(256), grid, |frame| {
         if on_gpu {
             when(block_y().equals(0), || chains.iter().for_each(|chain| chain.prefetch_weights(frame)));
         }
@@ -52,7 +53,6 @@ pub(crate) fn generate(task: &Task, context: &Context, chains: &[Chain]) -> Gene
 
 /// Names a kernel after the operations that set it apart.
 fn name(task: &Task) -> String {
-    use sinter_ir::Op;
     let mut words: Vec<&str> = Vec::new();
     for operation in &task.operations {
         let word = match operation.op {
@@ -61,13 +61,12 @@ fn name(task: &Task) -> String {
             Op::Rope { .. } => "rope",
             Op::Hadamard { .. } => "hadamard",
             Op::SelectOutputs => "select",
-            Op::Collect(_) => "pool",
+            Op::Collect(_) | Op::Pool { .. } => "pool",
             Op::Quantize(_) => "quantize",
             Op::Combine => "combine",
             Op::CacheWrite { packed: true, .. } => "pack",
             Op::CacheWrite { .. } => "cache",
             Op::Blend(_) => "blend",
-            Op::Pool { .. } => "pool",
             Op::CacheRead { .. } => "recall",
             _ => continue,
         };

@@ -7,6 +7,7 @@ use sinter_ir::ValueId;
 use crate::frame::Frame;
 use crate::lang::*;
 use crate::storage::CacheRows;
+use crate::task::largest_divisor;
 
 /// The positions whose loads overlap.
 const TOGETHER: u32 = 8;
@@ -18,7 +19,7 @@ pub(super) fn pooled(frame: &Frame, caches: &[ValueId], stride: u32, token: Val,
     let [maximum, total, sum] = [f32::MIN, 0.0, 0.0].map(|start| Var::new(float(start).splat(lanes)));
     when(((position + 1) % stride).equals(0), || {
         let span = frame.step_word(frame.step.token_spans, token);
-        let together = (1..=TOGETHER).rfind(|&count| stride.is_multiple_of(count)).unwrap_or(1);
+        let together = largest_divisor(stride, TOGETHER);
         repeat_range(0, (position + 1).min(cache.heads * stride), together, |first_lag| {
             let head = int(cache.heads - 1) - first_lag / stride;
             let member = |lag: u32| {

@@ -32,7 +32,7 @@ impl LocalBounds {
         Self {
             witnesses: [0, kernel.threads.saturating_sub(1)],
             local_bytes: kernel.local_bytes.into(),
-            needs_alignment: matches!(target, Target::Gpu(_)),
+            needs_alignment: target.is_gpu(),
             values: vec![[None; 2]; kernel.values.len()],
         }
     }

@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use sinter_ir::Rows;
 
 use super::ring::{BAND_COLUMNS, LINE_BYTES, RingShape};
+use crate::Gpu;
 use crate::format::{GROUP, Layout, PANEL_ROWS};
 use crate::matmul::results::Results;
 use crate::matmul::{Matmul, Segment, batch_sizes};
-use crate::{Gpu, Target};
 
 /// The rows of activations in one MMA.
 pub(super) const MMA_ROWS: u32 = 8;
@@ -57,7 +57,7 @@ pub(in crate::matmul) fn expert_tile(usual_rows: u32, gpu: Gpu) -> u32 {
 }
 
 fn is_narrow(matmul: &Matmul) -> bool {
-    matmul.max_rows() <= NARROW_ROWS && matches!(matmul.context.target, Target::Gpu(gpu) if gpu.has_mma())
+    matmul.max_rows() <= NARROW_ROWS && matmul.context.target.has_mma()
 }
 
 /// Smaller steps usually run another program, but any number of a step's rows may be outputs.

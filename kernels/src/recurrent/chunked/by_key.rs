@@ -45,7 +45,7 @@ struct Run {
 
 /// `K K'` and `Q K'` with their decays. It also decays the staged rows, and stores the whole decay.
 pub fn decayed_dots(block: &Block, chunk: Val, to: Prepared) -> [Square; 2] {
-    let (rows, steps) = (own_rows(), block.head_size / 16);
+    let (rows, steps) = (own_rows(), block.key_size / 16);
     let log_decays = load_rows(block, chunk, |inputs| inputs.log_decay);
     let factors = rows.map(|row| is_in_span(block, chunk, row).select(LOG2_E, 0.0));
     let none: Dots = [float(0.0); 4];

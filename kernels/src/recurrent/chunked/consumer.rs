@@ -38,7 +38,7 @@ impl<'a> Consumer<'a> {
                 .map(|place| block.continues().select(place.load(F32, 2), 0.0));
             from_fn(|entry| Var::new(pairs[entry / 2].lane(entry as u32 % 2)))
         };
-        let state: Vec<[Var; 8]> = (0..block.head_size / 16).map(load).collect();
+        let state: Vec<[Var; 8]> = (0..block.key_size / 16).map(load).collect();
         let units = (!form.recalls()).then(|| [0, 1].map(|row| Var::new(convert_to_units(&state, row))));
         block.frame.await_inputs();
         let skip = (!form.recalls()).then(|| {
@@ -52,8 +52,8 @@ impl<'a> Consumer<'a> {
 
     /// The places of each two entries of one of the state's squares.
     fn stored(block: &Block, column: Val, step: u32) -> [Ptr; 4] {
-        let first = block.state.at(column, 4 * block.head_size).at(own_columns()[0], 4).plus(64 * step);
-        from_fn(|pair| first.plus(pair as u32 % 2 * 4 * block.head_size + pair as u32 / 2 * 32))
+        let first = block.state.at(column, 4 * block.key_size).at(own_columns()[0], 4).plus(64 * step);
+        from_fn(|pair| first.plus(pair as u32 % 2 * 4 * block.key_size + pair as u32 / 2 * 32))
     }
 
     fn load_values(block: &Block, column: Val, chunk: Val) -> [Val; 4] {

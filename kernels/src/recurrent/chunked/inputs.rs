@@ -29,11 +29,11 @@ pub fn prefetch(block: &Block, values_of: Val, rows_of: Option<Val>) {
         let inputs = block.inputs(token(block, values_of, row));
         line(inputs.values, block.columns);
         if block.form.decay() == Decay::Rows {
-            line(inputs.log_decay, block.head_size);
+            line(inputs.log_decay, block.key_size);
         }
         if let Some(chunk) = rows_of {
             let inputs = block.inputs(token(block, chunk, row));
-            [inputs.query, inputs.key].into_iter().for_each(|start| line(start, block.head_size));
+            [inputs.query, inputs.key].into_iter().for_each(|start| line(start, block.key_size));
         }
     }
 }
@@ -87,7 +87,7 @@ pub fn load_and_stage(block: &Block, chunk: Val, to: Prepared) -> Vec<Val> {
 pub fn load_rows(block: &Block, chunk: Val, part: impl Fn(Inputs) -> Ptr) -> Vec<Val> {
     let load = |row: Val| {
         let first = part(block.inputs(token(block, chunk, row))).at(gpu::thread() % 4, 16);
-        (0..block.head_size / 16).map(move |step| first.plus(64 * step).load(F32, 4))
+        (0..block.key_size / 16).map(move |step| first.plus(64 * step).load(F32, 4))
     };
     own_rows().into_iter().flat_map(load).collect()
 }

@@ -50,7 +50,7 @@ fn dots(block: &Block, staged: Prepared) -> [Square; 2] {
         [upper.lane(0), lower.lane(0), upper.lane(1), lower.lane(1)]
     };
     let (mut key_dots, mut query_dots) = (zeros(), zeros());
-    for step in 0..block.head_size / 16 {
+    for step in 0..block.key_size / 16 {
         let keys = operand(staged.keys, step);
         if block.form.recalls() {
             key_dots = multiply(keys, keys, key_dots);

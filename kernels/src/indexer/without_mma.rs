@@ -3,6 +3,7 @@
 
 use super::Indexer;
 use crate::lang::*;
+use crate::task::largest_divisor;
 use crate::{Generated, Gpu};
 
 const THREADS: u32 = 128;
@@ -13,7 +14,7 @@ const BLOCKS_EACH: u32 = 8;
 
 pub(super) fn generate(indexer: Indexer, gpu: Gpu) -> Generated {
     let (size, block_rows) = (indexer.keys.head_size, THREADS * THREAD_ROWS);
-    let heads = indexer.heads_together(MOST_HEADS.min(gpu.local_bytes / (8 * size)));
+    let heads = largest_divisor(indexer.heads, MOST_HEADS.min(gpu.local_bytes / (8 * size)));
     let splits = indexer.splits(1, BLOCKS_EACH * gpu.processors, block_rows);
     indexer.trace(THREADS, splits, 1, |tile| {
         let (staged, token) = (local(4 * heads * size), int(0));
@@ -40,12 +41,7 @@ pub(super) fn generate(indexer: Indexer, gpu: Gpu) -> Generated {
                         }
                     }
                 });
-                for (head, dots) in (0..heads).zip(&dots) {
-                    let weight = tile.weight(token, first_head + head);
-                    for (total, dot) in totals.iter().zip(dots) {
-                        total.update(|total| dot.get().max(0.0).mul_add(weight, total));
-                    }
-                }
+                tile.add_heads(token, first_head, &dots, &totals);
                 gpu::barrier();
             });
             for (&row, total) in rows.iter().zip(totals) {

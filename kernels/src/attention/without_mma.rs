@@ -60,9 +60,7 @@ impl Shape {
     }
 
     fn blocks(&self, attention: &Attention) -> u32 {
-        attention.kv_heads * attention.group / self.heads
-            * attention.max_tokens().div_ceil(self.tokens)
-            * self.splits
+        attention.head_blocks(self.heads) * attention.max_tokens().div_ceil(self.tokens) * self.splits
     }
 
     fn rows(&self) -> u32 {
