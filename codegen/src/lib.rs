@@ -9,7 +9,6 @@
 
 mod cranelift;
 mod error;
-mod form;
 mod listing;
 #[cfg(feature = "llvm")]
 mod llvm;
@@ -17,8 +16,7 @@ mod machine;
 mod parallel;
 
 pub use error::{Error, Result};
-pub use form::Form;
-pub use listing::listing;
+pub use listing::{Form, listing};
 pub use machine::{CpuCodegen, Machine};
 
 use machine::Backend;

@@ -11,8 +11,7 @@ use super::emitter::Emitter;
 impl Emitter<'_> {
     pub fn unary(&mut self, op: Unary, x: Value, result: Type) -> Value {
         match op {
-            Unary::Abs if result.lane_type() == F32 => self.ins().fabs(x),
-            Unary::Abs => self.on_vectors([x], |e, [x]| e.ins().iabs(x)),
+            Unary::Abs => self.ins().fabs(x),
             Unary::Sqrt => self.ins().sqrt(x),
             Unary::ToFloat => self.ins().fcvt_from_sint(result, x),
             Unary::Bitcast => self.cast(result, x),

@@ -50,7 +50,7 @@ impl Isa {
     pub fn new(host: &HostCode) -> Result<Self> {
         let refuse =
             |reason: &str| Error::Target { target: host.architecture.clone(), reason: reason.into() };
-        let has = |name: &str| host.features.iter().any(|feature| feature == name);
+        let has = |name: &str| host.has(name);
         let (flags, abilities) = match host.architecture.as_str() {
             "x86_64" if has("ssse3") && has("sse4.1") => {
                 let vnni = has("avxvnni") || has("avx512vnni");

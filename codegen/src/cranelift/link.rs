@@ -4,6 +4,7 @@ use cranelift_codegen::binemit::Reloc;
 use cranelift_codegen::ir::{ExternalName, Function, UserExternalName};
 use cranelift_codegen::{CompiledCode, FinalizedRelocTarget};
 
+use crate::machine::arm;
 use crate::{Error, Result};
 
 const ALIGNMENT: usize = 64;
@@ -96,11 +97,8 @@ fn encode(kind: Reloc, place: i64, target: i64) -> Option<u32> {
     match kind {
         Reloc::X86PCRel4 | Reloc::X86CallPCRel4 => Some(distance as u32),
         Reloc::Arm64Call => (distance.abs() < 1 << 27).then_some((distance >> 2) as u32 & 0x03ff_ffff),
-        Reloc::Aarch64AdrPrelPgHi21 => {
-            let pages = ((target >> 12) - (place >> 12)) as u32;
-            Some((pages & 3) << 29 | (pages >> 2 & 0x7_ffff) << 5)
-        }
-        Reloc::Aarch64AddAbsLo12Nc => Some((target as u32 & 0xfff) << 10),
+        Reloc::Aarch64AdrPrelPgHi21 => Some(arm::page_immediate(place, target)),
+        Reloc::Aarch64AddAbsLo12Nc => Some(arm::offset_immediate(target, 1)),
         _ => None,
     }
 }

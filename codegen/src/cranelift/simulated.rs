@@ -10,7 +10,7 @@ use cranelift_frontend::Variable;
 use sinter_kernels::lang::ir::{GpuOp, Space};
 use sinter_plan::simulated::{
     ALLOCATION_SHIFT, Access, Allocation, Block, Collective, EXCHANGE_STRIDE, MAX_LOOP_TURNS,
-    MAX_WIDE_COLUMNS, Signal, Thread, WGMMA_LOCAL_LEFT, WGMMA_TRANSPOSED,
+    MAX_WGMMA_COLUMNS, Signal, Thread, WGMMA_LOCAL_LEFT, WGMMA_TRANSPOSED,
 };
 
 use super::emitter::{Emitter, MEMORY, build};
@@ -269,7 +269,7 @@ fn as_collective(op: GpuOp) -> Option<(Collective, u32, usize)> {
         GpuOp::Mma => (Collective::Mma, 0, 6),
         GpuOp::Wmma(fragments) => (Collective::Wmma, fragments.words(), 2 * fragments.words() as usize),
         GpuOp::Wgmma { columns, transposed }
-            if columns.is_multiple_of(8) && columns as usize <= MAX_WIDE_COLUMNS =>
+            if columns.is_multiple_of(8) && columns as usize <= MAX_WGMMA_COLUMNS =>
         {
             (Collective::Wgmma, columns | if transposed { WGMMA_TRANSPOSED } else { 0 }, 5)
         }

@@ -9,7 +9,6 @@ use sinter_plan::HostCode;
 use super::builder::{Builder, Lane, Value, lanes, mangled};
 use super::cpu::{self, in_registers};
 use super::primitives::{Frame, Output, Primitives, Refusal, Setup};
-use crate::machine::arm;
 
 pub struct Aarch64<'a> {
     pub host: &'a HostCode,
@@ -48,7 +47,7 @@ impl Primitives for Aarch64<'_> {
     }
 
     fn dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, unsigned: Value<'c>, signed: Value<'c>) -> Value<'c> {
-        if arm::has(self.host, "i8mm") {
+        if self.host.has("i8mm") {
             return byte_product(b, "usdot", [sum, unsigned, signed]);
         }
         // With its top bit flipped, a byte counts 128 less. That bit alone counts -128.
@@ -62,7 +61,7 @@ impl Primitives for Aarch64<'_> {
     }
 
     fn signed_dot4<'c>(&self, b: &Builder<'c>, sum: Value<'c>, x: Value<'c>, y: Value<'c>) -> Value<'c> {
-        if arm::has(self.host, "dotprod") {
+        if self.host.has("dotprod") {
             return byte_product(b, "sdot", [sum, x, y]);
         }
         in_registers(b, [sum, x, y], |[sum, x, y]| {
@@ -77,8 +76,8 @@ impl Primitives for Aarch64<'_> {
         })
     }
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
-        let table = b.words(table.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes)));
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
+        let table = b.words(table);
         in_registers(b, [word], |[words]| {
             neon(b, "tbl1.v16i8", (Lane::Byte, 16), &[table, words].map(|words| b.view(words, Lane::Byte)))
         })

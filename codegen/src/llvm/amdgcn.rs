@@ -178,8 +178,8 @@ impl Primitives for Amdgcn<'_> {
         })
     }
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
-        let quarter = |index: usize| b.word_like(word, u32::from_le_bytes(table.as_chunks().0[index]));
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
+        let quarter = |index: usize| b.word_like(word, table[index]);
         let low_bits = b.immediate(And, word, 0x0707_0707);
         let [low, high] = [0, 2].map(|first| permute(b, quarter(first), quarter(first + 1), low_bits));
         let halves = b.immediate(And, b.immediate(LShr, word, 1), 0x0404_0404);

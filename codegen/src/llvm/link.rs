@@ -8,6 +8,8 @@ use object::{
     SymbolKind, elf,
 };
 
+use crate::machine::arm;
+
 /// Sections start on a cache line, which is also the widest vector.
 const ALIGNMENT: usize = 64;
 
@@ -53,13 +55,10 @@ pub fn append(code: &mut Vec<u8>, object: &[u8]) -> Result<u64, Box<dyn Error>> 
 /// overlap. Arm's pairs of page and offset rely on the code being mapped at a page boundary.
 fn encode(relocation: u32, place: i64, target: i64) -> Option<u32> {
     let distance = i32::try_from(target - place).ok()?;
-    let in_page = |unit: u32| Some(((target as u32 & 0xfff) / unit) << 10);
+    let in_page = |unit: u32| Some(arm::offset_immediate(target, unit));
     match relocation {
         elf::R_X86_64_PC32 | elf::R_X86_64_PLT32 => Some(distance as u32),
-        elf::R_AARCH64_ADR_PREL_PG_HI21 => {
-            let pages = ((target >> 12) - (place >> 12)) as u32;
-            Some((pages & 3) << 29 | (pages >> 2 & 0x7_ffff) << 5)
-        }
+        elf::R_AARCH64_ADR_PREL_PG_HI21 => Some(arm::page_immediate(place, target)),
         elf::R_AARCH64_ADD_ABS_LO12_NC | elf::R_AARCH64_LDST8_ABS_LO12_NC => in_page(1),
         elf::R_AARCH64_LDST16_ABS_LO12_NC => in_page(2),
         elf::R_AARCH64_LDST32_ABS_LO12_NC => in_page(4),

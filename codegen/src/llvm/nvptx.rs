@@ -154,16 +154,7 @@ impl Primitives for Nvptx {
             }
             GpuOp::Mma => mma(b, &x[0..4], &x[4..6], &x[6..]),
 
-            GpuOp::Wgmma { .. }
-            | GpuOp::WgmmaFence
-            | GpuOp::WgmmaCommit
-            | GpuOp::WgmmaWait(_)
-            | GpuOp::ProxyFence
-                if !self.architecture.has_wgmma() =>
-            {
-                return Err(format!("sm_{capability} has no {op:?}"));
-            }
-            GpuOp::Wgmma { columns, transposed } => wgmma(b, columns, transposed, x)?,
+            GpuOp::Wgmma { columns, transposed } => wgmma(b, columns, transposed, x),
             GpuOp::WgmmaFence => ordered("wgmma.fence.sync.aligned;", &[]),
             GpuOp::WgmmaCommit => ordered("wgmma.commit_group.sync.aligned;", &[]),
             GpuOp::WgmmaWait(groups) => {
@@ -185,9 +176,9 @@ impl Primitives for Nvptx {
         pure(b, "dp4a.u32.s32", Lane::Word, [unsigned, signed, sum])
     }
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
         let constant = |bits| b.word_like(word, bits);
-        let quarter = |index: usize| constant(u32::from_le_bytes(table.as_chunks().0[index]));
+        let quarter = |index: usize| constant(table[index]);
         // The low three bits of each byte become the four nibbles of a selector.
         let low_bits = b.immediate(And, word, 0x0707_0707);
         let paired = b.binary(Add, low_bits, b.immediate(LShr, low_bits, 4));
@@ -261,33 +252,20 @@ fn mma<'c>(b: &Builder<'c>, left: &[Value<'c>], right: &[Value<'c>], sums: &[Val
     ptx(b, &text, Effect::Collective, &[b.ty(Lane::Float, 1); 4], &[left, right, sums].concat())
 }
 
-fn wgmma<'c>(
-    b: &Builder<'c>,
-    columns: u32,
-    transposed: bool,
-    operands: &[Value<'c>],
-) -> Result<Vec<Value<'c>>, Refusal> {
-    if !(8..=256).contains(&columns) || !columns.is_multiple_of(8) {
-        return Err(format!("a wgmma has up to 256 columns in multiples of 8, not {columns}"));
-    }
+fn wgmma<'c>(b: &Builder<'c>, columns: u32, transposed: bool, operands: &[Value<'c>]) -> Vec<Value<'c>> {
     let count = columns as usize / 2;
-    let (factors, sums) = operands.split_at(operands.len().saturating_sub(count));
-    let [left @ .., right] = factors else {
-        return Err("a wgmma has no factors".to_owned());
-    };
-    let (right, right_offset) = descriptor(b, *right, transposed);
+    let (factors, sums) = operands.split_at(operands.len() - count);
+    let (&right, left) = factors.split_last().expect("a verified wgmma has factors");
+    let (right, right_offset) = descriptor(b, right, transposed);
     let mut setup = format!(".reg .b64 a, b; add.s64 b, ${}, {right_offset};", count + left.len());
     // The last constants say which operands in shared memory are transposed.
-    let (factors, left, transposes) = match *factors {
-        [left, _] => {
+    let (factors, left, transposes) = match *left {
+        [left] => {
             let (left, offset) = descriptor(b, left, false);
             setup += &format!(" add.s64 a, ${count}, {offset};");
             (vec![left, right], "a".to_owned(), format!("0, {}", u32::from(transposed)))
         }
-        [a0, a1, a2, a3, _] => {
-            (vec![a0, a1, a2, a3, right], list(count..count + 4), u32::from(transposed).to_string())
-        }
-        _ => return Err(format!("a wgmma of {columns} columns cannot have {} operands", operands.len())),
+        _ => ([left, &[right]].concat(), list(count..count + 4), u32::from(transposed).to_string()),
     };
     // Overwriting sums that start at zero saves clearing their registers.
     let is_zero = |sum: &Value| sum.into_float_value().get_constant().is_some_and(|(value, _)| value == 0.0);
@@ -298,10 +276,10 @@ fn wgmma<'c>(
         list(0..count),
         u32::from(adds),
     );
-    Ok(match adds {
+    match adds {
         true => in_place(b, &text, sums, &factors),
         false => ptx(b, &text, Effect::Ordered, &vec![b.ty(Lane::Float, 1); count], &factors),
-    })
+    }
 }
 
 /// A wgmma's matrix descriptor, which counts in units of 16 bytes, and a constant to add to it. The

@@ -76,8 +76,8 @@ pub fn signed_dot4<'c>(b: &Builder<'c>, sum: Value<'c>, x: Value<'c>, y: Value<'
 }
 
 /// Selects a quarter of the table for each byte, and shifts the entry out of it.
-pub fn byte_lookup<'c>(b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
-    let quarter = |index: usize| b.word_like(word, u32::from_le_bytes(table.as_chunks().0[index]));
+pub fn byte_lookup<'c>(b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
+    let quarter = |index: usize| b.word_like(word, table[index]);
     (0..4).fold(b.word_like(word, 0), |result, index| {
         let code = unsigned_byte(b, word, index);
         let has = |bit| b.compare_integers(NE, b.immediate(And, code, bit), b.word_like(word, 0));

@@ -82,7 +82,8 @@ pub trait Primitives {
         portable::signed_dot4(b, sum, x, y)
     }
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+    /// `table` has four entries to a word.
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
         portable::byte_lookup(b, table, word)
     }
 

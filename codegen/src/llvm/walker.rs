@@ -12,7 +12,7 @@ use super::builder::{Builder, Lane, Value, lanes};
 use super::portable;
 use super::primitives::{Frame, Load, Primitives, Refusal, Setup, Table};
 
-/// Adds the kernel's function and tables to the builder's module.
+/// Adds a verified kernel's function and tables to the builder's module.
 pub fn translate(b: &Builder, target: &impl Primitives, kernel: &Kernel) -> Result<(), Refusal> {
     let setup = target.setup();
     let mut walker = Walker {
@@ -72,7 +72,7 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
             }
             Statement::If { condition, then, otherwise } => {
                 let [then_block, otherwise_block, end] = [(); 3].map(|()| b.new_block());
-                b.branch(self.value(*condition)?, then_block, otherwise_block);
+                b.branch(self.value(*condition), then_block, otherwise_block);
                 for (block, statements) in [(then_block, then), (otherwise_block, otherwise)] {
                     b.enter(block);
                     self.statements(statements)?;
@@ -85,7 +85,7 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
                 b.jump(head_block);
                 b.enter(head_block);
                 self.statements(head)?;
-                b.branch(self.value(*condition)?, body_block, end);
+                b.branch(self.value(*condition), body_block, end);
                 b.enter(body_block);
                 self.statements(body)?;
                 b.jump(head_block);
@@ -102,7 +102,7 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
         results: &[ValueId],
     ) -> Result<Vec<Value<'c>>, Refusal> {
         let (b, target) = (self.b, self.target);
-        let x = operands.iter().map(|&operand| self.value(operand)).collect::<Result<Vec<_>, _>>()?;
+        let x: Vec<_> = operands.iter().map(|&operand| self.value(operand)).collect();
         let operand = || self.kernel.values[operands[0].0 as usize].scalar;
         let result = || self.kernel.values[results[0].0 as usize];
         let space = || if operand() == Scalar::Pointer(Space::Local) { Space::Local } else { Space::Global };
@@ -120,7 +120,7 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
             }
 
             Op::Unary(op) => self.unary(op, x[0], result()),
-            Op::Binary(op) if operand() == Scalar::F32 => self.float_binary(op, x[0], x[1])?,
+            Op::Binary(op) if operand() == Scalar::F32 => self.float_binary(op, x[0], x[1]),
             Op::Binary(op) => self.integer_binary(op, x[0], x[1]),
             Op::Compare(op) => self.compare(op, operand(), x[0], x[1]),
             Op::Select => b.select(x[0], x[1], x[2]),
@@ -156,7 +156,10 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
             }
 
             Op::Lookup(index) => target.lookup(b, self.tables[index as usize], x[0]),
-            Op::ByteLookup(ref table) => target.byte_lookup(b, table, x[0]),
+            Op::ByteLookup(table) => {
+                let words = std::array::from_fn(|index| u32::from_le_bytes(table.as_chunks().0[index]));
+                target.byte_lookup(b, words, x[0])
+            }
             Op::Dot4 => target.dot4(b, x[0], x[1], x[2]),
             Op::SignedDot4 => target.signed_dot4(b, x[0], x[1], x[2]),
             Op::Cpu(_) | Op::Gpu(_) => return target.special(b, op, &x),
@@ -164,8 +167,8 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
         Ok(vec![value])
     }
 
-    fn value(&self, id: ValueId) -> Result<Value<'c>, Refusal> {
-        self.values[id.0 as usize].ok_or_else(|| format!("value {} is used before its definition", id.0))
+    fn value(&self, id: ValueId) -> Value<'c> {
+        self.values[id.0 as usize].expect("a verified value is defined before it is used")
     }
 
     fn ty(&self, ty: Type) -> BasicTypeEnum<'c> {
@@ -194,17 +197,17 @@ impl<'c, P: Primitives> Walker<'_, 'c, P> {
         }
     }
 
-    fn float_binary(&self, op: Binary, x: Value<'c>, y: Value<'c>) -> Result<Value<'c>, Refusal> {
+    fn float_binary(&self, op: Binary, x: Value<'c>, y: Value<'c>) -> Value<'c> {
         let b = self.b;
-        Ok(match op {
+        match op {
             Binary::Add => b.binary(Opcode::FAdd, x, y),
             Binary::Sub => b.binary(Opcode::FSub, x, y),
             Binary::Mul => b.binary(Opcode::FMul, x, y),
             Binary::Div => self.target.float_divide(b, x, y),
             Binary::Min => self.target.float_min(b, x, y),
             Binary::Max => self.target.float_max(b, x, y),
-            _ => return Err(format!("{op:?} is not defined on floats")),
-        })
+            _ => unreachable!("a verified kernel has no {op:?} of floats"),
+        }
     }
 
     fn integer_binary(&self, op: Binary, x: Value<'c>, y: Value<'c>) -> Value<'c> {

@@ -145,10 +145,9 @@ impl Primitives for X86 {
         })
     }
 
-    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: &[u8; 16], word: Value<'c>) -> Value<'c> {
+    fn byte_lookup<'c>(&self, b: &Builder<'c>, table: [u32; 4], word: Value<'c>) -> Value<'c> {
         in_registers(b, [word], |[words]| {
-            let table = table.as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes));
-            let table = b.words(table.cycle().take(lanes(words) as usize));
+            let table = b.words(table.into_iter().cycle().take(lanes(words) as usize));
             packed(b, PSHUFB, Lane::Byte, &[b.view(table, Lane::Byte), b.view(words, Lane::Byte)])
         })
     }

@@ -8,7 +8,7 @@ pub(crate) mod x86;
 
 use std::fmt;
 
-use sinter_kernels::{Cpu, Dot, Gpu, Memory, Target};
+use sinter_kernels::{Gpu, Memory, Target};
 use sinter_plan::{DeviceKind, HostCode};
 
 use crate::{Error, Result};
@@ -140,25 +140,15 @@ impl Machine {
     }
 
     fn typical_target(&self) -> Target {
-        if let Some(host) = self.cpu().filter(|host| host.architecture == arm::ARCHITECTURE) {
-            return Target::Cpu(arm::cpu(host, !matches!(self.backend, Backend::Cranelift(_))));
-        }
+        let cpu = |host: &HostCode, through_llvm| match host.architecture.as_str() {
+            arm::ARCHITECTURE => Target::Cpu(arm::cpu(host, through_llvm)),
+            _ => Target::Cpu(x86::cpu(host, through_llvm)),
+        };
         match &self.backend {
-            Backend::Cranelift(host) => {
-                let dot = if x86::Features::of(host).has_vnni() { Dot::Quads } else { Dot::Pairs };
-                Target::Cpu(Cpu {
-                    lanes: 4,
-                    registers: 16,
-                    dot,
-                    byte_tables: false,
-                    matrix_unit: false,
-                    octets: false,
-                    memory: x86::memory(host),
-                })
-            }
+            Backend::Cranelift(host) => cpu(host, false),
             Backend::Simulated { gpu, .. } => Target::Gpu(*gpu),
             #[cfg(feature = "llvm")]
-            Backend::Llvm(host) => Target::Cpu(x86::Features::of(host).cpu(x86::memory(host))),
+            Backend::Llvm(host) => cpu(host, true),
             #[cfg(feature = "llvm")]
             Backend::Cuda(architecture) => Target::Gpu(architecture.gpu()),
             #[cfg(feature = "llvm")]

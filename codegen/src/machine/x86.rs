@@ -1,6 +1,6 @@
 //! x86-64 processors, by their features.
 
-use sinter_kernels::Memory;
+use sinter_kernels::{Cpu, Dot, Memory};
 use sinter_plan::HostCode;
 use sinter_plan::processor_names::{AMX, AVX_VNNI, AVX512_VBMI, AVX512_VNNI, FeatureSet, INTEL, V3, V4};
 
@@ -19,8 +19,7 @@ pub(crate) struct Features {
 
 impl Features {
     pub fn of(host: &HostCode) -> Self {
-        let has =
-            |set: FeatureSet| set.iter().all(|name| host.features.iter().any(|feature| feature == name));
+        let has = |set: FeatureSet| set.iter().all(|name| host.has(name));
         Self {
             avx2: has(V3),
             avx512: has(V4),
@@ -30,41 +29,32 @@ impl Features {
             amx: has(AMX),
         }
     }
+}
 
-    pub fn has_vnni(self) -> bool {
-        self.avx_vnni || self.avx512_vnni
-    }
-
-    #[cfg(feature = "llvm")]
-    pub fn lanes(self) -> u32 {
-        match self {
-            Self { avx512: true, .. } => 16,
-            Self { avx2: true, .. } => 8,
-            _ => 4,
-        }
-    }
-
-    /// The processor at its full vector width.
-    #[cfg(feature = "llvm")]
-    pub fn cpu(self, memory: Memory) -> sinter_kernels::Cpu {
-        use sinter_kernels::{Cpu, Dot};
-        let (registers, quads) = if self.avx512 { (32, self.avx512_vnni) } else { (16, self.avx_vnni) };
-        Cpu {
-            lanes: self.lanes(),
-            registers,
-            dot: if quads { Dot::Quads } else { Dot::Pairs },
-            byte_tables: self.avx512_vbmi,
-            matrix_unit: self.amx,
-            octets: false,
-            memory,
-        }
+/// Only LLVM has vectors of more than 128 bits, and the instructions that need them.
+pub(super) fn cpu(host: &HostCode, through_llvm: bool) -> Cpu {
+    let features = Features::of(host);
+    let (lanes, registers, has_vnni) = match features {
+        _ if !through_llvm => (4, 16, features.avx_vnni || features.avx512_vnni),
+        Features { avx512: true, .. } => (16, 32, features.avx512_vnni),
+        Features { avx2: true, .. } => (8, 16, features.avx_vnni),
+        _ => (4, 16, features.avx_vnni),
+    };
+    Cpu {
+        lanes,
+        registers,
+        dot: if has_vnni { Dot::Quads } else { Dot::Pairs },
+        byte_tables: through_llvm && features.avx512_vbmi,
+        matrix_unit: through_llvm && features.amx,
+        octets: false,
+        memory: memory(host),
     }
 }
 
 /// An Intel core has few requests to memory in flight unless several of its stream prefetchers run,
 /// and its second cache level is slower than its multipliers. Of AMD's, Zen 3 reads a tenth more through
 /// four streams, if their prefetches stay within its first cache level, and Zen 4 needs only one.
-pub(super) fn memory(host: &HostCode) -> Memory {
+fn memory(host: &HostCode) -> Memory {
     match host.tuned_for.as_deref() {
         Some(INTEL) => Memory { streams: 8, spare_units: 1, staging_bytes: 24 << 10 },
         _ if Features::of(host).avx2 && !Features::of(host).avx512 => {

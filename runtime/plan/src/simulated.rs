@@ -18,7 +18,7 @@ pub const ALLOCATION_SHIFT: u32 = 48;
 pub const EXCHANGE_STRIDE: usize = 32;
 
 /// The most columns of a [`Collective::Wgmma`].
-pub const MAX_WIDE_COLUMNS: usize = 256;
+pub const MAX_WGMMA_COLUMNS: usize = 256;
 
 /// The right operand of a [`Collective::Wgmma`] is transposed.
 pub const WGMMA_TRANSPOSED: u32 = 1 << 16;
@@ -27,7 +27,7 @@ pub const WGMMA_TRANSPOSED: u32 = 1 << 16;
 pub const WGMMA_LOCAL_LEFT: u32 = 1 << 17;
 
 /// The operands of the widest collective.
-pub const EXCHANGE_REGISTERS: usize = 5 + MAX_WIDE_COLUMNS / 2;
+pub const EXCHANGE_REGISTERS: usize = 5 + MAX_WGMMA_COLUMNS / 2;
 
 /// A thread whose loops turn this often in all is taken to be stuck.
 pub const MAX_LOOP_TURNS: u32 = 1 << 26;

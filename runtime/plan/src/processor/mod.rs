@@ -5,6 +5,11 @@ pub mod names;
 use crate::HostCode;
 
 impl HostCode {
+    /// Whether the code may use a feature.
+    pub fn has(&self, feature: &str) -> bool {
+        self.features.iter().any(|own| own == feature)
+    }
+
     /// Whether this processor is known to have every feature.
     pub fn runs_here(&self) -> bool {
         self.architecture == std::env::consts::ARCH
