@@ -8,8 +8,9 @@ use sinter_plan::simulated::{Block, Collective, Kernel, MAX_ARGUMENTS, Thread};
 
 use crate::error::Blame;
 use crate::fiber::{Fiber, Stacks, Stop};
-use crate::host::{self, Context, State};
+use crate::host::{self, Context};
 use crate::memory::Memory;
+use crate::state::State;
 use crate::{Error, Fault, Options, Problem, wmma};
 
 /// The most threads that take part in one shuffle or WMMA.

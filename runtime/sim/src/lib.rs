@@ -15,6 +15,7 @@ mod halves;
 mod host;
 mod local;
 mod memory;
+mod state;
 mod tiles;
 mod wmma;
 
