@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Command, Region, RowCount};
 
-/// The first entry point of every plan, and the name of its output.
+/// The first entry point of a plan that generates, and the name of its output.
 pub const LOGITS: &str = "logits";
 /// The input of an entry point that reads the batch's tokens.
 pub const IDS: &str = "ids";

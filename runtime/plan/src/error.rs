@@ -1,3 +1,5 @@
+//! What goes wrong with plans and keys.
+
 use std::io;
 use std::path::PathBuf;
 

@@ -8,7 +8,7 @@ use crate::{Element, Port, RowCount, Source};
 pub const ENTRY_POINT: &str = "sample";
 
 /// The names of its ports.
-pub const LOGITS: &str = "logits";
+pub const LOGITS: &str = crate::LOGITS;
 pub const SETTINGS: &str = "settings";
 pub const EDITS: &str = "edits";
 pub const MASKS: &str = "masks";

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// Each byte counts once, however often a kernel reads it. Operations are the multiplications and
-/// additions of products and attention.
+/// additions of matmuls and attention.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Work {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use super::{Checked, fits, has_kernel};
+use super::{Checked, buffer, code_bytes, fits, has_kernel};
 use crate::{
-    Command, DRAFT_LOGITS, DRAFT_SELECTOR, Device, DeviceKind, Drafter, DrafterKind, EMBED, Element,
-    EntryPoint, IMAGE, LOGITS, Launch, Location, MOST_DRAFTS, Manifest, POOLED, Port, Program, Region,
-    Retention, RowCount, Source, Speculation, StepCounts, limits, sampling,
+    Command, DRAFT_LOGITS, DRAFT_SELECTOR, Device, DeviceKind, EMBED, Element, EntryPoint, IMAGE, LOGITS,
+    Launch, Location, Manifest, POOLED, Port, Program, Region, RowCount, Source, StepCounts, limits,
+    sampling,
 };
 
 /// Of a grid under CUDA, and under MUSA, which follows it.
@@ -50,44 +50,7 @@ impl Manifest {
                     .map_err(|reason| format!("entry point {name}: {reason}"))?;
             }
         }
-        self.speculation.map_or(Ok(()), |speculation| self.validate_speculation(speculation))
-    }
-
-    fn validate_speculation(&self, Speculation { max_drafts, drafter, .. }: Speculation) -> Checked {
-        require!(
-            (1..=MOST_DRAFTS).contains(&max_drafts) && max_drafts < self.limits.step_tokens,
-            "a round of {max_drafts} drafts fits no step"
-        );
-        let Some(Drafter { kind, is_sampled }) = drafter else { return Ok(()) };
-        let find = |name: &str| {
-            let found = self.entry_points.iter().find(|entry_point| entry_point.name == name);
-            found.ok_or_else(|| format!("its drafter lacks the entry point {name}"))
-        };
-        let vocabulary_of = |name: &str| {
-            let entry_point = find(name)?;
-            let vocabulary = entry_point.vocabulary().unwrap_or(0);
-            let model = EntryPoint::of_model(name, vocabulary, Vec::new());
-            require!(
-                entry_point.inputs == model.inputs && entry_point.outputs == model.outputs,
-                "{name} does not turn ids into logits"
-            );
-            Ok(vocabulary)
-        };
-        let vocabulary = vocabulary_of(DRAFT_LOGITS)?;
-        require!(
-            vocabulary == self.model.vocabulary || (kind == DrafterKind::Simple && !is_sampled),
-            "its drafter has another vocabulary"
-        );
-        if let DrafterKind::Block { mask, selector_top_k } = kind {
-            require!(mask < vocabulary, "its drafter's mask is no token");
-            if let Some(top_k) = selector_top_k {
-                require!(
-                    vocabulary_of(DRAFT_SELECTOR)? == vocabulary && (1..=vocabulary).contains(&top_k),
-                    "its selector does not suit its drafter"
-                );
-            }
-        }
-        if is_sampled { find(sampling::ENTRY_POINT).map(drop) } else { Ok(()) }
+        Ok(())
     }
 
     pub(super) fn validate_entry_point(&self, entry_point: &EntryPoint, earlier: &[EntryPoint]) -> Checked {
@@ -121,8 +84,7 @@ impl Manifest {
             match *command {
                 Command::Host { entry, ref launches } => {
                     let host = self.device(0)?;
-                    let code_bytes = host.code.as_ref().map_or(0, |code| code.bytes);
-                    require!(entry < code_bytes, "a host program starts outside the code");
+                    require!(entry < code_bytes(host), "a host program starts outside the code");
                     launches.iter().try_for_each(|&kernel| has_kernel(host, kernel))?;
                 }
                 Command::Launch { device, ref launch } => {
@@ -188,14 +150,9 @@ impl Manifest {
     pub(super) fn holds_rows(&self, location: Location, rows: u32) -> Checked {
         let Location { device, region, offset, row_bytes } = location;
         let device = self.device(device)?;
-        let buffer = |index: u32| {
-            let buffer =
-                device.caches.get(index as usize).filter(|cache| cache.retention == Retention::Buffer);
-            buffer.map(|buffer| (buffer.name.as_str(), buffer.page_bytes))
-        };
         let room = match region {
             Region::Scratch => Some(("scratch", device.scratch_bytes)),
-            Region::Cache(index) => buffer(index),
+            Region::Cache(index) => buffer(device, index).map(|buffer| (&*buffer.name, buffer.page_bytes)),
             _ => None,
         };
         let (name, bytes) = room.ok_or("a port lies neither in the scratch nor in a buffer")?;

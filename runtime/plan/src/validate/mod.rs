@@ -2,7 +2,9 @@
 //!
 //! It asks that a layout is safe, never that it is the one which today's compiler would choose.
 
-use crate::{Blob, Capacity, Device, DeviceKind, LoadStep, Manifest, PAGE_POSITIONS, Retention, limits};
+use crate::{
+    Blob, Cache, Capacity, Device, DeviceKind, LoadStep, Manifest, PAGE_POSITIONS, Retention, limits,
+};
 
 type Checked<T = ()> = Result<T, String>;
 
@@ -16,6 +18,7 @@ macro_rules! require {
 
 mod entry_points;
 mod offload;
+mod speculation;
 mod vision;
 
 impl Manifest {
@@ -44,6 +47,7 @@ impl Manifest {
         }
 
         self.validate_entry_points()?;
+        self.validate_speculation()?;
         self.validate_vision().map_err(|reason| format!("its image encoder: {reason}"))?;
 
         if let Some(external) = &self.external {
@@ -124,9 +128,8 @@ impl Manifest {
                 );
             }
         }
-        let code_bytes = device.code.as_ref().map_or(0, |code| code.bytes);
         for kernel in &device.kernels {
-            require!(kernel.entry < code_bytes, "kernel {} starts outside the code", kernel.name);
+            require!(kernel.entry < code_bytes(device), "kernel {} starts outside the code", kernel.name);
             require!(kernel.threads > 0, "kernel {} has no threads", kernel.name);
         }
         self.validate_offload(device)?;
@@ -154,6 +157,14 @@ impl Manifest {
 fn has_kernel(device: &Device, kernel: u32) -> Checked {
     require!((kernel as usize) < device.kernels.len(), "{} has no kernel {kernel}", device.name);
     Ok(())
+}
+
+fn code_bytes(device: &Device) -> u64 {
+    device.code.as_ref().map_or(0, |code| code.bytes)
+}
+
+fn buffer(device: &Device, index: u32) -> Option<&Cache> {
+    device.caches.get(index as usize).filter(|cache| cache.retention == Retention::Buffer)
 }
 
 fn fits(offset: u64, bytes: u64, end: u64) -> bool {

@@ -1,10 +1,8 @@
 //! Checks every range that weights pass through on their way from the host to a GPU's kernels.
 
-use super::{Checked, fits, has_kernel};
+use super::{Checked, buffer, fits, has_kernel};
 use crate::offload::{Offload, TABLE_UNIT_BYTES, WeightGroup, table_words};
-use crate::{
-    Device, DeviceKind, Dispatch, HostInput, HostSum, Location, Manifest, Retention, StepCounts, limits,
-};
+use crate::{Device, DeviceKind, Dispatch, HostInput, HostSum, Location, Manifest, StepCounts, limits};
 
 impl Manifest {
     pub(super) fn validate_offload(&self, device: &Device) -> Checked {
@@ -105,6 +103,5 @@ impl Manifest {
 }
 
 fn buffer_bytes(device: &Device, index: u32) -> Checked<u64> {
-    let buffer = device.caches.get(index as usize).filter(|cache| cache.retention == Retention::Buffer);
-    buffer.map(|buffer| buffer.page_bytes).ok_or_else(|| format!("there is no buffer {index}"))
+    buffer(device, index).map(|buffer| buffer.page_bytes).ok_or_else(|| format!("there is no buffer {index}"))
 }
