@@ -29,10 +29,11 @@ impl SharedFile {
         let open = || -> io::Result<Self> {
             let file = open_regular(&path, File::options().read(true))?;
             let stamp = Stamp::of(&file)?;
-            let (bytes, mut hash) =
-                (file.metadata()?.len().saturating_sub(HASH_BYTES as u64), [0; HASH_BYTES]);
+            let cut_off = || io::Error::other("it is cut off");
+            let bytes = file.metadata()?.len().checked_sub(HASH_BYTES as u64).ok_or_else(cut_off)?;
+            let mut hash = [0; HASH_BYTES];
             file.read_exact_at(&mut hash, bytes)?;
-            let hash = blake3::Hash::from_hex(hash).map_err(|_| io::Error::other("it is cut off"))?;
+            let hash = blake3::Hash::from_hex(hash).map_err(|_| cut_off())?;
             let blob = Blob { offset: 0, bytes, hash: hash.to_string(), file: Some(name.to_owned()) };
             Ok(Self { path: path.clone(), file, stamp, blob })
         };

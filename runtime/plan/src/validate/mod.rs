@@ -46,9 +46,10 @@ impl Manifest {
             self.validate_device(device).map_err(|reason| format!("{}: {reason}", device.name))?;
         }
 
+        // Other entry points may read the image encoder's output, and then rely on its place.
+        self.validate_vision().map_err(|reason| format!("its image encoder: {reason}"))?;
         self.validate_entry_points()?;
         self.validate_speculation()?;
-        self.validate_vision().map_err(|reason| format!("its image encoder: {reason}"))?;
 
         if let Some(external) = &self.external {
             require!(external.files.len() <= limits::SHARDS, "it has more than {} shards", limits::SHARDS);

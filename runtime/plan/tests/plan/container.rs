@@ -160,8 +160,15 @@ fn ports_are_checked() {
     fn place<'a>(manifest: &'a mut Manifest, port: &str) -> &'a mut Location {
         manifest.entry_points[1].programs[0].ports.get_mut(port).unwrap()
     }
+    fn read_an_image_that_lies_nowhere(manifest: &mut Manifest) {
+        let mut image = EntryPoint { name: IMAGE.into(), ..manifest.entry_points[0].clone() };
+        image.programs[0].ports.clear();
+        manifest.entry_points[1].inputs[0].source =
+            Some(Source::Output { entry_point: IMAGE.into(), port: LOGITS.into() });
+        manifest.entry_points.insert(1, image);
+    }
     type Edit = fn(&mut Manifest);
-    let cases: [(Edit, &str); 11] = [
+    let cases: [(Edit, &str); 12] = [
         (|m| m.entry_points.reverse(), "its first entry point"),
         (|m| m.entry_points[1].name = LOGITS.into(), "two entry points"),
         (|m| m.entry_points[1].name = "sample".into(), "lacks a sampler's ports"),
@@ -173,6 +180,7 @@ fn ports_are_checked() {
         (|m| *place(m, "factors") = Location::in_scratch(1, 0, 8), "factors does not lie at one place"),
         (|m| place(m, "factors").offset = 84, "outside the 96 bytes of ports"),
         (|m| m.devices[1].caches[0].retention = Retention::All, "nor in a buffer"),
+        (read_an_image_that_lies_nowhere, "its image encoder"),
     ];
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("a.plan");

@@ -45,6 +45,10 @@ fn a_later_plan_finds_them_and_every_check_covers_them() {
 
     share(folder, b"heights");
     assert_fails(PlanFile::open(plan.path()), "does not have the weights of");
+    for bytes in [66, 3, 0] {
+        File::options().write(true).open(&path).unwrap().set_len(bytes).unwrap();
+        assert_fails(PlanFile::open(plan.path()), "host.weights: it is cut off");
+    }
     fs::remove_file(path).unwrap();
     assert_fails(PlanFile::open(plan.path()), NAME);
 }
