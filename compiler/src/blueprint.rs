@@ -26,8 +26,8 @@ pub struct Blueprint {
     pub embedding: Option<Embedding>,
     /// With it, the last graph is an image encoder.
     pub vision: Option<Vision>,
-    /// Why it lacks a source of drafts that plans have by default.
-    pub left_out: Option<String>,
+    /// Why it lacks each source of drafts that plans have by default.
+    pub left_out: Vec<String>,
     /// The main graph comes first.
     pub graphs: Vec<ModelGraph>,
     /// Present if its logits are on a GPU.
@@ -76,7 +76,7 @@ impl Blueprint {
         };
 
         let (last, mut plainest) = (candidates.pop().expect("there is a candidate"), None);
-        let mut left_out = None;
+        let mut left_out = Vec::new();
         for sources in &candidates {
             let reason = match build(sources) {
                 Ok(blueprint)
@@ -100,7 +100,7 @@ impl Blueprint {
                 Err(_) => "not compile",
             };
             let name = if sources.drafter.is_some() { SpecType::DraftMtp } else { SpecType::NgramMod };
-            left_out = Some(format!(
+            left_out.push(format!(
                 "there is no {name}, since it would {reason}; --spec-type {name} insists on it"
             ));
         }
@@ -188,7 +188,7 @@ impl Blueprint {
             speculation,
             embedding: imports[0].0.embedding,
             vision: encoder.zip(graphs.last()).map(|(encoder, graph)| encoder.describe(&graph.programs[0])),
-            left_out: None,
+            left_out: Vec::new(),
             graphs,
             sample,
             devices,

@@ -1,7 +1,7 @@
 //! Each drafter guesses what llama.cpp's does, and one that does not suit its target is refused.
 
 use serde_json::Value;
-use sinter_compiler::{Options, SpecType};
+use sinter_compiler::{Model, Options, SpecType, dry_run};
 use sinter_runtime::{Engine, SpecOptions};
 use sinter_tests::drafting::{self, ANSWER_TOKENS, DENSE, DRAFTS, Pair, RECURRENT, SLIDING};
 use sinter_tests::{Shape, checksum};
@@ -146,4 +146,25 @@ fn a_run_cannot_ask_for_more_than_its_plan_has() {
     assert!(
         refusal(SpecOptions { synthetic_length: Some(4.5), ..Default::default() }).contains("1 to 4 tokens")
     );
+}
+
+#[test]
+fn a_note_names_each_default_drafter_that_the_budget_leaves_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let model = Model::open(Pair::mtp(RECURRENT).target.write(folder.path())).unwrap();
+    let report = |spec_types: Option<&[SpecType]>, target: &str| {
+        let targets = vec![target.parse().unwrap()];
+        let options =
+            Options { targets, spec_types: spec_types.map(Vec::from), ..BackEnd::Cranelift.options(256) };
+        dry_run(&model, &options).unwrap()
+    };
+    let left_out_with_room_for = |types: &[SpecType]| {
+        let budget = report(Some(types), "cpu").devices[0].total_bytes();
+        let notes = report(None, &format!("cpu={budget}B")).notes;
+        let is_named = |name| notes.iter().any(|note| note.starts_with(&format!("there is no {name},")));
+        ["draft-mtp", "ngram-mod"].map(is_named)
+    };
+    assert_eq!(left_out_with_room_for(&[SpecType::DraftMtp, SpecType::NgramMod]), [false, false]);
+    assert_eq!(left_out_with_room_for(&[SpecType::NgramMod]), [true, false]);
+    assert_eq!(left_out_with_room_for(&[]), [true, true]);
 }
