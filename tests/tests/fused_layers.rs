@@ -3,6 +3,7 @@
 
 use sinter_compiler::{CpuCodegen, Model, Options};
 use sinter_inspect::{Layers, Selection, Stage};
+use sinter_ir::Graph;
 use sinter_tests::cases;
 
 #[test]
@@ -37,4 +38,16 @@ fn long_rope_takes_its_long_factors_for_the_trained_context() {
         inspection.unwrap().imported.values().iter().any(|value| value.name == "rope_factors_long.weight")
     };
     assert_eq!([Some(1), None, Some(0)].map(has_long_factors), [false, true, true]);
+}
+
+#[test]
+fn each_architecture_parses_back_from_its_text() {
+    let groups = [cases::architectures(), cases::families(), cases::hybrids(), cases::sparse_attention()];
+    for case in groups.into_iter().flatten() {
+        let folder = tempfile::tempdir().unwrap();
+        let model = Model::open(case.file().write(folder.path())).unwrap();
+        let text = sinter_compiler::inspect_import(&model, &Options::default()).unwrap().imported.to_string();
+        let parsed = text.parse::<Graph>().unwrap_or_else(|error| panic!("{}: {error}", case.name));
+        assert_eq!(parsed.to_string(), text, "{}", case.name);
+    }
 }
