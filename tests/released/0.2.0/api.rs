@@ -348,6 +348,7 @@ const _: () = { fn uses() -> sinter_embedding::Error { sinter_embedding::Error::
 const _: () = { fn uses() -> sinter_embedding::Error { sinter_embedding::Error::EmptyQuery {  } } };
 const _: () = { fn uses(a0: usize) -> sinter_embedding::Error { sinter_embedding::Error::Empty { index: a0 } } };
 const _: () = { fn uses(a0: usize, a1: usize, a2: u32) -> sinter_embedding::Error { sinter_embedding::Error::TooLong { index: a0, tokens: a1, context: a2 } } };
+const _: () = { fn uses(a0: usize, a1: usize, a2: usize, a3: u32) -> sinter_embedding::Error { sinter_embedding::Error::StartTooLong { index: a0, bytes: a1, tokens: a2, context: a3 } } };
 const _: () = { fn uses(a0: usize, a1: u32, a2: u32) -> sinter_embedding::Error { sinter_embedding::Error::Token { index: a0, id: a1, vocabulary: a2 } } };
 const _: () = { fn uses(a0: usize) -> sinter_embedding::Error { sinter_embedding::Error::NotFinite { index: a0 } } };
 const _: () = { fn uses(a0: usize, a1: usize) -> sinter_embedding::Error { sinter_embedding::Error::Dimensions { asked: a0, most: a1 } } };
