@@ -10,6 +10,9 @@ use clap_mangen::Man;
 
 use crate::files;
 
+/// The page of `sinter run`, whose usual name is the runner's.
+const RUN_PAGE: &str = "sinter_run";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the completion script for a shell
@@ -35,6 +38,9 @@ impl Command {
             Self::Manual { folder } => {
                 fs::create_dir_all(folder).map_err(files::cannot_write(folder))?;
                 let mut program = program.disable_help_subcommand(true);
+                if program.find_subcommand("run").is_some() {
+                    program = program.mut_subcommand("run", |run| run.display_name(RUN_PAGE));
+                }
                 program.build();
                 files::write_all(&pages(&program, folder)?)
             }
@@ -46,7 +52,9 @@ impl Command {
 fn pages(command: &clap::Command, folder: &Path) -> io::Result<Vec<(PathBuf, Vec<u8>)>> {
     let (page, mut text) = (Man::new(command.clone()), Vec::new());
     page.render(&mut text)?;
-    let mut all = vec![(folder.join(page.get_filename()), text)];
+    // The list of subcommands spells their pages by itself.
+    let text = String::from_utf8_lossy(&text).replace(r"sinter\-run(1)", &format!("{RUN_PAGE}(1)"));
+    let mut all = vec![(folder.join(page.get_filename()), text.into_bytes())];
     for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
         all.extend(pages(subcommand, folder)?);
     }

@@ -168,6 +168,20 @@ fn both_commands_write_their_completions_and_manuals() {
     }
 }
 
+#[test]
+fn the_manuals_of_both_commands_fit_in_one_folder() {
+    let [compiler, runner] = ["sinter", "sinter-run"].map(|program| {
+        let folder = Folder::empty();
+        folder.succeeds(&format!("{program} manual ."));
+        folder
+    });
+    let shared: Vec<String> =
+        compiler.names().into_iter().filter(|name| runner.path(name).exists()).collect();
+    assert!(shared.is_empty(), "{shared:?}");
+    let page = |name| String::from_utf8(compiler.read(name)).unwrap();
+    assert!(page("sinter.1").contains("sinter_run(1)") && page("sinter_run.1").contains("Answer a prompt"));
+}
+
 fn weights_offset(folder: &Folder, device: usize) -> u64 {
     let plan = PlanFile::open(folder.path("model.plan")).unwrap();
     plan.manifest().devices[device].weights.as_ref().unwrap().offset
