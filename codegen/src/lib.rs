@@ -9,6 +9,7 @@
 
 mod cranelift;
 mod error;
+mod form;
 mod listing;
 #[cfg(feature = "llvm")]
 mod llvm;
@@ -16,7 +17,8 @@ mod machine;
 mod parallel;
 
 pub use error::{Error, Result};
-pub use listing::{Form, listing};
+pub use form::Form;
+pub use listing::listing;
 pub use machine::{CpuCodegen, Machine};
 
 use machine::Backend;

@@ -4,18 +4,7 @@ use sinter_kernels::lang::ir::Kernel;
 use sinter_kernels::lang::verify;
 
 use crate::machine::Backend;
-use crate::{Error, Machine, Result, cranelift};
-
-/// The stages of lowering that a listing can show.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// What Cranelift selects instructions from.
-    Clif,
-    /// What LLVM selects instructions from.
-    LlvmIr,
-    /// For an NVIDIA GPU, PTX.
-    Assembly,
-}
+use crate::{Error, Form, Machine, Result, cranelift};
 
 /// Lowers a kernel as [`compile`](crate::compile) does, and gives one stage of that.
 pub fn listing(machine: &Machine, kernel: &Kernel, form: Form) -> Result<String> {

@@ -4,8 +4,10 @@ use sinter_ir::{Activation, Cache, CacheFormat, DIGIT_BASE, Encoding, Selection,
 use sinter_plan::{PAGE_POSITIONS, offload};
 
 use crate::Context;
-use crate::format::GROUP;
 use crate::lang::*;
+
+/// The weights that a decoder yields at once.
+pub(crate) const GROUP: u32 = 32;
 
 /// The bias of six-bit weights.
 pub(crate) const CENTRE: u32 = 32;

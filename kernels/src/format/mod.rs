@@ -18,9 +18,7 @@ pub use repack::{RepackKernel, RepackPiece, repack, weight_bytes};
 
 use crate::Unsupported;
 use crate::lang::{Ptr, Val};
-
-/// The weights that a decoder yields at once.
-pub(crate) const GROUP: u32 = 32;
+pub(crate) use crate::storage::GROUP;
 
 /// The names of the weight formats, as GGUF spells them.
 pub fn format_names() -> Vec<&'static str> {
